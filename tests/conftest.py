@@ -1,0 +1,34 @@
+"""Rules for the whole suite."""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Tests share a few cores with each other, and with the processes that they start.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    # There is one cluster, so its tests stay on one worker. They mostly wait, so they go first.
+    for item in items:
+        if item.get_closest_marker("cluster"):
+            item.add_marker(pytest.mark.xdist_group("cluster"))
+    items.sort(key=lambda item: not item.get_closest_marker("cluster"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("CI") == "true" and not item.get_closest_marker("gpu"):
+        report.outcome = "failed"
+        report.longrepr = (
+            f"With CI=true only tests that need a GPU may skip. This one said: {report.longrepr}"
+        )
+    return report

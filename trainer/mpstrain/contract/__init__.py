@@ -1,0 +1,1 @@
+"""Private. What trainer, operator and stored files agree on. Imports nothing heavier than pydantic."""

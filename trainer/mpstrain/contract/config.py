@@ -1,0 +1,215 @@
+"""The trainer's configuration: what a user asks for, and the checked settings that follow from it."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Annotated, Literal
+
+from pydantic import Field, SerializeAsAny, create_model, field_validator
+
+from mpstrain.contract import keys
+from mpstrain.contract.algo_params import PARAMS, AlgoParams, Algorithm
+from mpstrain.contract.keys import Settings, invalid
+
+Pipeline = Literal["cpu_pinned_double_buffer", "gpu_resident"]
+Positive = Annotated[int, Field(ge=1, lt=2**31)]
+
+# The simulators of each built-in task: its default on the host first, its default on CUDA last.
+BUILT_IN_TASKS = {
+    "pendulum": ("torch",),
+    "g1_walk_flat": ("mujoco", "mjwarp"),
+    "g1_motion_tracking": ("mujoco", "mjwarp"),
+}
+HOST_SIMULATORS = ("host", "gymnasium", "mujoco", "motrix", "drake")
+DEVICE_SIMULATORS = ("torch", "mjwarp", "newton", "isaacgym", "isaacsim", "genesis")
+
+_FACTORY = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
+
+
+class NanGuard(Settings):
+    enabled: bool = Field(True, description="Drop a transition that is not finite, and reset its world.")
+    max_fraction: float = Field(
+        0.01, ge=0, le=1, description="Fail once more than this share of recent transitions was dropped."
+    )
+
+
+class Training(Settings):
+    device: str = Field(
+        "auto", description="The learner's device: auto, cpu, cuda, cuda:N, or mps (Apple's Metal)."
+    )
+    cuda_process_sharing: Literal["mps"] | None = Field(
+        None, description="mps: prove that CUDA MPS is in effect, or refuse to run."
+    )
+    replay_pipeline: Pipeline = Field(
+        "cpu_pinned_double_buffer", description="How batches reach the device. It changes speed only."
+    )
+    collector_tensor_device: Literal["auto", "cpu", "cuda"] = Field(
+        "auto", description="Where the collector keeps its tensors when the simulator runs on the host."
+    )
+    devices: list[Annotated[int, Field(ge=0)]] | None = Field(
+        None, min_length=1, description="The host's index of the GPU to use, as a list of one."
+    )
+    env_steps_per_sync: Positive = Field(1, description="Vector steps in an iteration.")
+    log_dir: str | None = Field(
+        None, min_length=1, description="The run directory. Unset: a new one under runs/."
+    )
+    no_play: bool = Field(False, description="Skip the evaluation at the end.")
+    export_onnx: bool = Field(True, description="Write policy.onnx at the end.")
+    nan_guard: NanGuard = NanGuard()
+    logger: Literal["tensorboard", "wandb"] = Field(
+        "tensorboard", description="wandb also sends the metrics to Weights & Biases."
+    )
+    init_from: str | None = Field(
+        None, min_length=1, description="A run directory or checkpoint to start from."
+    )
+    init_weights_only: bool = Field(
+        False, description="Take only the networks from init_from, and start at iteration 0."
+    )
+    keep_checkpoints: Positive = Field(2, description="How many of the newest checkpoints stay.")
+    stall_timeout_s: float = Field(
+        600, gt=0, le=10**6, description="Fail when an iteration takes longer. Start-up may take 30 minutes."
+    )
+    threads: Positive | None = Field(
+        None, description="CPU threads for both processes together. Unset: the cgroup's limit."
+    )
+
+    @field_validator("device")
+    @classmethod
+    def _a_device(cls, value: str) -> str:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d{1,3})?", name := value.strip().lower()):
+            raise ValueError("use auto, cpu, cuda, cuda:N, or mps (Apple's Metal, not CUDA MPS)")
+        return name
+
+    @field_validator("cuda_process_sharing", mode="before")
+    @classmethod
+    def _never_automatic(cls, value: object) -> object:
+        if str(value).lower() == "auto":
+            raise ValueError("a run never falls back from MPS silently. Use mps to require it, or null")
+        return value
+
+    @field_validator("devices", mode="before")
+    @classmethod
+    def _one_is_a_list(cls, value: object) -> object:
+        return [value] if isinstance(value, int) else value
+
+    @field_validator("devices")
+    @classmethod
+    def _distinct(cls, value: list[int] | None) -> list[int] | None:
+        if value and len(set(value)) < len(value):
+            raise ValueError("each GPU may be named once")
+        return value
+
+
+class Algo(Settings):
+    """These defaults stand only where the task's recipe is silent."""
+
+    seed: int = Field(1, ge=0, lt=2**63, description="Seeds everything.")
+    num_envs: Positive = Field(16, description="Worlds stepped together.")
+    batch_size: Positive = Field(256, description="Rows in one update.")
+    replay_buffer_n: Positive = Field(4096, description="Vector steps kept: capacity is this x num_envs.")
+    learning_starts: int = Field(16, ge=0, lt=2**31, description="Vector steps before the first update.")
+    updates_per_step: Positive = Field(1, description="Updates in an iteration.")
+    max_iterations: Positive = Field(1000, description="Iterations to train for.")
+    save_interval: int = Field(
+        1000, ge=0, description="Iterations between checkpoints. 0: only at the end or on a signal."
+    )
+    use_symmetry: bool = Field(False, description="Also train on the left-right mirror of each batch.")
+    gamma: float = Field(0.99, ge=0, lt=1, description="The discount.")
+    tau: float = Field(0.005, gt=0, le=1, description="How fast the target critics follow.")
+    algo_params: SerializeAsAny[AlgoParams] = AlgoParams()
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    algorithm: Algorithm
+    task: str
+    simulator: str | None
+    training: Training
+    algo: Algo
+    # The task's own keys, as given and with their `env.` prefix. Only the task can check them.
+    env: Mapping[str, object]
+
+    def simulator_for(self, *, cuda: bool) -> str:
+        """The simulator that was named, or else the task's default for such a learner."""
+        default = BUILT_IN_TASKS.get(self.task, ("gymnasium" if self.task.startswith("gym:") else "torch",))
+        return self.simulator or default[-1 if cuda else 0]
+
+    def values(self) -> dict[str, object]:
+        """Every key, dotted."""
+        tree = {"training": self.training.model_dump(mode="json"), "algo": self.algo.model_dump(mode="json")}
+        return keys.flatten(tree) | dict(self.env)
+
+
+@dataclass(frozen=True)
+class TrainRequest:
+    """A run as the user gave it, from flags or from a resource. `overrides` has dotted keys."""
+
+    task: str
+    algorithm: str = "sac"
+    simulator: str | None = None
+    overrides: Mapping[str, object] = field(default_factory=dict)
+
+    def argv(self) -> list[str]:
+        """The arguments of `mpstrain train` that mean this request."""
+        simulator = [f"--sim={self.simulator}"] if self.simulator else []
+        settings = [f"{key}={keys.as_text(value)}" for key, value in self.overrides.items()]
+        return [f"--algo={self.algorithm}", f"--task={self.task}", *simulator, *settings]
+
+    def config(self, recipe: Mapping[str, object] | None = None) -> TrainConfig:
+        """Checks the request, laid over `recipe`. Raises InputError."""
+        algorithm = self.algorithm.lower()
+        if algorithm not in PARAMS:
+            raise invalid(f"unknown algorithm {self.algorithm!r:.80}. Use one of {', '.join(PARAMS)}.")
+        simulator = self.simulator.lower() if self.simulator else None
+        _check_task(self.task, simulator)
+        values = {**(recipe or {}), **self.overrides}
+        env = {key: values.pop(key) for key in list(values) if key.startswith("env.")}
+        built = keys.build(settings_model(algorithm), values)
+        # The class made for one algorithm cannot be pickled for the collector; Algo itself can.
+        config = TrainConfig(algorithm, self.task, simulator, built.training, Algo(**dict(built.algo)), env)  # type: ignore[arg-type]
+        _check_effect(config, self.overrides)
+        return config
+
+
+class _Groups(Settings):
+    training: Training = Training()
+    algo: Algo = Algo()
+
+
+@cache
+def settings_model(algorithm: str) -> type[_Groups]:
+    """Every key but `env.*`, for one algorithm."""
+    params = PARAMS[algorithm]
+    algo = create_model("Algo", __base__=Algo, algo_params=(params, params()))
+    return create_model("Keys", __base__=_Groups, algo=(algo, algo()))
+
+
+def _check_task(task: str, simulator: str | None) -> None:
+    if task in BUILT_IN_TASKS:
+        allowed = BUILT_IN_TASKS[task]
+    elif task.startswith("gym:") and task[4:].strip():
+        allowed = ("gymnasium", "host", "mujoco")
+    elif _FACTORY.fullmatch(task):
+        allowed = HOST_SIMULATORS + DEVICE_SIMULATORS
+    else:
+        close = difflib.get_close_matches(task, BUILT_IN_TASKS, n=1)
+        hint = f" Did you mean {close[0]}?" if close else ""
+        raise invalid(
+            f"unknown task {task!r:.80}.{hint} Use {', '.join(BUILT_IN_TASKS)}, gym:ID or module:factory."
+        )
+    if simulator and simulator not in allowed:
+        raise invalid(f"task {task} cannot run on simulator {simulator!r:.80}. Use {' or '.join(allowed)}.")
+
+
+def _check_effect(config: TrainConfig, given: Mapping[str, object]) -> None:
+    training = config.training
+    if training.init_weights_only and not training.init_from:
+        raise invalid("training.init_weights_only has no effect without training.init_from. Set both.")
+    if "training.nan_guard.max_fraction" in given and not training.nan_guard.enabled:
+        raise invalid("training.nan_guard.max_fraction has no effect while the guard is off. Remove one.")
+    if training.devices and training.device in ("cpu", "mps"):
+        raise invalid(
+            f"training.devices names a CUDA GPU, but training.device is {training.device}. Remove one."
+        )

@@ -1,0 +1,67 @@
+"""What a run measured about itself: the blocks of its runtime manifest."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+# In the probe's order.
+Check = Literal["topology", "gpu", "daemon", "context", "attribute", "clients"]
+# "unavailable": this driver or PID namespace cannot show it. A check that never ran is absent.
+CheckResult = Literal["passed", "failed", "unavailable"]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+GpuUuid = Annotated[str, Field(pattern=r"^[0-9A-F]{32}$")]
+
+
+class Record(BaseModel):
+    """Stored or sent data. Unknown fields are skipped, so that a later release may add some."""
+
+    model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False)
+
+
+class ProcessSharing(Record):
+    configured: Literal["mps"] | None = Field(None, description="What the run asked for.")
+    effective: Literal["mps"] | None = Field(None, description="What its processes were seen to use.")
+    validated: bool = Field(False, description="Whether the probe passed.")
+    learner_device: str | None = Field(None, description="The learner's torch device.")
+    collector_device: str | None = Field(None, description="The collector's torch device.")
+    learner_gpu_uuid: GpuUuid | None = Field(None, description="The GPU of the learner's context.")
+    collector_gpu_uuid: GpuUuid | None = Field(None, description="The GPU of the collector's context.")
+    control_pipe: str | None = Field(None, description="The daemon's control socket.")
+    server_pid: Count | None = Field(None, description="The MPS server's PID.")
+    learner_pid: Count | None = Field(None, description="The learner's PID, a client of that server.")
+    collector_pid: Count | None = Field(None, description="The collector's PID, a client of that server.")
+    daemon: str | None = Field(None, description="Which daemon answered. A diagnostic, with no fixed form.")
+    checks: dict[Check, CheckResult] = Field({}, description="The result of each check that ran.")
+
+
+class ReplayIngress(Record):
+    pipeline: str = Field(description="The replay pipeline.")
+    published_sequence: Count = Field(description="Chunks that the collector wrote.")
+    release_sequence: Count = Field(description="Chunks that the learner committed.")
+    occupancy: Count = Field(description="Chunks written and not committed.")
+    dropped_batches: Count = Field(description="Written chunks that a fault kept from being committed.")
+    early_returns: Count = Field(description="Writes that a fault abandoned before they were published.")
+
+
+class Shutdown(Record):
+    classification: Literal["normal_completion", "signal", "refused", "fault"] = Field(
+        description="How the run ended."
+    )
+    cleanup_errors: list[str] = Field([], description="What went wrong while it ended.")
+
+
+class Execution(Record):
+    """How the learner's updates really ran."""
+
+    compiled: bool = False
+    cuda_graph: bool = False
+    precision: Literal["float32", "bfloat16"] = "float32"
+    fallback: str | None = Field(None, description="Why the fast path was tried and left.")
+
+
+class RuntimeManifest(Record):
+    schema_version: Literal[1] = 1
+    cuda_process_sharing: ProcessSharing = ProcessSharing()
+    replay_ingress: ReplayIngress | None = None
+    execution: Execution | None = None
+    shutdown: Shutdown | None = None

@@ -1,0 +1,192 @@
+"""Dotted `key=value` settings: one reading of their text for the command line, files and the cluster."""
+
+import difflib
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from mpstrain.contract.errors import InputError
+from mpstrain.contract.reasons import Reason
+
+MAX_KEYS = 256
+MAX_DEPTH = 16
+
+_NULLS = ("null", "none", "~")
+# kubectl reads YAML 1.1, where these words are booleans.
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
+_KEY = re.compile(r"[A-Za-z_][\w-]*(\.[\w-]+)*", re.ASCII)
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class Settings(BaseModel):
+    """A group of keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=())
+
+
+def invalid(message: str) -> InputError:
+    return InputError(Reason.INVALID_CONFIG, message)
+
+
+def parse_assignments(arguments: Iterable[str]) -> dict[str, object]:
+    """Command-line `key=value` words. Values stay text until the key's type is known."""
+    pairs = []
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals:
+            raise invalid(f"{argument!r} is not a setting. Write key=value, as in algo.seed=1.")
+        pairs.append((key, text))
+    return _unique(pairs)
+
+
+def flatten(tree: Mapping[str, object]) -> dict[str, object]:
+    """Dotted keys for a mapping that may nest them: `{algo: {seed: 1}}` means `algo.seed: 1`."""
+    return _unique(_leaves(tree, "", 0))
+
+
+def as_text(value: object) -> str:
+    """The command-line text that means `value`."""
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def parse_value(text: str) -> object:
+    """What a person means by `text`: null, a boolean, a number, a list, or else the text."""
+    word = text.strip()
+    if word.lower() in _NULLS:
+        return None
+    if word.lower() in _TRUTH:
+        return _TRUTH[word.lower()]
+    if len(word) < 400 and _NUMBER.fullmatch(word):
+        return float(word) if any(mark in word for mark in ".eE") else int(word)
+    if word.startswith(("[", '"')):
+        try:
+            return json.loads(word)
+        except (ValueError, RecursionError):
+            if word.endswith("]") and word.count("[") == 1:
+                return [parse_value(item.strip()) for item in word[1:-1].split(",")]
+    return text
+
+
+def known_keys(model: type[BaseModel], prefix: str = "") -> dict[str, Any]:
+    """Each dotted key of `model`, with its field."""
+    keys = {}
+    for name, field in model.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            keys.update(known_keys(field.annotation, f"{prefix}{name}."))
+        else:
+            keys[prefix + name] = field
+    return keys
+
+
+def build(model: type[Model], values: Mapping[str, object], prefix: str = "") -> Model:
+    """`model` from dotted `values`, which all start with `prefix`. Names every bad key in one error."""
+    fields = known_keys(model, prefix)
+    problems = []
+    tree: dict[str, Any] = {}
+    for key, value in values.items():
+        if key not in fields:
+            problems.append(unknown_key(key, fields))
+            continue
+        annotation = fields[key].annotation
+        value = _read(value, annotation)
+        if _has_misplaced_boolean(value, annotation):
+            problems.append(f"{key} cannot be {as_text(value)}: it takes no true or false.")
+            continue
+        *groups, name = key.removeprefix(prefix).split(".")
+        node = tree
+        for group in groups:
+            node = node.setdefault(group, {})
+        node[name] = value
+    try:
+        built = model.model_validate(tree)
+    except ValidationError as error:
+        raise invalid(" ".join(problems + describe(error, prefix))) from None
+    if problems:
+        raise invalid(" ".join(problems))
+    return built
+
+
+def unknown_key(key: str, known: Iterable[str]) -> str:
+    names = list(known)
+    if not names:
+        return f"unknown key {key}: this task has no keys of its own."
+    last = key.rpartition(".")[2]
+    nearest = [name for name in names if name.rpartition(".")[2] == last]
+    nearest += difflib.get_close_matches(key, names, n=1, cutoff=0)
+    return f"unknown key {key}. Did you mean {nearest[0]}?"
+
+
+def describe(error: ValidationError, prefix: str = "") -> list[str]:
+    """One plain sentence for each of pydantic's complaints."""
+    sentences = []
+    for item in error.errors():
+        key = (prefix + ".".join(map(str, item["loc"]))).rstrip(".")
+        complaint = item["msg"].removeprefix("Value error, ").rstrip(".")
+        if item["type"] == "missing":
+            sentences.append(f"{key} is required.")
+        elif isinstance(item["input"], dict):
+            sentences.append(f"{key}: {complaint}." if key else f"{complaint}.")
+        else:
+            complaint = re.sub(r"^(Input|String|List|Tuple) should", "it should", complaint)
+            sentences.append(f"{key} cannot be {item['input']!r:.80}: {complaint}.")
+    return sentences
+
+
+def _leaves(tree: Mapping[str, object], prefix: str, depth: int) -> Iterator[tuple[str, object]]:
+    if depth > MAX_DEPTH:
+        raise invalid(f"{prefix[:60]} nests deeper than the limit of {MAX_DEPTH} levels.")
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from _leaves(value, f"{prefix}{key}.", depth + 1)
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _unique(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
+    values: dict[str, object] = {}
+    for key, value in pairs:
+        if not _KEY.fullmatch(key):
+            raise invalid(f"{key!r:.80} is not a key. Keys are dotted names, as in algo.seed.")
+        if key in values:
+            raise invalid(f"{key} is set twice. Keep one.")
+        if len(values) == MAX_KEYS:
+            raise invalid(f"more than {MAX_KEYS} keys are set, which is the limit.")
+        values[key] = value
+    return values
+
+
+def _types(annotation: object) -> list[Any]:
+    """`annotation` and every type inside it."""
+    inner = () if get_origin(annotation) is Literal else get_args(annotation)
+    return [annotation, *(found for argument in inner for found in _types(argument))]
+
+
+def _read(value: object, annotation: object) -> object:
+    types = _types(annotation)
+    if isinstance(value, str):
+        for choices in (get_args(kind) for kind in types if get_origin(kind) is Literal):
+            for choice in choices:
+                if isinstance(choice, str) and choice.lower() == value.strip().lower():
+                    return choice
+    if (str in types or Path in types) and not any(get_origin(kind) in (list, tuple) for kind in types):
+        # A folder called 007 or `no` is a name, and stays as it was typed.
+        if isinstance(value, str):
+            return None if type(None) in types and value.lower() == "null" else value
+        return as_text(value) if type(value) in (int, float) else value
+    if isinstance(value, list):
+        return value if str in types else [_read(item, annotation) for item in value]
+    return parse_value(value) if isinstance(value, str) else value
+
+
+def _has_misplaced_boolean(value: object, annotation: object) -> bool:
+    """pydantic would take true for 1."""
+    items = value if isinstance(value, list) else [value]
+    return any(isinstance(item, bool) for item in items) and not {bool, Any, object} & {
+        kind for kind in _types(annotation) if isinstance(kind, type)
+    }

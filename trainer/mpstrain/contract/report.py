@@ -1,0 +1,110 @@
+"""What a run tells the outside: the summary in its directory, and the small report that the operator reads."""
+
+import json
+from typing import Literal
+
+from pydantic import Field
+
+from mpstrain.contract.evidence import (
+    Count,
+    ProcessSharing,
+    Record,
+    ReplayIngress,
+    RuntimeManifest,
+    Shutdown,
+)
+
+# A pod's containers share 12 KiB of termination messages, injected containers included.
+REPORT_BYTES = 2000
+
+Outcome = Literal["completed", "interrupted", "failed"]
+
+
+class Failure(Record):
+    # Text, not the enum: a newer trainer may know more reasons than its reader.
+    reason: str = Field(pattern=r"^[A-Z][A-Za-z0-9]{0,63}$")
+    message: str
+
+
+class Progress(Record):
+    iteration: Count = Field(description="Iterations done.")
+    total: Count = Field(description="Iterations asked for.")
+    env_steps: Count = Field(description="Environment steps done.")
+    steps_per_second: float | None = Field(None, description="Recent environment steps a second.")
+    mean_return: float | None = Field(None, description="Mean return of recent episodes.")
+    seconds_left: Count | None = Field(None, description="Estimated time to the end.")
+
+
+class Evaluation(Record):
+    episodes: Count = Field(description="Episodes played, without exploration noise.")
+    mean_return: float = Field(description="Their mean return.")
+    std_return: float = Field(description="The standard deviation of their returns.")
+    mean_length: float = Field(description="Their mean length in steps.")
+
+
+class Summary(Record):
+    """`run_summary.json`."""
+
+    schema_version: Literal[1] = 1
+    status: Outcome
+    completed_iterations: Count = 0
+    total_env_steps: Count = 0
+    final_mean_reward: float | None = None
+    policy_sha256: str | None = None
+    resumed_from_iteration: Count | None = None
+    dropped_transitions: Count = 0
+    evaluation: Evaluation | None = None
+    warnings: list[str] = []
+    error: Failure | None = None
+    runtime_manifest: RuntimeManifest = RuntimeManifest()
+
+
+class Report(Record):
+    """The live state of `train` or `probe`. Fields that are null are left out of its JSON."""
+
+    kind: Literal["report"]
+    version: Literal[1]
+    id: str = ""
+    state: Literal["starting", "running"] | Outcome = "starting"
+    progress: Progress | None = None
+    cuda_process_sharing: ProcessSharing | None = None
+    replay_ingress: ReplayIngress | None = None
+    shutdown: Shutdown | None = None
+    last_checkpoint: str | None = Field(None, description="Relative to the run directory.")
+    policy_sha256: str | None = None
+    evaluation: Evaluation | None = None
+    error: Failure | None = None
+
+
+class DaemonFailure(Failure):
+    """Why `mpstrain mps serve`, `pin` or `run` could not provide a server."""
+
+    kind: Literal["daemon-failure"]
+    version: Literal[1]
+
+
+def encode(record: Report | DaemonFailure) -> bytes:
+    """The JSON of `record`, with its longest texts cut until it fits in REPORT_BYTES."""
+    document = record.model_dump(mode="json", exclude_none=True)
+    for limit in range(REPORT_BYTES, 0, -40):
+        data = json.dumps(_shortened(document, limit), separators=(",", ":")).encode()
+        if len(data) <= REPORT_BYTES:
+            break
+    return data
+
+
+def _shortened(value: object, limit: int) -> object:
+    if isinstance(value, dict):
+        return {key: _shortened(item, limit) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_shortened(item, limit) for item in value[:3]]
+    if not isinstance(value, str):
+        return value
+    # Only free text is ever cut: hashes, names and IDs are plain and have at most 64 characters.
+    keep = limit
+    text = value
+    while len(json.dumps(text)) > max(limit, 66):
+        keep = keep * 7 // 8
+        # The cause tends to open a message and the fix to close it.
+        text = f"{value[: keep * 2 // 3]}...{value[len(value) - keep // 3 :]}"
+    return text

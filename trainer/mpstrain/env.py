@@ -1,0 +1,119 @@
+"""The public interface for a task: a batch of worlds that steps on torch tensors.
+
+`--task module:factory` calls `factory(context, **options)`, where `options` are the run's `env.*` keys,
+and expects an `Environment`. Tensors are float32 (flags are bool) with the worlds along the first axis.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+__all__ = ["Context", "EnvSpec", "Environment", "Mirror", "Observation", "Step", "Symmetry"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """What the trainer tells a factory."""
+
+    num_envs: int
+    seed: int
+    # Actions arrive on this device. Results on another one are copied.
+    device: torch.device
+    simulator: str
+    # How many CPU threads the simulator may keep busy.
+    threads: int = 1
+    # How this simulator takes its GPU, such as {"isaacgym_device_id": 0}.
+    simulator_options: Mapping[str, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Mirror:
+    """The left-right mirror of a vector: `mirrored[i] = sign[i] * vector[index[i]]`."""
+
+    index: Sequence[int]
+    sign: Sequence[float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Symmetry:
+    obs: Mirror
+    action: Mirror
+    critic_obs: Mirror | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvSpec:
+    """The shape of a task. It holds plain values only."""
+
+    obs_dim: int
+    action_low: Sequence[float]
+    action_high: Sequence[float]
+    # Set when the critic has its own, privileged observation.
+    critic_obs_dim: int | None = None
+    # Needed by `algo.use_symmetry`.
+    symmetry: Symmetry | None = None
+    # JSON for a robot's controller, exported beside the policy: observation layout, gains, control rate.
+    deployment: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def action_dim(self) -> int:
+        return len(self.action_low)
+
+
+@dataclass(frozen=True)
+class Observation:
+    actor: Tensor
+    critic: Tensor | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    # What each world looks like after the action, even where its episode ended.
+    observation: Observation
+    reward: Tensor
+    # The episode ended by the task's own rule, such as a fall: nothing follows it.
+    terminated: Tensor
+    # The episode was cut off, as by a time limit: its value goes on.
+    truncated: Tensor
+    # One value a world, or one for all. Each is logged as its mean, under its name.
+    metrics: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+class Environment(ABC):
+    """A batch of worlds. It never resets itself: the trainer calls `reset` for the worlds that ended.
+
+    The trainer is done with a result before its next call, so an environment may reuse its buffers.
+    """
+
+    spec: EnvSpec
+
+    @abstractmethod
+    def reset(self, mask: Tensor) -> Observation:
+        """Starts an episode in the worlds where `mask` is true, whatever their state, even NaN.
+
+        Returns a row for every world; only the masked rows are read. On a GPU this is called after each
+        step, because asking whether any world ended would wait for the device.
+        """
+
+    @abstractmethod
+    def step(self, action: Tensor) -> Step:
+        """Advances every world. `action` lies between the spec's `action_low` and `action_high`."""
+
+    def state_dict(self) -> dict[str, Tensor] | None:
+        """All that decides what happens next, random state too. With None, a resume restarts the episodes."""
+        return None
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Restores what `state_dict` gave, from CPU tensors, into an environment that was just reset."""
+        raise NotImplementedError(f"{type(self).__name__} has state_dict but no load_state_dict")
+
+    def render(self) -> Tensor | None:
+        """The first world as a uint8 picture of shape (height, width, 3), if the task can draw."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Frees the simulator."""

@@ -1,0 +1,1 @@
+"""Private. What the operating system gives a run: processes, shared memory, limits, durable files."""

@@ -1,0 +1,133 @@
+"""A fresh child process that runs functions on request, and never outlives its parent.
+
+The probe and the collector share it: the process whose CUDA context was checked is the one that collects.
+It uses one socket and no named semaphore, so a kill leaves nothing behind.
+"""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+
+from mpstrain.contract.errors import MpstrainError
+
+T = TypeVar("T")
+
+_PARENT_POLL_S = 0.2
+
+
+class WorkerDied(Exception):
+    """The process ended. The message says how."""
+
+
+class WorkerFailed(Exception):
+    """The function raised. The message is its traceback."""
+
+
+class Worker:
+    """Runs top-level functions in the order of their submission. Inherits `os.environ` as it is now."""
+
+    def __init__(self, pass_fds: tuple[int, ...] = ()) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid())],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                stdin=subprocess.DEVNULL,
+                # The parent's stdout is for its results, and simulators like to print.
+                stdout=2,
+                pass_fds=(theirs.fileno(), *pass_fds),
+                # A terminal's Ctrl-C goes to the parent alone, which then ends both in order.
+                process_group=0,
+            )
+        self._connection = Connection(ours.detach())
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def call(self, function: Callable[..., T], *args: object, timeout: float) -> T:
+        self.submit(function, *args)
+        result: T = self.result(timeout)
+        return result
+
+    def submit(self, function: Callable[..., object], *args: object) -> None:
+        # If the process is gone, `result` says how it went.
+        with contextlib.suppress(ConnectionError):
+            self._connection.send((function, args))
+
+    def result(self, timeout: float) -> Any:
+        """The oldest unread result. Raises TimeoutError, WorkerDied, WorkerFailed or its MpstrainError."""
+        try:
+            if not self._connection.poll(timeout):
+                if self._process.poll() is None:
+                    raise TimeoutError(f"process {self.pid} gave no answer in {timeout:g} s")
+                raise EOFError
+            returned, value = self._connection.recv()
+        except TimeoutError:
+            raise
+        except (EOFError, OSError):
+            raise WorkerDied(self._ending()) from None
+        if not returned:
+            raise value
+        return value
+
+    def close(self, timeout: float = 10, before_kill: Callable[[int], object] | None = None) -> bool:
+        """Lets the process finish its work and exit. Kills it after `timeout`, and then returns False."""
+        self._connection.close()
+        try:
+            self._process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            if before_kill:
+                before_kill(self.pid)
+            self._process.kill()
+            self._process.wait()
+            return False
+        return True
+
+    def _ending(self) -> str:
+        self.close()
+        code = self._process.returncode
+        return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+
+
+def _exit_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(_PARENT_POLL_S)
+    os._exit(1)
+
+
+def _serve(descriptor: int, parent: int) -> None:
+    # A scheduler may signal every process of a job. Handlers, unlike SIG_IGN, are not passed on by exec.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    os.set_inheritable(descriptor, False)
+    connection = Connection(descriptor)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            connection.send(_attempt(*connection.recv()))
+
+
+def _attempt(function: Callable[..., object], args: tuple[object, ...]) -> tuple[bool, object]:
+    try:
+        return True, function(*args)
+    except MpstrainError as error:
+        return False, error
+    except Exception:
+        return False, WorkerFailed(traceback.format_exc())
+
+
+if __name__ == "__main__":
+    # Under its real name, so that the parent can unpickle the errors defined here.
+    from mpstrain.host import worker
+
+    worker._serve(int(sys.argv[1]), int(sys.argv[2]))

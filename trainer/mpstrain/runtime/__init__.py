@@ -1,0 +1,1 @@
+"""Private. One training run: collector, learner, checkpoints and reporting."""
