@@ -37,6 +37,16 @@ class Mirror:
     index: Sequence[int]
     sign: Sequence[float]
 
+    @staticmethod
+    def join(parts: Sequence["Mirror"]) -> "Mirror":
+        """The mirror of several vectors laid end to end."""
+        index: list[int] = []
+        sign: list[float] = []
+        for part in parts:
+            index += [len(sign) + source for source in part.index]
+            sign += part.sign
+        return Mirror(index, sign)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Symmetry:

@@ -173,6 +173,18 @@ class TrainRequest:
         return config
 
 
+def mps_obstacle(training: Training, simulator: str | None) -> str | None:
+    """Why these settings leave MPS nothing to share, and the first way out. The caller adds the other."""
+    if training.device in ("cpu", "mps"):
+        name = "the CPU" if training.device == "cpu" else "Apple's Metal, which is not CUDA MPS"
+        return f"MPS needs the learner on CUDA, and training.device is {name}. Use cuda"
+    if training.collector_tensor_device == "cpu":
+        return "MPS needs the collector on CUDA, and training.collector_tensor_device is cpu. Use auto"
+    if simulator in HOST_SIMULATORS:
+        return f"MPS needs a simulator on the GPU, and {simulator} runs on the host. Use one such as mjwarp"
+    return None
+
+
 class _Groups(Settings):
     training: Training = Training()
     algo: Algo = Algo()

@@ -33,6 +33,11 @@ class ProcessSharing(Record):
     daemon: str | None = Field(None, description="Which daemon answered. A diagnostic, with no fixed form.")
     checks: dict[Check, CheckResult] = Field({}, description="The result of each check that ran.")
 
+    def remarks(self) -> str:
+        """For evidence that was validated."""
+        clients = f"learner {self.learner_pid} and collector {self.collector_pid}"
+        return f"server PID {self.server_pid} serves {clients} on GPU {self.learner_gpu_uuid}"
+
 
 class ReplayIngress(Record):
     pipeline: str = Field(description="The replay pipeline.")

@@ -1,4 +1,4 @@
-"""What a run tells the outside: the summary in its directory, and the small report that the operator reads."""
+"""What a run tells the outside: the summary in its directory, and the small report for the operator."""
 
 import json
 from typing import Literal
@@ -34,6 +34,14 @@ class Progress(Record):
     mean_return: float | None = Field(None, description="Mean return of recent episodes.")
     seconds_left: Count | None = Field(None, description="Estimated time to the end.")
 
+    def remarks(self) -> str:
+        parts = (
+            self.steps_per_second is not None and f"{self.steps_per_second:,.0f} steps/s",
+            self.mean_return is not None and f"return {self.mean_return:.1f}",
+            self.seconds_left and f"{self.seconds_left // 60}:{self.seconds_left % 60:02} left",
+        )
+        return "  ".join(part for part in parts if isinstance(part, str))
+
 
 class Evaluation(Record):
     episodes: Count = Field(description="Episodes played, without exploration noise.")
@@ -54,7 +62,7 @@ class Summary(Record):
     resumed_from_iteration: Count | None = None
     dropped_transitions: Count = 0
     evaluation: Evaluation | None = None
-    warnings: list[str] = []
+    warnings: tuple[str, ...] = ()
     error: Failure | None = None
     runtime_manifest: RuntimeManifest = RuntimeManifest()
 

@@ -5,6 +5,7 @@ It uses one socket and no named semaphore, so a kill leaves nothing behind.
 """
 
 import contextlib
+import importlib
 import os
 import signal
 import socket
@@ -97,6 +98,11 @@ class Worker:
         self.close()
         code = self._process.returncode
         return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+
+
+def preload(module: str) -> None:
+    """For a worker to import something slow while its parent does the same."""
+    importlib.import_module(module)
 
 
 def _exit_with(parent: int) -> None:

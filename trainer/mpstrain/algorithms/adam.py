@@ -1,0 +1,74 @@
+"""AdamW as one fused kernel, with all its state on the device, so that a CUDA graph can hold the step.
+
+torch.optim runs the same kernel, but costs seconds to import, and as much Python a step as a small update.
+"""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor, nn
+
+Losses = dict[str, Tensor]
+
+
+class Adam(nn.Module):
+    """Parameters stay frozen except while their own loss is computed, so no other gradient is ever made."""
+
+    moments: Tensor
+    step: Tensor
+    rate: Tensor
+
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        rate: float,
+        betas: tuple[float, float] = (0.9, 0.999),
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self._trained = list(parameters)
+        self._betas, self._weight_decay = betas, weight_decay
+        device, sizes = self._trained[0].device, [parameter.numel() for parameter in self._trained]
+        # Padded, because the kernel reads aligned tensors faster.
+        padded = [-(-size // 16) * 16 for size in sizes]
+        self.register_buffer("moments", torch.zeros(2, sum(padded), device=device))
+        self.register_buffer("step", torch.zeros((), device=device))
+        self.register_buffer("rate", torch.full((), rate, device=device), persistent=False)
+        self._first, self._second = (
+            [part[: p.numel()].view_as(p) for part, p in zip(row.split(padded), self._trained, strict=True)]
+            for row in self.moments
+        )
+        self._unfreeze(False)
+
+    def minimize(self, loss_function: Callable[..., tuple[Tensor, Losses]], *args: object) -> Losses:
+        """One step down `loss_function(*args)[0]`. Returns its second result, the figures to log."""
+        self._unfreeze(True)
+        try:
+            loss, figures = loss_function(*args)
+            gradients = torch.autograd.grad(loss, self._trained)
+        finally:
+            self._unfreeze(False)
+        self.descend([gradient.contiguous() for gradient in gradients])
+        return {name: figure.detach() for name, figure in figures.items()}
+
+    def descend(self, gradients: list[Tensor]) -> None:
+        self.step += 1
+        torch._fused_adamw_(
+            self._trained,
+            gradients,
+            self._first,
+            self._second,
+            [],
+            [self.step] * len(gradients),
+            lr=self.rate,
+            beta1=self._betas[0],
+            beta2=self._betas[1],
+            weight_decay=self._weight_decay,
+            eps=1e-8,
+            amsgrad=False,
+            maximize=False,
+        )
+
+    def _unfreeze(self, thawed: bool) -> None:
+        for parameter in self._trained:
+            parameter.requires_grad_(thawed)

@@ -1,0 +1,41 @@
+"""Values as distributions over evenly spaced atoms (C51, arXiv 1707.06887)."""
+
+import torch
+from torch import Tensor, nn
+
+
+class Atoms(nn.Module):
+    values: Tensor
+
+    def __init__(self, count: int, reach: float) -> None:
+        super().__init__()
+        self._reach = reach
+        self.register_buffer("values", torch.linspace(-reach, reach, count), persistent=False)
+
+    def mean(self, probabilities: Tensor) -> Tensor:
+        # Not a matrix product, which autocast would round to bfloat16.
+        return (probabilities * self.values).sum(dim=-1)
+
+    def project(self, probabilities: Tensor, offset: Tensor, discount: Tensor) -> Tensor:
+        """Moves each atom to `offset + discount * value`, and splits its mass between the two nearest.
+
+        `probabilities` is [..., rows, atoms]; the others are [rows].
+        """
+        last = len(self.values) - 1
+        moved = torch.addcmul(offset[:, None], discount[:, None], self.values)
+        # A NaN would become an index out of range. It shows in the other losses instead.
+        position = ((moved.nan_to_num() + self._reach) * (last / (2 * self._reach))).clamp(0, last)
+        below = position.floor().clamp(max=last - 1)
+        upper_mass = probabilities * (position - below)
+        index = below.long().expand_as(probabilities)
+        lower = torch.zeros_like(probabilities).scatter_add(-1, index, probabilities - upper_mass)
+        return lower.scatter_add(-1, index + 1, upper_mass)
+
+
+def probabilities(logits: Tensor) -> Tensor:
+    return logits.softmax(dim=-1, dtype=torch.float32)
+
+
+def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
+    """The mean over critics and rows."""
+    return -(target * logits.log_softmax(dim=-1, dtype=torch.float32)).sum(dim=-1).mean()

@@ -1,0 +1,60 @@
+"""`mpstrain bench`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mpstrain.cli.shell import Json, new_app, show
+from mpstrain.cli.train import Settings
+from mpstrain.contract import keys
+from mpstrain.contract.config import TrainRequest
+
+app = new_app("Measure this machine.")
+
+
+@app.command()
+def sharing(
+    settings: Settings = None,
+    task: Annotated[str, typer.Option(help="As for train.")] = "g1_motion_tracking",
+    algo: Annotated[str, typer.Option(help="As for train.")] = "flashsac",
+    sim: Annotated[str | None, typer.Option(help="As for train.")] = None,
+    gpu: Annotated[str | None, typer.Option(help="A UUID, or an index in `nvidia-smi -L`.")] = None,
+    repeats: Annotated[int, typer.Option(min=1, help="Runs in each arm.")] = 2,
+    iterations: Annotated[int, typer.Option(min=1, help="Iterations in a run.")] = 300,
+    last: Annotated[int, typer.Option(min=1, help="The means are over this many.")] = 100,
+    threshold: Annotated[
+        float | None, typer.Option(help="Exit 1 unless MPS gains this many percent.")
+    ] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The JSON file.")] = Path(
+        "bench-sharing.json"
+    ),
+) -> None:
+    """Compare training speed with and without MPS."""
+    from mpstrain.bench import sharing
+
+    request = TrainRequest(task, algo, sim, keys.parse_assignments(settings or ()))
+    if last > iterations:
+        raise keys.invalid(f"--last {last} is more than --iterations {iterations}. Lower it.")
+    if not output.parent.is_dir():
+        raise keys.invalid(f"--output names the folder {output.parent}, which does not exist.")
+    result = sharing.compare(sharing.measure(request, gpu, repeats, iterations, last), threshold)
+    output.write_text(json.dumps({"arguments": request.argv(), **result}, indent=2))
+    print(sharing.table(result))
+    raise typer.Exit(0 if result["passed"] else 1)
+
+
+@app.command()
+def replay(
+    device: Annotated[str, typer.Option(help="cpu, cuda, cuda:N or mps (Apple's Metal).")] = "cpu",
+    rows: Annotated[int, typer.Option(min=1, help="Rows in the ring, of 430 floats each.")] = 1_048_576,
+    sampled: Annotated[int, typer.Option(min=1, help="Rows gathered in a tick.")] = 32_768,
+    new: Annotated[int, typer.Option(min=1, help="Rows added in a tick.")] = 2048,
+    ticks: Annotated[int, typer.Option(min=1, help="Ticks to take the median of.")] = 50,
+    as_json: Json = False,
+) -> None:
+    """Time a tick of each replay pipeline, against a straight copy of the batch."""
+    from mpstrain.bench import replay
+
+    show(replay.measure(device, rows, sampled, new, ticks), as_json)

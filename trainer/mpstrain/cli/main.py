@@ -1,0 +1,30 @@
+"""`mpstrain`. Commands import what they need when they run, so that help and refusals come at once."""
+
+import typer
+
+from mpstrain import __version__
+from mpstrain.cli import bench, mps, results, train
+from mpstrain.cli.shell import new_app, run_app
+
+app = new_app("Train robots off-policy, with proof that CUDA MPS was in effect.")
+for command in (train.train, train.probe, results.play, results.export, results.metrics, results.report):
+    app.command()(command)
+app.add_typer(mps.app, name="mps")
+app.add_typer(bench.app, name="bench")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(False, "--version", callback=_show_version, help="Print it."),
+) -> None:
+    pass
+
+
+def main() -> None:
+    run_app(app)

@@ -1,0 +1,87 @@
+"""The commands that read a run directory."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mpstrain.cli.shell import Json, show
+from mpstrain.contract import keys
+from mpstrain.results import run_files
+
+Run = Annotated[Path, typer.Argument(help="A run directory.")]
+Policy = Annotated[Path, typer.Argument(metavar="RUN", help="A run directory, or one of its checkpoints.")]
+Best = Annotated[bool, typer.Option("--best", help="Take the best policy so far, not the latest.")]
+
+
+def play(
+    run: Policy,
+    settings: Annotated[list[str] | None, typer.Argument(metavar="[env.KEY=VALUE]...")] = None,
+    episodes: Annotated[
+        int | None, typer.Option(min=1, max=10**6, help="Unset: 10, or 1 with --video.")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Seeds the episodes.")] = 0,
+    max_steps: Annotated[int, typer.Option(min=1, help="Cut an episode off here.")] = 10_000,
+    video: Annotated[bool, typer.Option("--video", help="Record the episodes.")] = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The video. Unset: RUN/play.mp4.")
+    ] = None,
+    best: Best = False,
+    as_json: Json = False,
+) -> None:
+    """Evaluate a policy, without exploration noise."""
+    overrides = keys.parse_assignments(settings or ())
+    from mpstrain.results import play, snapshot
+
+    film = output or (_folder(run) / "play.mp4" if video else None)
+    found = snapshot.find(run, best=best)
+    result = play.play(found, overrides, episodes or (1 if film else 10), seed, max_steps, film)
+    show(
+        result.model_dump() | {"iteration": found.header.iteration} | ({"video": str(film)} if film else {}),
+        as_json,
+    )
+
+
+def export(
+    run: Policy,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Unset: RUN/policy.onnx.")] = None,
+    best: Best = False,
+) -> None:
+    """Write a policy as ONNX, with a description for a robot's controller beside it."""
+    if output and output.suffix != ".onnx":
+        raise keys.invalid(f"--output cannot be {output}: its name must end in .onnx.")
+    from mpstrain.results import export, snapshot
+
+    path = output or _folder(run) / ("best_policy.onnx" if best else run_files.ONNX)
+    export.export(snapshot.find(run, best=best), path)
+    print(path)
+
+
+def metrics(
+    run: Run,
+    last: Annotated[int, typer.Option(min=1, help="How many iterations.")] = 100,
+    as_json: Json = False,
+) -> None:
+    """Print the mean speed and timings of a run's last iterations."""
+    from mpstrain.results import scalars
+
+    run_files.require_run(run)
+    show(scalars.mean_timings(scalars.read_points(run), last), as_json)
+
+
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run directories, to be overlaid.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Unset: report.html, in the run if there is one.")
+    ] = None,
+) -> None:
+    """Write one HTML page with learning curves, where the time went, and the evidence."""
+    from mpstrain.results import page
+
+    path = output or (runs[0] if len(runs) == 1 else Path()) / "report.html"
+    page.write(runs, path)
+    print(path)
+
+
+def _folder(run: Path) -> Path:
+    return run.parent if run.is_file() else run

@@ -1,0 +1,51 @@
+"""What all commands share: messages on stderr, results on stdout, and one line for a named failure."""
+
+import json
+import logging
+import sys
+from collections.abc import Mapping
+from typing import Annotated
+
+import typer
+
+from mpstrain.contract.errors import MpstrainError
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno == logging.WARNING else ""
+        # Looked up each time, because a progress bar replaces it.
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def new_app(purpose: str) -> typer.Typer:
+    return typer.Typer(
+        help=purpose,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+
+
+def run_app(app: typer.Typer) -> None:
+    log = logging.getLogger("mpstrain")
+    log.addHandler(_Messages())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        app()
+    except MpstrainError as error:
+        log.error("%s", error)
+        sys.exit(error.exit_code)
+
+
+def show(values: Mapping[str, object], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(values, indent=2))
+        return
+    width = max(map(len, values))
+    for name, value in values.items():
+        print(f"{name:{width}}  {f'{value:.2f}' if isinstance(value, float) else value}")

@@ -1,0 +1,213 @@
+"""The CudaMpsTraining resource: one description of a run, for the cluster and for `mpstrain train -f`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from mpstrain.contract import keys
+from mpstrain.contract.algo_params import Algorithm
+from mpstrain.contract.config import Pipeline, TrainRequest
+from mpstrain.contract.errors import InputError
+from mpstrain.contract.pod import PodOptions
+from mpstrain.contract.reasons import Reason
+from mpstrain.contract.schema import DNS_LABEL, Name, Quantity, RelativePath, Rule, Strict, Whole
+
+GROUP = "mpstrain.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+KIND = "CudaMpsTraining"
+PLURAL = "cudampstrainings"
+
+# The name is also the Job's, and a label value on its pods.
+NAME_PATTERN = f"^{DNS_LABEL}$"
+NAME_LENGTH = 63
+MUTABLE_FIELDS = ("suspend", "startDeadlineSeconds", "activeDeadlineSeconds", "ttlSecondsAfterFinished")
+
+# Trainer keys that have a field of their own, so that no setting has two homes.
+_FIELD_OF_KEY = {
+    "training.device": "device",
+    "training.cuda_process_sharing": "processSharing",
+    "training.replay_pipeline": "replayPipeline",
+    "training.log_dir": "storage",
+    "training.init_from": "initFrom",
+    "training.init_weights_only": "initFrom.weightsOnly",
+    "algo.max_iterations": "iterations",
+    "algo.seed": "seed",
+}
+
+Positive = Annotated[int, Field(ge=1, le=2**31 - 1), Whole]
+Natural = Annotated[int, Field(ge=0, le=2**31 - 1), Whole]
+
+
+class Storage(Strict):
+    size: Quantity | None = Field(None, description="The size of the claim that the operator makes.")
+    storage_class_name: Name | None = Field(None, description="The class of that claim.")
+    claim_name: Name | None = Field(None, description="Use this claim instead of making one.")
+    ephemeral: bool = Field(False, description="Keep nothing: results and checkpoints go with the pod.")
+
+    rules = (
+        Rule(
+            "[has(self.size) || has(self.storageClassName), has(self.claimName), self.ephemeral]"
+            ".filter(chosen, chosen).size() <= 1",
+            lambda s: (
+                sum(map(bool, (s.size is not None or s.storage_class_name, s.claim_name, s.ephemeral))) <= 1
+            ),
+            "choose one: size and storageClassName, or claimName, or ephemeral",
+        ),
+    )
+
+
+class InitFrom(Strict):
+    claim_name: Name = Field(description="The claim that holds the earlier run. It is only read.")
+    path: RelativePath = Field(description="Its run directory or checkpoint, as in status.output.path.")
+    weights_only: bool = Field(False, description="Take only the networks, and start at iteration 0.")
+
+
+class Spec(Strict):
+    algorithm: Algorithm = Field("sac", description="The learning algorithm.")
+    task: str | None = Field(
+        None,
+        min_length=1,
+        max_length=253,
+        description="A built-in task, gym:ID or module:factory. Required, unless probeOnly.",
+    )
+    simulator: str | None = Field(
+        None, min_length=1, max_length=63, description="Unset: what the task uses on this device."
+    )
+    device: Literal["cuda", "cpu"] = Field("cuda", description="cuda takes one GPU, cpu none.")
+    process_sharing: Literal["mps", "MPS", "none"] | None = Field(
+        None, description="mps: prove CUDA MPS or fail. Unset: mps on cuda, none on cpu."
+    )
+    replay_pipeline: Pipeline | None = Field(
+        None, description="How batches reach the device. Unset: cpu_pinned_double_buffer."
+    )
+    iterations: Positive | None = Field(
+        None, description="Iterations to train for. Unset: the task's recipe."
+    )
+    seed: Natural | None = Field(None, description="Seeds everything.")
+    overrides: dict[str, Any] = Field({}, description="Any other trainer key, such as algo.num_envs.")
+    probe_only: bool = Field(False, description="Prove MPS on a node and stop. No training, no storage.")
+    storage: Storage | None = Field(
+        None, description="Where results go. Unset: a new claim, which outlives the run."
+    )
+    init_from: InitFrom | None = Field(None, description="Start from an earlier run's checkpoint.")
+    suspend: bool = Field(False, description="Checkpoint and free the GPU; false goes on from there.")
+    backoff_limit: Natural = Field(3, description="Retries after a fault. Evictions use none.")
+    start_deadline_seconds: Positive | None = Field(
+        None, description="Fail if the trainer has never started by then. Queued or suspended time is free."
+    )
+    active_deadline_seconds: Positive | None = Field(
+        None, description="Fail if the run has not ended by then. The clock restarts at each resume."
+    )
+    ttl_seconds_after_finished: Natural | None = Field(
+        None, description="Remove the Job and its pods this long after the end. The run and its claim stay."
+    )
+    pod: PodOptions = Field(PodOptions(), description="Placement, resources and inputs of the pod.")
+
+    rules = (
+        Rule(
+            "has(self.task) || self.probeOnly",
+            lambda s: s.task or s.probe_only,
+            "task is required, unless probeOnly is true",
+        ),
+        Rule(
+            "self.device == 'cuda' || !has(self.processSharing) || self.processSharing == 'none'",
+            lambda s: s.device == "cuda" or not s.uses_mps,
+            "MPS shares a GPU, and device: cpu has none; use device: cuda or processSharing: none",
+        ),
+        Rule(
+            "!self.probeOnly || self.device == 'cuda' && "
+            "(!has(self.processSharing) || self.processSharing != 'none')",
+            lambda s: s.uses_mps or not s.probe_only,
+            "probeOnly proves MPS, so it needs device: cuda and processSharing: mps",
+        ),
+    )
+
+    @field_validator("algorithm", "device", "process_sharing", "replay_pipeline", mode="before")
+    @classmethod
+    def _any_case(cls, value: object) -> object:
+        return value.lower() if isinstance(value, str) else value
+
+    @property
+    def uses_mps(self) -> bool:
+        return self.device == "cuda" if self.process_sharing is None else self.process_sharing != "none"
+
+    def request(self) -> TrainRequest:
+        """What to train, without the paths that only a cluster has. Raises InputError."""
+        if self.task is None:
+            raise _invalid("this resource is probeOnly and names no task. Run `mpstrain probe` instead.")
+        overrides = keys.flatten(self.overrides)
+        for key, value in overrides.items():
+            if key in _FIELD_OF_KEY:
+                raise _invalid(f"spec.overrides cannot set {key}. Use spec.{_FIELD_OF_KEY[key]}.")
+            if isinstance(value, str) and "\0" in value:
+                raise _invalid(f"spec.overrides.{key} holds a NUL character. Remove it.")
+        own = {
+            "training.device": self.device,
+            "training.cuda_process_sharing": "mps" if self.uses_mps else None,
+            "training.replay_pipeline": self.replay_pipeline,
+            "algo.max_iterations": self.iterations,
+            "algo.seed": self.seed,
+        }
+        given = {key: value for key, value in own.items() if value is not None}
+        return TrainRequest(self.task, self.algorithm, self.simulator, given | overrides)
+
+
+class Metadata(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="ignore")
+
+    name: str | None = Field(None, max_length=NAME_LENGTH, pattern=NAME_PATTERN)
+    namespace: str | None = None
+
+
+class CudaMpsTraining(Strict):
+    api_version: Literal["mpstrain.dev/v1alpha1"]
+    kind: Literal["CudaMpsTraining"]
+    metadata: Metadata = Metadata()
+    spec: Spec
+
+
+def parse_resource(document: object) -> CudaMpsTraining:
+    """Checks one loaded YAML or JSON document. Its status, if it has one, is skipped. Raises InputError."""
+    if not isinstance(document, dict):
+        found = "an empty document" if document is None else f"{document!r:.60}"
+        raise _invalid(f"found {found}, not a resource. It needs apiVersion, kind and spec.")
+    if document.get("kind") != KIND:
+        raise _invalid(f"kind is {document.get('kind')!r:.60}. Only a {KIND} describes a run.")
+    try:
+        return CudaMpsTraining.model_validate({k: v for k, v in document.items() if k != "status"})
+    except ValidationError as error:
+        raise _invalid(" ".join(explain(error, CudaMpsTraining))) from None
+
+
+def explain(error: ValidationError, root: type[BaseModel]) -> list[str]:
+    """One sentence for each faulty field of a `root`. An unknown field gets its nearest valid name."""
+    sentences: dict[str, str] = {}
+    for item, sentence in zip(error.errors(), keys.describe(error), strict=True):
+        path = ".".join(map(str, item["loc"]))
+        if item["type"] == "extra_forbidden":
+            parent = path.removesuffix(str(item["loc"][-1]))
+            siblings = [parent + name for name in _field_names(root, item["loc"][:-1])]
+            sentence = keys.unknown_key(path, siblings).replace("unknown key", "unknown field", 1)
+        elif path.endswith((".constrained-int", ".constrained-str")):
+            path = path.rpartition(".")[0]
+            sentence = f"{path} cannot be {item['input']!r:.80}: use a quantity, such as 2, 500m or 20Gi."
+        sentences[path] = sentence
+    return list(sentences.values())
+
+
+def _field_names(root: type[BaseModel], location: tuple[int | str, ...]) -> list[str]:
+    schema = root.model_json_schema()
+
+    def resolved(node: dict[str, Any]) -> dict[str, Any]:
+        node = node.get("anyOf", [node])[0]
+        return schema["$defs"][node["$ref"].rpartition("/")[2]] if "$ref" in node else node
+
+    node = schema
+    for step in location:
+        node = resolved(node["items"] if isinstance(step, int) else node["properties"][step])
+    return list(node["properties"])
+
+
+def _invalid(message: str) -> InputError:
+    return InputError(Reason.INVALID_SPEC, message)

@@ -1,0 +1,134 @@
+"""The status of a CudaMpsTraining: what the operator has stored about a run."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import ConfigDict, Field
+from pydantic.alias_generators import to_camel
+
+from mpstrain.contract.evidence import Count, ProcessSharing, Record, ReplayIngress, Shutdown
+from mpstrain.contract.report import Evaluation, Progress
+
+_CAMEL = ConfigDict(alias_generator=to_camel, populate_by_name=True)
+
+Allocation = Literal["dra", "devicePlugin", "inContainer"]
+Truth = Literal["True", "False", "Unknown"]
+
+
+class Phase(StrEnum):
+    PENDING = "Pending"
+    QUEUED = "Queued"
+    RUNNING = "Running"
+    SUSPENDED = "Suspended"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+
+
+class ConditionType(StrEnum):
+    STARTED = "Started"
+    MPS_DAEMON_READY = "MpsDaemonReady"
+    MPS_VALIDATED = "MpsValidated"
+    REPLAY_INTACT = "ReplayIntact"
+    SUSPENDED = "Suspended"
+    COMPLETE = "Complete"
+    FAILED = "Failed"
+    RECONCILING = "Reconciling"
+    STALLED = "Stalled"
+
+
+class Stored(Record):
+    model_config = _CAMEL
+
+
+class Condition(Stored):
+    type: str = Field(description="What the condition is about.")
+    status: Truth = Field(description="Unknown means that there is no evidence.")
+    reason: str = Field(description="The cause, in one word.")
+    message: str = Field("", description="The cause, and what to do.")
+    last_transition_time: datetime = Field(description="When status last changed.")
+    observed_generation: Count | None = Field(None, description="The generation that it was judged for.")
+
+
+class StoredSharing(ProcessSharing):
+    model_config = _CAMEL
+
+
+class StoredReplay(ReplayIngress):
+    model_config = _CAMEL
+
+
+class StoredShutdown(Shutdown):
+    model_config = _CAMEL
+
+
+class StoredEvaluation(Evaluation):
+    model_config = _CAMEL
+
+
+class StoredProgress(Progress):
+    model_config = _CAMEL
+
+    summary: str = Field("", description="Iterations done and asked for, as kubectl shows them.")
+
+
+class Evidence(Stored):
+    pod_uid: str = Field(description="The pod that reported all of this.")
+    cuda_process_sharing: StoredSharing | None = Field(None, description="What the probe measured.")
+    replay: StoredReplay | None = Field(None, description="The counters between collector and learner.")
+    shutdown: StoredShutdown | None = Field(None, description="How the trainer ended.")
+
+
+class Output(Stored):
+    claim_name: str | None = Field(None, description="The claim with the results. Unset if ephemeral.")
+    path: str = Field(description="The run directory on it.")
+    last_checkpoint: str | None = Field(None, description="The newest checkpoint, below that directory.")
+    policy_sha256: str | None = Field(None, description="The hash of the actor's final weights.")
+
+
+class JobRef(Stored):
+    name: str = Field(description="The Job's name.")
+    uid: str = Field(description="Its UID. A run never gets a second Job.")
+
+
+class PodRef(Stored):
+    name: str = Field(description="The pod's name.")
+    uid: str = Field(description="Its UID.")
+    creation_time: datetime = Field(description="When it was made.")
+    node: str | None = Field(None, description="Its node.")
+    exit_code: int | None = Field(None, description="The trainer's exit code, once it has ended.")
+
+
+class LastFailure(Stored):
+    reason: str = Field(description="The cause, in one word.")
+    message: str = Field(description="The cause, and what to do.")
+    pod: str = Field(description="The pod that failed.")
+
+
+class Status(Stored):
+    phase: Phase | None = Field(None, description="Where the run stands. The last two are final.")
+    reason: str | None = Field(None, description="Why, in one word.")
+    message: str | None = Field(None, description="Why, in full.")
+    observed_generation: Count | None = Field(None, description="The generation that this describes.")
+    conditions: list[Condition] = Field([], description="Each verdict, with its cause.")
+    progress: StoredProgress | None = Field(None, description="The trainer's last reported progress.")
+    evidence: Evidence | None = Field(None, description="The trainer's last reported measurements.")
+    evaluation: StoredEvaluation | None = Field(None, description="How the final policy played.")
+    output: Output | None = Field(None, description="Where the results are.")
+    process_sharing: Literal["mps", "none"] | None = Field(None, description="What the Job was built for.")
+    allocation: Allocation | None = Field(None, description="How the pod gets its GPU.")
+    job: JobRef | None = Field(None, description="The run's one Job.")
+    pod: PodRef | None = Field(None, description="The newest pod.")
+    attempts: Count = Field(0, description="Pods seen, those after an eviction or a resume included.")
+    retries: Count = Field(0, description="Replacements counted against backoffLimit.")
+    last_failure: LastFailure | None = Field(None, description="The newest fault, even if it was retried.")
+    start_time: datetime | None = Field(None, description="When the trainer first started.")
+    validation_time: datetime | None = Field(None, description="When MPS was first seen to be validated.")
+    completion_time: datetime | None = Field(None, description="When the run was seen to have ended.")
+
+    @property
+    def final(self) -> bool:
+        return self.phase in (Phase.SUCCEEDED, Phase.FAILED)
+
+    def condition(self, kind: ConditionType) -> Condition | None:
+        return next((found for found in self.conditions if found.type == kind), None)

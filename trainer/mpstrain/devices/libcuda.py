@@ -1,0 +1,79 @@
+"""The few CUDA driver calls that show which GPU a process really got, and whether through MPS."""
+
+import os
+from ctypes import CDLL, byref, c_char_p, c_int, c_void_p, create_string_buffer
+from dataclasses import dataclass
+
+from mpstrain.devices import uuids
+
+NO_DEVICE = 100
+INVALID_DEVICE = 101
+
+_LIBRARY = "libcuda.so.1"
+_NOT_INITIALIZED = 3
+_MPS_ENABLED = 133
+_MPS_ENABLED_SINCE = (12, 3)
+
+
+@dataclass(frozen=True)
+class Context:
+    pid: int
+    uuid: str
+    # None where the driver is too old to say.
+    under_mps: bool | None
+
+
+class CudaError(Exception):
+    def __init__(self, code: int | None, text: str) -> None:
+        super().__init__(code, text)
+        self.code = code
+        self.text = text
+
+
+def driver_version() -> tuple[int, int]:
+    """The newest CUDA that the driver supports. This does not start CUDA."""
+    version = c_int()
+    _call("cuDriverGetVersion", byref(version))
+    return version.value // 1000, version.value % 1000 // 10
+
+
+def open_context(ordinal: int) -> Context | CudaError:
+    """Starts CUDA and keeps the device's primary context, which torch and Warp go on to use.
+
+    The error is returned, so that it keeps its code on its way out of another process.
+    """
+    device, context, uuid, enabled = c_int(), c_void_p(), create_string_buffer(16), c_int()
+    try:
+        _call("cuInit", 0)
+        _call("cuDeviceGet", byref(device), ordinal)
+        _call("cuDevicePrimaryCtxRetain", byref(context), device)
+        _call("cuCtxSetCurrent", context)
+        _call("cuCtxGetDevice", byref(device))
+        _call("cuDeviceGetUuid", uuid, device)
+        under_mps = None
+        if driver_version() >= _MPS_ENABLED_SINCE:
+            _call("cuDeviceGetAttribute", byref(enabled), _MPS_ENABLED, device)
+            under_mps = enabled.value == 1
+    except CudaError as error:
+        return error
+    return Context(os.getpid(), uuids.canonical(uuid.raw), under_mps)
+
+
+def has_started() -> bool:
+    """Whether anything in this process has started CUDA, after which its variables are not read again."""
+    try:
+        library = CDLL(_LIBRARY, mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(library.cuDeviceGetCount(byref(c_int())) != _NOT_INITIALIZED)
+
+
+def _call(name: str, *args: object) -> None:
+    try:
+        library = CDLL(_LIBRARY)
+    except OSError as error:
+        raise CudaError(None, str(error)) from None
+    if code := getattr(library, name)(*args):
+        text = c_char_p()
+        library.cuGetErrorString(code, byref(text))
+        raise CudaError(code, f"{name} gave CUDA error {code} ({(text.value or b'unknown').decode()})")

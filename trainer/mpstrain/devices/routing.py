@@ -1,0 +1,160 @@
+"""Chooses the learner's device, and tells each simulator in the way that it expects.
+
+A simulator left to itself takes the first GPU, whichever one the learner is on.
+"""
+
+import importlib
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from mpstrain.contract.config import HOST_SIMULATORS, TrainConfig
+from mpstrain.contract.errors import InputError
+from mpstrain.contract.keys import invalid
+from mpstrain.contract.reasons import Reason
+from mpstrain.devices import libcuda, ranks, visibility
+from mpstrain.devices.torch_build import torch_build
+
+ALLOW_CPU_CARRIER = "MPSTRAIN_ALLOW_CUDA_LEARNER_CPU_CARRIER"
+
+
+@dataclass(frozen=True)
+class Route:
+    simulator: str
+    # Each as its own process must name it.
+    learner_device: str
+    collector_device: str
+    options: Mapping[str, object]
+    warnings: tuple[str, ...] = ()
+    # The collector's GPU among those visible before `bind`.
+    ordinal: int = 0
+
+
+def _bind_warp(route: Route) -> None:
+    try:
+        # By name, because Warp brings numpy and only a collector should load it.
+        warp = importlib.import_module("warp")
+    except ModuleNotFoundError:
+        raise InputError(
+            Reason.INVALID_TASK,
+            f"simulator {route.simulator} needs NVIDIA Warp, which is not installed. Install the mjwarp extra.",
+        ) from None
+    warp.set_device(route.collector_device)
+
+
+def _bind_only_visible(route: Route) -> None:
+    if route.ordinal == 0:
+        return
+    if libcuda.has_started():
+        raise invalid(
+            f"{route.simulator} takes the first visible GPU, and CUDA started before the others could be hidden. "
+            f"Set {visibility.VISIBLE} to the one GPU, and use training.device=cuda."
+        )
+    listed = visibility.entries(os.environ)
+    if listed is not None and route.ordinal >= len(listed):
+        raise invalid(f"{visibility.VISIBLE} has no entry {route.ordinal}. Choose a device that it lists.")
+    os.environ[visibility.VISIBLE] = listed[route.ordinal] if listed else str(route.ordinal)
+
+
+@dataclass(frozen=True)
+class _Takes:
+    """How a simulator takes its device."""
+
+    binder: Callable[[Route], None] | None = None
+    name_option: str | None = None
+    index_option: str | None = None
+    learners: tuple[str, ...] = ("cuda",)
+
+
+_DEVICE_SIMULATORS = {
+    "torch": _Takes(learners=("cuda", "rocm", "mps", "cpu")),
+    "mjwarp": _Takes(_bind_warp, learners=("cuda", "cpu")),
+    "newton": _Takes(_bind_warp, name_option="newton_device"),
+    "isaacgym": _Takes(index_option="isaacgym_device_id"),
+    "isaacsim": _Takes(index_option="isaacsim_device_id"),
+    "genesis": _Takes(_bind_only_visible, index_option="genesis_device_id"),
+}
+_KIND_NAMES = {"cuda": "an NVIDIA GPU", "rocm": "ROCm", "mps": "Apple's Metal", "cpu": "the CPU"}
+
+
+def choose_learner_device(config: TrainConfig, available: Callable[[], set[str]]) -> str:
+    """`available` names what torch can use, of cuda, rocm and mps. Raises InputError."""
+    training = config.training
+    if training.cuda_process_sharing == "mps":
+        # The probe leaves one GPU visible. Asking torch would start CUDA outside MPS.
+        return "cuda:0"
+    ranks.refuse_several(training)
+    on_cuda = training.device.startswith("cuda") or training.devices is not None
+    needs_cuda = on_cuda or training.collector_tensor_device == "cuda"
+    if training.device == "cpu" and not needs_cuda:
+        return "cpu"
+    kinds = available()
+    has_cuda = bool(kinds & {"cuda", "rocm"})
+    if needs_cuda and not has_cuda:
+        raise InputError(
+            Reason.NO_GPU,
+            "the run asks for CUDA, but torch finds no GPU. Check `nvidia-smi -L` and that torch is a CUDA "
+            "build, or set training.device=cpu and leave the other device keys unset.",
+        )
+    if on_cuda or (training.device == "auto" and has_cuda):
+        return f"cuda:{ranks.cuda_ordinal(training)}"
+    if training.device == "mps" and "mps" not in kinds:
+        raise InputError(
+            Reason.NO_GPU,
+            "training.device=mps is Apple's Metal, which torch does not find here. "
+            "For CUDA MPS, set training.cuda_process_sharing=mps instead.",
+        )
+    return "mps" if "mps" in kinds and training.device != "cpu" else "cpu"
+
+
+def route(config: TrainConfig, learner_device: str) -> Route:
+    """Raises InputError for a simulator and devices that cannot work together."""
+    kind = learner_device.partition(":")[0]
+    ordinal = ranks.ordinal_of(learner_device)
+    warnings: tuple[str, ...] = ()
+    if kind == "cuda":
+        kind = "rocm" if torch_build().rocm else kind
+        if config.training.cuda_process_sharing is None:
+            placement = ranks.place(config.training.devices)
+            ordinal, warnings = ordinal if placement.index is None else placement.index, placement.warnings
+        learner_device = f"cuda:{ordinal}"
+    simulator = config.simulator_for(cuda=kind == "cuda")
+    carrier = config.training.collector_tensor_device
+    if simulator in HOST_SIMULATORS:
+        return Route(simulator, learner_device, _host_carrier(carrier, learner_device, kind), {}, warnings)
+
+    takes = _DEVICE_SIMULATORS[simulator]
+    if kind not in takes.learners:
+        needed = " or ".join(_KIND_NAMES[name] for name in takes.learners)
+        raise invalid(
+            f"simulator {simulator} needs the learner on {needed}, but it is on {_KIND_NAMES[kind]}. "
+            "Change training.device, or choose another simulator with --sim."
+        )
+    if carrier != "auto" and not learner_device.startswith(carrier):
+        raise invalid(
+            f"training.collector_tensor_device={carrier} is for simulators on the host, and {simulator} "
+            f"keeps its tensors on {learner_device}. Leave it at auto."
+        )
+    index, device = (0, "cuda:0") if takes.binder is _bind_only_visible else (ordinal, learner_device)
+    given = ((takes.name_option, device), (takes.index_option, index))
+    options = {name: value for name, value in given if name}
+    return Route(simulator, learner_device, device, options, warnings, ordinal)
+
+
+def bind(route: Route) -> None:
+    """For the collector to call before it touches CUDA or builds the environment."""
+    takes = _DEVICE_SIMULATORS.get(route.simulator)
+    if takes and takes.binder:
+        takes.binder(route)
+
+
+def _host_carrier(carrier: str, learner_device: str, kind: str) -> str:
+    on_cuda = kind in ("cuda", "rocm")
+    if carrier == "cpu" and kind == "cuda" and os.environ.get(ALLOW_CPU_CARRIER) != "1":
+        raise invalid(
+            "training.collector_tensor_device=cpu would run the policy on the CPU beside a CUDA learner. "
+            f"Leave it at auto, or set {ALLOW_CPU_CARRIER}=1 if that is what you want."
+        )
+    if carrier == "cpu" or (carrier == "auto" and not on_cuda):
+        return "cpu"
+    return learner_device if on_cuda else "cuda:0"

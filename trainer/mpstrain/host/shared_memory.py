@@ -1,0 +1,33 @@
+"""Memory for two processes that has no name: a kill leaves nothing behind, and /dev/shm's size is no limit."""
+
+import mmap
+import os
+import sys
+import tempfile
+
+from mpstrain.contract.errors import InputError
+from mpstrain.contract.reasons import Reason
+
+
+def create() -> int:
+    """An empty region, as a descriptor that a child can inherit before the size is known."""
+    if sys.platform == "linux":
+        return os.memfd_create("mpstrain")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def attach(descriptor: int, size: int) -> mmap.mmap:
+    try:
+        if sys.platform == "linux":
+            # Pages that are only promised would fail later, as a bus error.
+            os.posix_fallocate(descriptor, 0, size)
+        else:
+            os.ftruncate(descriptor, size)
+        return mmap.mmap(descriptor, size)
+    except OSError as error:
+        raise InputError(
+            Reason.INSUFFICIENT_MEMORY,
+            f"could not get {size:,} bytes of shared memory ({error.strerror}). "
+            "Raise the memory limit, or lower algo.num_envs or training.env_steps_per_sync.",
+        ) from None

@@ -1,0 +1,132 @@
+"""Talks to an MPS control daemon, only ever through NVIDIA's own program and with a deadline.
+
+A connection of our own that stayed silent would freeze the daemon for everyone.
+"""
+
+import fcntl
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from mpstrain.contract.errors import MpstrainError
+from mpstrain.contract.reasons import Reason
+
+CONTROL_PROGRAM, SERVER_PROGRAM = "nvidia-cuda-mps-control", "nvidia-cuda-mps-server"
+PIPE_VARIABLE, LOG_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_LOG_DIRECTORY"
+# What the daemon's longest socket name leaves of a socket address.
+MAX_PATH_BYTES = 87
+
+_ANSWER_S = 5.0
+_QUEUE_S = 30.0
+_ATTEMPTS = 4
+
+
+class Control:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.socket = directory / "control"
+
+    def check_health(self) -> None:
+        reply = self.ask("get_default_active_thread_percentage")
+        if not reply.replace(".", "", 1).isdigit():
+            raise self._unreachable(f"gave {reply!r:.80} where a percentage was due. Restart it.")
+
+    def servers(self) -> list[int]:
+        return _pids(self.ask("get_server_list"))
+
+    def clients(self, server: int) -> list[int]:
+        return _pids(self.ask(f"get_client_list {server}"))
+
+    def ask(self, command: str) -> str:
+        """For a command that is safe to repeat. The daemon's own complaints come back as the reply."""
+        # The daemon serves one caller at a time and may give a second an empty reply. Other tools do not
+        # take our lock, so neither that nor a refusal is believed at once.
+        for attempt in range(1, _ATTEMPTS + 1):
+            done = self.send(command)
+            if done.returncode == 0 and done.stdout.strip():
+                break
+            time.sleep(0.01 * attempt)
+        if done.returncode:
+            raise self._unreachable(
+                f"is gone, and its socket is stale ({done.stderr.strip()[:200]}). Start it again."
+            )
+        return done.stdout.strip()
+
+    def send(self, command: str, timeout: float = _ANSWER_S) -> subprocess.CompletedProcess[str]:
+        try:
+            with self._turn():
+                return subprocess.run(
+                    [find_program(CONTROL_PROGRAM)],
+                    input=f"{command}\n",
+                    env=os.environ | {PIPE_VARIABLE: str(self.directory)},
+                    capture_output=True,
+                    errors="replace",
+                    timeout=timeout,
+                    # Out of reach of a terminal's Ctrl-C, which would look like a lost daemon.
+                    process_group=0,
+                )
+        except subprocess.TimeoutExpired as error:
+            raise self._unreachable(f"is frozen: no answer in {error.timeout:g} s. Restart it.") from None
+        except OSError as error:
+            raise self._unreachable(f"cannot be asked: {error}.") from None
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        # The directory is the one thing that every caller shares, and locking it needs no right to write.
+        descriptor = os.open(self.directory, os.O_RDONLY)
+        deadline = time.monotonic() + _QUEUE_S
+        try:
+            while True:
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    if time.monotonic() > deadline:
+                        raise subprocess.TimeoutExpired(CONTROL_PROGRAM, _QUEUE_S) from None
+                    time.sleep(0.005)
+            yield
+        finally:
+            os.close(descriptor)
+
+    def _unreachable(self, complaint: str) -> MpstrainError:
+        return MpstrainError(Reason.DAEMON_UNREACHABLE, f"the MPS daemon at {self.directory} {complaint}")
+
+
+def find_program(name: str) -> str:
+    if path := shutil.which(name):
+        return path
+    raise MpstrainError(
+        Reason.MPS_PROGRAMS_MISSING,
+        f"{name} is not on PATH. It comes with NVIDIA's driver (nvidia-compute-utils on Ubuntu); a "
+        "container gets it from the container toolkit, with the capability `compute`.",
+    )
+
+
+def check_path_length(directory: Path, reason: Reason) -> None:
+    if (size := len(os.fsencode(directory))) > MAX_PATH_BYTES:
+        raise MpstrainError(
+            reason,
+            f"the pipe directory {directory} has {size} bytes, and an MPS daemon cannot use more than "
+            f"{MAX_PATH_BYTES}. Choose a shorter one.",
+        )
+
+
+def server_process(pid: int) -> psutil.Process | None:
+    """None if that server has ended, or if its number belongs to another PID namespace."""
+    try:
+        process = psutil.Process(pid)
+        return process if any(Path(word).name == SERVER_PROGRAM for word in process.cmdline()) else None
+    except psutil.Error:
+        return None
+
+
+def _pids(reply: str) -> list[int]:
+    """None for a complaint such as `Server 1 not found`."""
+    words = reply.split()
+    return [int(word) for word in words] if all(word.isdigit() for word in words) else []

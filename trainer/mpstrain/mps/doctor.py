@@ -1,0 +1,70 @@
+"""Each precondition of an MPS run, with its fix. Unlike the probe, it goes on after a failure."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from mpstrain.contract.errors import MpstrainError
+from mpstrain.contract.reasons import Reason
+from mpstrain.devices import libcuda
+from mpstrain.devices.torch_build import torch_build
+from mpstrain.mps import pipes
+from mpstrain.mps.control import CONTROL_PROGRAM, SERVER_PROGRAM, find_program
+from mpstrain.mps.probe import check_driver, check_platform
+from mpstrain.mps.serving import choose_gpu
+
+
+class Finding(NamedTuple):
+    check: str
+    result: Literal["passed", "failed", "skipped"]
+    message: str
+    reason: str | None = None
+
+
+def examine(gpu_name: str | None) -> list[Finding]:
+    findings: dict[str, Finding] = {}
+
+    def check(name: str, look: Callable[[], object], needs: str | None = None) -> None:
+        if needs and findings[needs].result != "passed":
+            findings[name] = Finding(name, "skipped", f"mend the {needs} check first")
+            return
+        try:
+            findings[name] = Finding(name, "passed", str(look()))
+        except MpstrainError as error:
+            findings[name] = Finding(name, "failed", error.message, error.reason)
+
+    def daemon() -> pipes.Daemon:
+        return pipes.find_daemon(choose_gpu(gpu_name).uuid)
+
+    check("platform", _platform)
+    check("programs", lambda: ", ".join(map(find_program, (CONTROL_PROGRAM, SERVER_PROGRAM))))
+    check("torch", _torch)
+    check("gpu", lambda: choose_gpu(gpu_name), needs="platform")
+    check("driver", _driver, needs="gpu")
+    check("daemon", lambda: daemon().control.directory, needs="gpu")
+    check("server", lambda: _server(daemon()), needs="daemon")
+    return list(findings.values())
+
+
+def _platform() -> str:
+    check_platform()
+    return "Linux"
+
+
+def _torch() -> str:
+    if major := torch_build().cuda_major:
+        return f"built for CUDA {major}"
+    raise MpstrainError(Reason.NO_GPU, "torch is not a CUDA build, so it cannot train on a GPU. Install one.")
+
+
+def _driver() -> str:
+    check_driver()
+    return "supports CUDA {}.{}".format(*libcuda.driver_version())
+
+
+def _server(daemon: pipes.Daemon) -> str:
+    if servers := daemon.control.servers():
+        return f"PID {servers[0]}"
+    raise MpstrainError(
+        Reason.SERVER_UNAVAILABLE,
+        "the daemon has no server yet. `mpstrain probe` starts one, or says why not.",
+    )

@@ -1,0 +1,209 @@
+"""Proves that the learner and the collector are clients of one MPS server, or refuses.
+
+When MPS is misconfigured, CUDA carries on without it and says nothing. A daemon that answers proves
+little, so the last three steps ask the two processes themselves, and then the daemon about them.
+"""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from mpstrain.contract.config import Training, mps_obstacle
+from mpstrain.contract.errors import MpstrainError, ProbeRefused
+from mpstrain.contract.evidence import Check, CheckResult, ProcessSharing
+from mpstrain.contract.reasons import Reason
+from mpstrain.devices import libcuda, nvml, ranks, uuids, visibility
+from mpstrain.devices.deadline import within
+from mpstrain.devices.torch_build import torch_build
+from mpstrain.host.worker import Worker, WorkerDied, WorkerFailed
+from mpstrain.mps import logs, pipes
+from mpstrain.mps.control import server_process
+from mpstrain.mps.watch import Watch
+
+# The first client waits for the server to start, which on a cold GPU takes seconds.
+_CONTEXT_S = 60.0
+
+
+@dataclass(frozen=True)
+class Proof:
+    evidence: ProcessSharing
+    # The very process that was checked, with its context still open.
+    collector: Worker
+    watch: Watch
+
+
+def prove(training: Training, simulator: str | None, spawn: Callable[[], Worker] = Worker) -> Proof:
+    """Leaves this process attached, with the GPU as its only one. Raises ProbeRefused."""
+    seen = _Findings()
+    with seen.check("topology"):
+        _check_topology(training, simulator)
+    with seen.check("gpu"):
+        gpu = visibility.resolve(nvml.list_gpus(), ranks.cuda_ordinal(training), os.environ)
+        check_driver()
+    with seen.check("daemon"):
+        daemon = pipes.find_daemon(gpu.uuid)
+        seen.values.update(control_pipe=str(daemon.control.socket), daemon=daemon.identity)
+
+    # The daemon renumbers devices for its clients, so only a UUID keeps its meaning.
+    os.environ.update(daemon.variables | {visibility.VISIBLE: uuids.display(gpu.uuid)})
+    with contextlib.ExitStack() as on_refusal:
+        collector = spawn()
+        on_refusal.callback(collector.close, 1)
+        with seen.check("context"):
+            contexts = _open_contexts(collector, daemon, gpu, seen)
+        with seen.check("attribute"):
+            _check_attribute(contexts, seen)
+        with seen.check("clients"):
+            server = _find_server(daemon, contexts, seen)
+        on_refusal.pop_all()
+    seen.values.update(server_pid=server, effective="mps", validated=True)
+    return Proof(seen.evidence(), collector, Watch(daemon, server))
+
+
+class _Findings:
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {"configured": "mps"}
+        self.checks: dict[Check, CheckResult] = {}
+
+    def evidence(self) -> ProcessSharing:
+        return ProcessSharing(**self.values, checks=self.checks)
+
+    @contextlib.contextmanager
+    def check(self, name: Check) -> Iterator[None]:
+        try:
+            yield
+        except MpstrainError as error:
+            if error.reason == Reason.INVALID_CONFIG:
+                raise
+            self.checks[name] = "failed"
+            raise ProbeRefused(error.reason, error.message, self.evidence()) from None
+        self.checks.setdefault(name, "passed")
+
+
+def check_platform() -> None:
+    if sys.platform != "linux" or torch_build().rocm:
+        found = "torch is built for ROCm" if sys.platform == "linux" else f"this is {sys.platform}"
+        raise MpstrainError(
+            Reason.UNSUPPORTED_TOPOLOGY,
+            f"CUDA MPS needs Linux and an NVIDIA GPU, and {found}. Unset training.cuda_process_sharing.",
+        )
+
+
+def check_driver() -> None:
+    try:
+        version = libcuda.driver_version()
+    except libcuda.CudaError as error:
+        raise MpstrainError(
+            Reason.NO_GPU, f"NVML lists a GPU, but libcuda is not usable ({error.text}). Repair the driver."
+        ) from None
+    if version[0] < (needed := torch_build().cuda_major or 0):
+        raise MpstrainError(
+            Reason.DRIVER_TOO_OLD,
+            f"the driver supports CUDA {version[0]}.{version[1]}, and torch is built for CUDA {needed}. "
+            "Upgrade the driver (CUDA 13 needs 580), or install a torch built for an older CUDA.",
+        )
+
+
+def _check_topology(training: Training, simulator: str | None) -> None:
+    check_platform()
+    ranks.refuse_several(training)
+    if obstacle := mps_obstacle(training, simulator):
+        raise MpstrainError(
+            Reason.UNSUPPORTED_TOPOLOGY, f"{obstacle}, or unset training.cuda_process_sharing."
+        )
+
+
+def _open_contexts(
+    collector: Worker, daemon: pipes.Daemon, gpu: nvml.Gpu, seen: _Findings
+) -> dict[str, libcuda.Context]:
+    openers: dict[str, Callable[[], libcuda.Context | libcuda.CudaError]] = {
+        "learner": lambda: within(_CONTEXT_S, lambda: libcuda.open_context(0)),
+        "collector": lambda: collector.call(libcuda.open_context, 0, timeout=_CONTEXT_S),
+    }
+    contexts = {}
+    for role, opener in openers.items():
+        try:
+            context = opener()
+        except TimeoutError:
+            context = libcuda.CudaError(None, f"CUDA did not start in {_CONTEXT_S:g} s")
+        except (WorkerDied, WorkerFailed) as error:
+            context = libcuda.CudaError(None, f"its process {error}")
+        if isinstance(context, libcuda.CudaError):
+            raise _no_context(role, context, daemon, gpu)
+        contexts[role] = context
+        seen.values |= {
+            f"{role}_pid": context.pid,
+            f"{role}_gpu_uuid": context.uuid,
+            f"{role}_device": "cuda:0",
+        }
+        if context.uuid != gpu.uuid:
+            raise MpstrainError(
+                Reason.GPU_MISMATCH,
+                f"the {role} got {uuids.display(context.uuid)}, and the run is for {gpu}. "
+                "Start the daemon and the trainer on the same GPU.",
+            )
+    return contexts
+
+
+def _no_context(role: str, error: libcuda.CudaError, daemon: pipes.Daemon, gpu: nvml.Gpu) -> MpstrainError:
+    if error.code in (libcuda.NO_DEVICE, libcuda.INVALID_DEVICE):
+        return MpstrainError(
+            Reason.GPU_MISMATCH,
+            f"the daemon at {daemon.control.directory} serves {_served_gpus(daemon)}, and the run is for {gpu}. "
+            "Start the daemon and the trainer on the same GPU.",
+        )
+    cause = logs.logged_server_failure(daemon.log_directory)
+    advice = f'The server said: "{cause}".' if cause else "The daemon's log has the cause."
+    return MpstrainError(
+        Reason.SERVER_UNAVAILABLE,
+        f"the daemon answers, but the {role} got no context: {error.text}. {advice} "
+        "Check the GPU with `nvidia-smi`, then restart the daemon.",
+    )
+
+
+def _served_gpus(daemon: pipes.Daemon) -> str:
+    for process in filter(None, map(server_process, daemon.control.servers())):
+        with contextlib.suppress(psutil.Error, KeyError):
+            return process.environ()[visibility.VISIBLE]
+    return "another GPU"
+
+
+def _check_attribute(contexts: dict[str, libcuda.Context], seen: _Findings) -> None:
+    for role, context in contexts.items():
+        if context.under_mps is None:
+            seen.checks["attribute"] = "unavailable"
+        elif not context.under_mps:
+            raise _not_attached(f"the driver says that the {role}'s context is outside MPS")
+
+
+def _find_server(daemon: pipes.Daemon, contexts: dict[str, libcuda.Context], seen: _Findings) -> int:
+    pids = {context.pid for context in contexts.values()}
+    clients = {server: daemon.control.clients(server) for server in daemon.control.servers()}
+    for server, listed in clients.items():
+        if server_process(server) and pids <= set(listed):
+            return server
+    # Numbers from another PID namespace cannot be compared with ours, though they can be counted.
+    foreign = [server for server, listed in clients.items() if not server_process(server) and len(listed) > 1]
+    if not foreign:
+        raise _not_attached(f"the daemon's servers list the clients {clients}, not both of {sorted(pids)}")
+    if seen.checks["attribute"] != "passed":
+        raise MpstrainError(
+            Reason.NOT_ATTACHED,
+            "nothing can show that MPS is in effect: the daemon is in another PID namespace, and the driver "
+            "is older than CUDA 12.3. Share the daemon's PID namespace, or upgrade the driver.",
+        )
+    seen.checks["clients"] = "unavailable"
+    return foreign[0]
+
+
+def _not_attached(found: str) -> MpstrainError:
+    return MpstrainError(
+        Reason.NOT_ATTACHED,
+        f"{found}. CUDA went on without MPS: make sure that nothing starts CUDA before the trainer does, "
+        "and that it shares /dev/shm and the pipe directory with the daemon.",
+    )

@@ -1,0 +1,114 @@
+"""What `mpstrain mps start` leaves behind, so that a trainer can find its daemon with no variable set."""
+
+import logging
+import os
+import socket
+from pathlib import Path
+from typing import Literal
+
+import platformdirs
+import psutil
+from pydantic import ValidationError
+
+from mpstrain.contract.errors import MpstrainError
+from mpstrain.contract.evidence import GpuUuid, Record
+from mpstrain.contract.reasons import Reason
+from mpstrain.devices import uuids
+from mpstrain.host.files import write_atomically
+from mpstrain.mps.control import LOG_VARIABLE, PIPE_VARIABLE
+
+log = logging.getLogger(__name__)
+
+State = Literal["live", "ended", "pid-reused", "other-host", "other-user"]
+
+
+class DaemonRecord(Record):
+    version: Literal[1]
+    name: str
+    uid: int
+    host: str
+    gpu_uuid: GpuUuid
+    pipe_directory: Path
+    log_directory: Path
+    # Of `mpstrain mps serve`, which ends when its daemon does.
+    pid: int
+    start_time: str
+
+    @property
+    def path(self) -> Path:
+        # A home folder may be shared among hosts.
+        return folder() / f"{self.host}-{self.name}.json"
+
+    def state(self) -> State:
+        if self.host != socket.gethostname():
+            return "other-host"
+        if self.uid != os.getuid():
+            return "other-user"
+        started = start_time(self.pid)
+        return "ended" if started is None else "live" if started == self.start_time else "pid-reused"
+
+    def variables(self) -> dict[str, str]:
+        return {PIPE_VARIABLE: str(self.pipe_directory), LOG_VARIABLE: str(self.log_directory)}
+
+    def save(self) -> None:
+        write_atomically(self.path, self.model_dump_json(indent=2).encode())
+
+
+def folder() -> Path:
+    return platformdirs.user_state_path("mpstrain") / "daemons"
+
+
+def start_time(pid: int) -> str | None:
+    """As this boot's ID and the ticks since, which unlike a date do not move when the clock is set."""
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return None
+    return None if state == "Z" else f"{boot}/{fields[18]}"
+
+
+def read_all() -> list[DaemonRecord]:
+    records = []
+    for path in sorted(folder().glob("*.json")):
+        try:
+            records.append(DaemonRecord.model_validate_json(path.read_bytes()))
+        except (OSError, ValidationError):
+            log.warning("skipping the daemon record %s, which is damaged or from a newer mpstrain.", path)
+    return records
+
+
+def discover(gpu_uuid: str) -> DaemonRecord:
+    """This user's only live daemon for that GPU."""
+    gpu, records = uuids.display(gpu_uuid), [(record, record.state()) for record in read_all()]
+    states = {state: record for record, state in records if record.gpu_uuid == gpu_uuid}
+    live = [record for record, state in records if state == "live" and record.gpu_uuid == gpu_uuid]
+    if len(live) == 1:
+        return live[0]
+    if live:
+        raise MpstrainError(
+            Reason.AMBIGUOUS_DAEMON,
+            f"{len(live)} MPS daemons are running for {gpu}: {', '.join(record.name for record in live)}. "
+            'Choose one with `eval "$(mpstrain mps env --name NAME)"`, or stop the others.',
+        )
+    if foreign := states.get("other-user") or states.get("other-host"):
+        raise MpstrainError(
+            Reason.DAEMON_OWNER_MISMATCH,
+            f"the daemon for {gpu} was started by uid {foreign.uid} on {foreign.host}, and this is uid "
+            f"{os.getuid()} on {socket.gethostname()}. Start your own with `mpstrain mps start`.",
+        )
+    notes = [f"{r.name} serves {uuids.display(r.gpu_uuid)}." for r, state in records if state == "live"]
+    if gone := states.get("pid-reused"):
+        notes.append(f"{gone.name} has ended, and its PID {gone.pid} is now another process's.")
+    elif gone := states.get("ended"):
+        notes.append(f"{gone.name} has ended; its log is in {gone.log_directory}.")
+    found = f"no MPS daemon is running for {gpu} as uid {os.getuid()}."
+    fix = f"Start one with `mpstrain mps start --gpu {gpu}`."
+    raise MpstrainError(Reason.NO_LIVE_DAEMON, " ".join([found, *notes, fix]))
+
+
+def process_of(record: DaemonRecord) -> psutil.Process | None:
+    try:
+        return psutil.Process(record.pid) if record.state() == "live" else None
+    except psutil.NoSuchProcess:
+        return None

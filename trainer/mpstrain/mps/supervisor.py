@@ -1,0 +1,188 @@
+"""Runs one control daemon on one GPU, and counts as ready only while it has a live server."""
+
+import collections
+import contextlib
+import json
+import logging
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Self
+
+from mpstrain.contract.errors import MpstrainError
+from mpstrain.contract.reasons import Reason
+from mpstrain.devices import uuids, visibility
+from mpstrain.devices.nvml import Gpu
+from mpstrain.mps import logs
+from mpstrain.mps.control import (
+    CONTROL_PROGRAM,
+    LOG_VARIABLE,
+    PIPE_VARIABLE,
+    SERVER_PROGRAM,
+    Control,
+    check_path_length,
+    find_program,
+    server_process,
+)
+
+log = logging.getLogger(__name__)
+
+START_S = 90.0
+_READY_FILE = "mpstrain-ready.json"
+# A server that is about to die is listed too. Where the driver has no status to ask for, we wait it out.
+_SETTLE_S = 3.0
+_QUIT_S = 5
+_MAX_LOG_BYTES = 2**20
+
+
+class Supervisor:
+    def __init__(self, gpu: Gpu, pipe_directory: Path, log_directory: Path) -> None:
+        self.gpu = gpu
+        self.control = Control(pipe_directory.absolute())
+        self.server = 0
+        self.variables = {
+            PIPE_VARIABLE: str(self.control.directory),
+            LOG_VARIABLE: str(log_directory.absolute()),
+            visibility.VISIBLE: uuids.display(gpu.uuid),
+        }
+        self._log_file = log_directory / logs.LOG_FILE
+        self._lines: collections.deque[str] = collections.deque(maxlen=50)
+        self._listening = threading.Event()
+
+    def __enter__(self) -> Self:
+        check_path_length(self.control.directory, Reason.DAEMON_FAILED)
+        find_program(SERVER_PROGRAM)
+        try:
+            for directory in (self.control.directory, self._log_file.parent):
+                directory.mkdir(parents=True, exist_ok=True)
+            self._log_file.touch()
+        except OSError as error:
+            raise MpstrainError(
+                Reason.DAEMON_FAILED, f"{error}. Choose a directory that you can write."
+            ) from None
+        self._daemon = subprocess.Popen(
+            [find_program(CONTROL_PROGRAM), "-f"],
+            env=os.environ | self.variables | {"CUDA_MPS_PROTOCOL_VERSION": "2"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            # The daemon must outlast its clients, so a terminal's Ctrl-C may not reach it.
+            start_new_session=True,
+        )
+        # An undrained pipe hangs the daemon after a few hundred queries.
+        self._drain = threading.Thread(target=self._read_log, daemon=True)
+        self._drain.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # If ours never listened, the socket and the ready file are another daemon's.
+        if self._listening.is_set():
+            (self.control.directory / _READY_FILE).unlink(missing_ok=True)
+            with contextlib.suppress(MpstrainError, subprocess.TimeoutExpired):
+                if self._daemon.poll() is None:
+                    # SIGTERM would end it with no clean-up.
+                    self.control.send(f"quit -t {_QUIT_S}", timeout=_QUIT_S + 2)
+                    self._daemon.wait(_QUIT_S + 2)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._daemon.pid, signal.SIGKILL)
+        self._daemon.wait()
+        self._drain.join(2)
+
+    def wait_for_daemon(self) -> None:
+        self._wait("the MPS daemon did not listen", self._listening.is_set)
+        (self.control.directory / _READY_FILE).unlink(missing_ok=True)
+        self._wait("the MPS daemon did not answer", self._answers)
+
+    def start_server(self) -> None:
+        """Raises MpstrainError with the server's own cause."""
+        self.control.send(f"start_server -uid {os.getuid()}", timeout=START_S)
+        first_seen: dict[int, float] = {}
+
+        def settled() -> bool:
+            self._check_server_log()
+            for self.server in self.control.servers():
+                listed_for = time.monotonic() - first_seen.setdefault(self.server, time.monotonic())
+                status = self.control.ask(f"get_server_status {self.server}")
+                return status == "ACTIVE" or (
+                    status not in ("INITIALIZING", "FAULT") and listed_for > _SETTLE_S
+                )
+            return False
+
+        self._wait("no MPS server got ready", settled, Reason.SERVER_UNAVAILABLE)
+        self._server_is_visible = server_process(self.server) is not None
+        ready = {"server_pid": self.server, "gpu_uuid": self.gpu.uuid}
+        (self.control.directory / _READY_FILE).write_text(json.dumps(ready))
+        log.info("MPS server %d is ready on %s, at %s", self.server, self.gpu, self.control.directory)
+
+    def check(self) -> None:
+        """Raises MpstrainError if the daemon or its server has ended."""
+        self._check_daemon()
+        if not (
+            server_process(self.server) if self._server_is_visible else self.server in self.control.servers()
+        ):
+            raise self._failure(Reason.SERVER_UNAVAILABLE, f"the MPS server (PID {self.server}) ended")
+
+    def _wait(self, complaint: str, done: Callable[[], bool], reason: Reason = Reason.DAEMON_FAILED) -> None:
+        deadline = time.monotonic() + START_S
+        while not done():
+            self._check_daemon()
+            if time.monotonic() > deadline:
+                raise self._failure(reason, f"{complaint} in {START_S:g} s")
+            time.sleep(0.05)
+
+    def _answers(self) -> bool:
+        with contextlib.suppress(MpstrainError):
+            self.control.check_health()
+            return True
+        return False
+
+    def _check_daemon(self) -> None:
+        if (code := self._daemon.poll()) is not None:
+            self._drain.join(1)
+            raise self._failure(Reason.DAEMON_FAILED, f"the MPS daemon ended with status {code}")
+
+    def _check_server_log(self) -> None:
+        lines = list(self._lines)
+        if any("exited with status" in line for line in lines):
+            cause = logs.server_failure(lines) or logs.text_of(lines[-1])
+            raise MpstrainError(
+                Reason.SERVER_UNAVAILABLE,
+                f'the MPS daemon runs, but its server could not start on {self.gpu}: "{cause}". '
+                "Check the GPU with `nvidia-smi`, and that no other MPS daemon holds it.",
+            )
+
+    def _failure(self, reason: Reason, found: str) -> MpstrainError:
+        said = (
+            f'Its last log line: "{logs.text_of(self._lines[-1])}".' if self._lines else "It logged nothing."
+        )
+        return MpstrainError(reason, f"{found}. {said}")
+
+    def _read_log(self) -> None:
+        assert self._daemon.stdout is not None
+        with self._daemon.stdout as output:
+            for line in output:
+                if "Starting control daemon" in line:
+                    self._listening.set()
+                if logs.is_echo(line):
+                    continue
+                self._lines.append(line)
+                log.debug("%s", line.rstrip())
+                # In a pod this file is in memory.
+                with contextlib.suppress(OSError):
+                    full = self._log_file.stat().st_size > _MAX_LOG_BYTES
+                    with self._log_file.open("w" if full else "a") as file:
+                        file.write(line)
+
+
+def ready_server(pipe_directory: Path) -> int | None:
+    """The server that a supervisor has declared ready there, if the daemon still lists it."""
+    try:
+        server: int = json.loads((pipe_directory / _READY_FILE).read_text())["server_pid"]
+        return server if server in Control(pipe_directory).servers() else None
+    except (OSError, ValueError, MpstrainError):
+        return None

@@ -1,0 +1,67 @@
+"""Keeps the probe's result true for the whole run: the same daemon, and the same server."""
+
+import contextlib
+import itertools
+import threading
+
+from mpstrain.contract.errors import MpstrainError
+from mpstrain.mps import pipes
+from mpstrain.mps.control import server_process
+
+_LOOK_S = 0.25
+_LOOKS_PER_QUERY = 20
+# A daemon that is busy with another caller is not lost.
+_QUERY_ATTEMPTS = 3
+
+
+class Watch:
+    """It looks from a thread of its own, so that the training loop only reads `lost`."""
+
+    def __init__(self, daemon: pipes.Daemon, server: int) -> None:
+        # What happened, once something has.
+        self.lost: str | None = None
+        self._daemon, self._server = daemon, server
+        self._server_is_visible = server_process(server) is not None
+        self._stopped = threading.Event()
+
+    def start(self) -> None:
+        threading.Thread(target=self._keep_looking, name="mps-watch", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def verify(self) -> str | None:
+        """`lost`, as of this moment."""
+        self.lost = self.lost or self._look() or self._query()
+        return self.lost
+
+    def evict(self, client: int) -> None:
+        """For a client that is about to be killed. Its kernels in flight could corrupt the other's."""
+        with contextlib.suppress(MpstrainError):
+            self._daemon.control.send(f"terminate_client {self._server} {client}", timeout=10)
+
+    def _keep_looking(self) -> None:
+        for look in itertools.count(1):
+            if self._stopped.wait(_LOOK_S) or self.lost:
+                return
+            if found := self._look() or (None if look % _LOOKS_PER_QUERY else self._query()):
+                self.lost = found
+
+    def _look(self) -> str | None:
+        if self._server_is_visible and not server_process(self._server):
+            return f"the MPS server (PID {self._server}) ended"
+        try:
+            same = pipes.identity(self._daemon.control.socket) == self._daemon.identity
+        except MpstrainError:
+            return "the MPS daemon's socket went away"
+        return None if same else "the MPS daemon was replaced"
+
+    def _query(self) -> str | None:
+        for _ in range(_QUERY_ATTEMPTS):
+            try:
+                if self._server in self._daemon.control.servers():
+                    return None
+                found = f"the MPS daemon no longer lists its server (PID {self._server})"
+            except MpstrainError:
+                found = "the MPS daemon stopped answering"
+        return found

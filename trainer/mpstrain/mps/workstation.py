@@ -1,0 +1,152 @@
+"""A workstation's daemons: supervisors in the background, each known by its record."""
+
+import contextlib
+import fcntl
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+
+import psutil
+
+from mpstrain.contract.errors import MpstrainError
+from mpstrain.contract.keys import invalid
+from mpstrain.contract.reasons import Reason
+from mpstrain.contract.report import DaemonFailure
+from mpstrain.devices import uuids
+from mpstrain.devices.nvml import Gpu
+from mpstrain.mps import records
+from mpstrain.mps.control import Control
+from mpstrain.mps.records import DaemonRecord
+from mpstrain.mps.serving import new_pipe_directory
+from mpstrain.mps.supervisor import ready_server
+
+
+def start(gpu: Gpu, name: str | None) -> DaemonRecord:
+    """Returns the daemon that already serves this GPU, unless another name is asked for."""
+    if name is not None and not re.fullmatch(r"\w[\w.-]{0,63}", name, re.ASCII):
+        raise invalid(f"--name cannot be {name!r:.80}. Use up to 64 letters, digits, dots and dashes.")
+    with _alone():
+        for record in _own():
+            if record.state() != "live":
+                _forget(record)
+            elif record.gpu_uuid == gpu.uuid and name in (None, record.name):
+                return record
+            elif record.name == name:
+                raise invalid(f"{name} already serves {uuids.display(record.gpu_uuid)}. Choose another name.")
+        return _launch(gpu, name or f"gpu-{gpu.uuid[:8].lower()}")
+
+
+def stop(record: DaemonRecord, *, force: bool) -> None:
+    if process := records.process_of(record):
+        if not force and (clients := describe(record)["client_pids"]):
+            raise invalid(
+                f"{record.name} has the clients {clients}, which would fail. End them, or add --force."
+            )
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.terminate()
+        while record.state() == "live":
+            time.sleep(0.05)
+    _forget(record)
+
+
+def select(name: str | None, *, every: bool = False) -> list[DaemonRecord]:
+    found = [record for record in _own() if name in (None, record.name)]
+    if name and not found:
+        raise MpstrainError(
+            Reason.NO_LIVE_DAEMON, f"you have no daemon {name!r}. `mpstrain mps status` lists them."
+        )
+    live = [record.name for record in found if record.state() == "live"]
+    if len(live) > 1 and not every:
+        raise MpstrainError(
+            Reason.AMBIGUOUS_DAEMON, f"you have the daemons {', '.join(live)}. Choose with --name."
+        )
+    return found
+
+
+def describe(record: DaemonRecord) -> dict[str, object]:
+    """The record, and what its daemon says now."""
+    state, server, clients = str(record.state()), None, []
+    if state == "live":
+        try:
+            if server := ready_server(record.pipe_directory):
+                clients = Control(record.pipe_directory).clients(server)
+        except MpstrainError:
+            server = None
+        state = "live" if server else "unreachable"
+    return record.model_dump(mode="json") | {"state": state, "server_pid": server, "client_pids": clients}
+
+
+def _own() -> list[DaemonRecord]:
+    return [record for record in records.read_all() if not record.state().startswith("other")]
+
+
+def _launch(gpu: Gpu, name: str) -> DaemonRecord:
+    host, pipe_directory = socket.gethostname(), new_pipe_directory()
+    log_directory = records.folder() / f"{host}-{name}"
+    log_directory.mkdir(exist_ok=True)
+    failure_file = pipe_directory / "failure.json"
+    options = {"gpu": uuids.display(gpu.uuid), "pipe-dir": pipe_directory, "log-dir": log_directory}
+    arguments = [
+        f"--{option}={value}" for option, value in (options | {"failure-file": failure_file}).items()
+    ]
+    with (log_directory / "supervisor.log").open("w") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "mpstrain", "mps", "serve", *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            cwd="/",
+            start_new_session=True,
+        )
+    with contextlib.ExitStack() as undo:
+        undo.callback(shutil.rmtree, pipe_directory)
+        undo.callback(process.wait)
+        undo.callback(process.terminate)
+        # The supervisor has its own deadlines.
+        while not ready_server(pipe_directory):
+            if process.poll() is not None and failure_file.exists():
+                failure = DaemonFailure.model_validate_json(failure_file.read_bytes())
+                raise MpstrainError(Reason(failure.reason), failure.message)
+            if process.returncode is not None:
+                raise MpstrainError(Reason.DAEMON_FAILED, f"the supervisor ended. See {output.name}.")
+            time.sleep(0.05)
+        record = DaemonRecord(
+            version=1,
+            name=name,
+            uid=os.getuid(),
+            host=host,
+            gpu_uuid=gpu.uuid,
+            pipe_directory=pipe_directory,
+            log_directory=log_directory,
+            pid=process.pid,
+            start_time=records.start_time(process.pid) or "",
+        )
+        record.save()
+        undo.pop_all()
+    return record
+
+
+def _forget(record: DaemonRecord) -> None:
+    record.path.unlink(missing_ok=True)
+    if record.pipe_directory.name.startswith("mpstrain-"):
+        shutil.rmtree(record.pipe_directory, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _alone() -> Iterator[None]:
+    """Two starts at once must not make two daemons."""
+    try:
+        records.folder().mkdir(parents=True, exist_ok=True)
+        lock = (records.folder() / ".lock").open("w")
+    except OSError as error:
+        raise invalid(
+            f"cannot keep daemon records: {error}. Set XDG_STATE_HOME to a folder of yours."
+        ) from None
+    with lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

@@ -1,0 +1,79 @@
+"""Plays a policy without exploration noise."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mpstrain.algorithms.networks import Policy
+from mpstrain.contract.errors import MpstrainError
+from mpstrain.contract.reasons import Reason
+from mpstrain.contract.report import Evaluation
+from mpstrain.env import Environment, EnvSpec
+
+# Cuts off an episode of a task that has no time limit.
+MAX_EPISODE_STEPS = 2000
+
+
+class ActionScale(nn.Module):
+    """From [-1, 1] to the environment's own actions."""
+
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, spec: EnvSpec) -> None:
+        super().__init__()
+        self.register_buffer("low", torch.tensor(spec.action_low, dtype=torch.float32))
+        self.register_buffer("high", torch.tensor(spec.action_high, dtype=torch.float32))
+
+    def forward(self, action: Tensor) -> Tensor:
+        return torch.lerp(self.low, self.high, (action + 1) / 2)
+
+
+def controller(policy: Policy, spec: EnvSpec) -> nn.Module:
+    """Raw observations in, the environment's actions out."""
+    return nn.Sequential(policy, ActionScale(spec))
+
+
+@torch.no_grad()
+def evaluate(
+    environment: Environment,
+    act: Callable[[Tensor], Tensor],
+    worlds: Tensor,
+    episodes: int,
+    max_steps: int = MAX_EPISODE_STEPS,
+    on_step: Callable[[], None] | None = None,
+) -> Evaluation:
+    """`worlds` is an all-true mask. `on_step` is called while the first world's episode lasts.
+
+    Each world plays one episode a round. Taking episodes as they end would favour the short ones.
+    """
+    rounds = []
+    for _ in range(math.ceil(episodes / len(worlds))):
+        obs, playing = environment.reset(worlds).actor.to(worlds.device, torch.float32), worlds.clone()
+        totals = torch.zeros(2, len(worlds), device=worlds.device)
+        for _ in range(max_steps):
+            if on_step and playing[0]:
+                on_step()
+            step = environment.step(act(obs))
+            totals[0] += torch.where(playing, step.reward.to(totals), 0)
+            totals[1] += playing
+            ended = (step.terminated | step.truncated).to(worlds.device)
+            playing &= ~ended
+            if not playing.any():
+                break
+            obs = step.observation.actor.to(obs, copy=True)
+            if ended.any():
+                obs = torch.where(ended[:, None], environment.reset(ended).actor.to(obs), obs)
+        rounds.append(totals.numpy(force=True))
+    returns, lengths = np.concatenate(rounds, axis=1)[:, :episodes]
+    if not np.isfinite(returns).all():
+        raise MpstrainError(Reason.NON_FINITE, "an episode's return is not finite. Look for NaN in the task.")
+    return Evaluation(
+        episodes=episodes,
+        mean_return=float(returns.mean()),
+        std_return=float(returns.std()),
+        mean_length=float(lengths.mean()),
+    )

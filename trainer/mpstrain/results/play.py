@@ -1,0 +1,66 @@
+"""Rebuilds a stored policy's task, on this machine, and plays it."""
+
+import contextlib
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from mpstrain.contract.config import BUILT_IN_TASKS, HOST_SIMULATORS, Training
+from mpstrain.contract.keys import invalid
+from mpstrain.contract.report import Evaluation
+from mpstrain.devices import routing
+from mpstrain.env import Context
+from mpstrain.host import limits
+from mpstrain.results import video
+from mpstrain.results.evaluate import controller, evaluate
+from mpstrain.results.snapshot import Snapshot
+from mpstrain.tasks.loader import build_environment
+
+_MAX_WORLDS = 64
+
+
+def play(
+    snapshot: Snapshot,
+    overrides: dict[str, object],
+    episodes: int,
+    seed: int,
+    max_steps: int,
+    film: Path | None,
+) -> Evaluation:
+    """On the CPU wherever the task allows it. `overrides` are `env.*` keys."""
+    if other := [key for key in overrides if not key.startswith("env.")]:
+        raise invalid(f"{other[0]} has no effect on playing. Only env.* keys can be changed.")
+    stored = snapshot.header.run.config(overrides)
+    config = replace(
+        stored, training=Training(), simulator=None if stored.task in BUILT_IN_TASKS else stored.simulator
+    )
+    on_host = config.simulator_for(cuda=False) in (*HOST_SIMULATORS, "torch", "mjwarp")
+    route = routing.route(config, "cpu" if on_host else "cuda:0")
+    routing.bind(route)
+    options = dict(config.env)
+    if film:
+        video.choose_gl()
+        options |= {"env.render_mode": "rgb_array"} if config.task.startswith("gym:") else {}
+    torch.set_num_threads(1)
+    context = Context(
+        num_envs=1 if film else min(episodes, _MAX_WORLDS),
+        seed=seed,
+        device=torch.device(route.collector_device),
+        simulator=route.simulator,
+        threads=limits.cpu_count(),
+        simulator_options=route.options,
+    )
+    with contextlib.ExitStack() as stack:
+        environment = stack.enter_context(
+            contextlib.closing(build_environment(config.task, options, context))
+        )
+        trained, found = (
+            (spec.obs_dim, spec.action_dim) for spec in (snapshot.header.spec, environment.spec)
+        )
+        if trained != found:
+            raise invalid(f"the policy has {trained} observations and actions, but the task now has {found}.")
+        capture = stack.enter_context(video.Recorder(environment, film)).capture if film else None
+        act = controller(snapshot.policy(), snapshot.header.spec).to(context.device)
+        worlds = torch.ones(context.num_envs, dtype=torch.bool, device=context.device)
+        return evaluate(environment, act, worlds, episodes, max_steps, capture)

@@ -1,0 +1,79 @@
+"""The names in a run directory, and its two JSON files."""
+
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from mpstrain.contract.config import TrainConfig, TrainRequest
+from mpstrain.contract.errors import InputError
+from mpstrain.contract.evidence import Record
+from mpstrain.contract.keys import invalid
+from mpstrain.contract.reasons import Reason
+
+CONFIG = "run_config.json"
+SUMMARY = "run_summary.json"
+EARLIER_SUMMARY = "run_summary.earlier.json"
+CHECKPOINTS = "checkpoints"
+BEST_POLICY = "best_policy.safetensors"
+ONNX = "policy.onnx"
+NAN_DUMP = "nan_dump.npz"
+# Inside a checkpoint.
+POLICY = "policy.safetensors"
+REPLAY = "replay.bin"
+
+NEWER = "is from a newer mpstrain. Upgrade this one."
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class RunConfig(Record):
+    """`run_config.json`."""
+
+    schema_version: Literal[1] = 1
+    mpstrain_version: str
+    # Stays the same when the run is resumed.
+    run_id: str
+    algorithm: str
+    task: str
+    simulator: str
+    # The keys that the user set.
+    given: list[str]
+    # Every key, as it was used.
+    values: dict[str, Any]
+
+    def config(self, overrides: dict[str, object] | None = None) -> TrainConfig:
+        return TrainRequest(self.task, self.algorithm, self.simulator, overrides or {}).config(self.values)
+
+    def same_worlds(self, other: "RunConfig") -> bool:
+        """Whether the other run's simulator state means the same here."""
+        return (self.task, self.simulator, self.config().env) == (
+            other.task,
+            other.simulator,
+            other.config().env,
+        )
+
+
+def checkpoint_name(iteration: int) -> str:
+    return f"iteration-{iteration:09d}"
+
+
+def checkpoints(run: Path) -> list[Path]:
+    """The newest first."""
+    return sorted((run / CHECKPOINTS).glob("iteration-" + "[0-9]" * 9), reverse=True)
+
+
+def require_run(run: Path) -> None:
+    if not (run / CONFIG).exists() and not (run / SUMMARY).exists():
+        raise invalid(f"{run} is not a run directory: it has no {CONFIG}. Give the path of training.log_dir.")
+
+
+def read(model: type[Model], path: Path) -> Model:
+    try:
+        return model.model_validate_json(path.read_bytes())
+    except OSError as error:
+        problem = f"cannot be read: {error.strerror}."
+    except ValidationError as error:
+        newer = any(item["loc"][-1:] == ("schema_version",) for item in error.errors())
+        problem = NEWER if newer else "is damaged."
+    raise InputError(Reason.CHECKPOINT_UNREADABLE, f"{path} {problem}")

@@ -1,0 +1,89 @@
+"""TensorBoard event files: written in batches, and read back for `metrics` and `report`."""
+
+import io
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from mpstrain.contract.keys import invalid
+
+_PATTERN = "events.out.tfevents.*.mpstrain"
+# A record is its length and a checksum, the event, and another checksum.
+_HEAD_BYTES, _TAIL_BYTES = 12, 4
+
+Points = dict[int, dict[str, float]]
+
+
+class ScalarWriter:
+    def __init__(self, run: Path, first_iteration: int) -> None:
+        # TensorBoard reads the files in the order of their names.
+        self._path = run / _PATTERN.replace("*", f"{int(time.time())}.{len(list(run.glob(_PATTERN))):06d}")
+        self._pending = io.BytesIO()
+        self._records = RecordWriter(self._pending)
+        self._add(Event(file_version="brain.Event:2"))
+        # Drops what an earlier attempt logged beyond its last checkpoint.
+        self._add(Event(step=first_iteration, session_log=SessionLog(status=SessionLog.START)))
+
+    def add(self, iteration: int, scalars: Mapping[str, float]) -> None:
+        values = [{"tag": tag, "simple_value": value} for tag, value in scalars.items()]
+        self._add(Event(step=iteration, summary={"value": values}))
+
+    def flush(self) -> None:
+        with self._path.open("ab") as file:
+            file.write(self._pending.getvalue())
+        self._pending.seek(0)
+        self._pending.truncate()
+
+    def _add(self, event: Any) -> None:
+        event.wall_time = time.time()
+        self._records.write(event.SerializeToString())
+
+
+def read_points(run: Path) -> Points:
+    """The scalars at each logged iteration, in order."""
+    points: Points = {}
+    for path in sorted(run.glob(_PATTERN), key=lambda path: path.name.split(".")[-2]):
+        for event in _events(path.read_bytes()):
+            if event.HasField("session_log"):
+                points = {step: scalars for step, scalars in points.items() if step < event.step}
+            elif event.HasField("summary"):
+                points[event.step] = {value.tag: value.simple_value for value in event.summary.value}
+    return points
+
+
+def mean_timings(points: Points, last: int) -> dict[str, float]:
+    """Over the fewest logged windows that cover the `last` iterations."""
+    windows = []
+    covered = 0.0
+    for scalars in reversed(points.values()):
+        if covered >= last:
+            break
+        windows.append(scalars)
+        covered += scalars["time/iterations"]
+    if not windows:
+        raise invalid("this run has logged no iteration yet.")
+
+    def mean(tag: str) -> float:
+        return sum(window[f"time/{tag}"] * window["time/iterations"] for window in windows) / covered
+
+    means = {
+        tag: mean(tag) for tag in ("iteration_ms", "learner_train_ms", "learner_wait_ms", "collector_ms")
+    }
+    steps = windows[0]["time/steps_per_s"] * windows[0]["time/iteration_ms"]
+    return {"iterations": int(covered), "steps_per_s": steps / means["iteration_ms"], **means}
+
+
+def _events(data: bytes) -> Iterator[Any]:
+    start = 0
+    # A kill can cut the last record short.
+    while (end := start + _HEAD_BYTES + int.from_bytes(data[start : start + 8], "little")) < len(data):
+        try:
+            yield Event.FromString(data[start + _HEAD_BYTES : end])
+        except DecodeError:
+            return
+        start = end + _TAIL_BYTES

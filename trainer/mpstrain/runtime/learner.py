@@ -1,0 +1,173 @@
+"""The learner's side of a run: the agent and its replay, and their way into and out of a checkpoint."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from mpstrain.algorithms.registry import make_agent
+from mpstrain.algorithms.updater import Updater
+from mpstrain.contract.errors import InputError, MpstrainError
+from mpstrain.contract.reasons import Reason
+from mpstrain.env import EnvSpec
+from mpstrain.replay.layout import GOES_ON, RowLayout
+from mpstrain.replay.pipelines import Shape, open_pipeline
+from mpstrain.results import run_files, snapshot
+from mpstrain.results.run_files import RunConfig
+from mpstrain.runtime import checkpoints, tensors
+from mpstrain.runtime.channel import Channel
+from mpstrain.runtime.nan_guard import NanGuard
+
+_SAMPLED_OBSERVATIONS = 32
+# A whole state fits only a replay of the same shape.
+_REPLAY_KEYS = ("algo.num_envs", "algo.replay_buffer_n", "training.env_steps_per_sync")
+
+
+class Learner:
+    def __init__(
+        self, run: RunConfig, spec: EnvSpec, device: torch.device, descriptor: int, path: Path
+    ) -> None:
+        self._run, self._spec, self._layout = run, spec, RowLayout(spec)
+        config = run.config()
+        algo, steps = config.algo, config.training.env_steps_per_sync
+        self.iteration = 0
+        # The first iteration that has enough steps behind it to train.
+        self.first_update = -(-max(algo.learning_starts, 1) // steps) + 1
+        # Actions are uniform before this vector step.
+        self.random_until = algo.learning_starts
+        agent = make_agent(config, spec, device)
+        self.updater = Updater(agent, spec, device)
+        capacity = min(algo.replay_buffer_n, algo.max_iterations * steps)
+        shape = Shape(self._layout, algo.num_envs, capacity, steps, algo.batch_size * algo.updates_per_step)
+        self.pipeline = open_pipeline(
+            config.training.replay_pipeline, shape, agent.sampling(), algo.seed, device
+        )
+        self.channel = Channel(descriptor, shape.chunk, agent.policy)
+        self.guard = NanGuard(self._layout, config.training.nan_guard.max_fraction, path)
+        self._publish_both()
+
+    def train(self) -> None:
+        """Starts the next iteration's updates. On a GPU they run on while `commit` does."""
+        if self.iteration + 1 >= self.first_update:
+            self.updater.train(self.pipeline.take(), self.iteration + 1)
+
+    def commit(self) -> None:
+        with self.channel.ingress.reading() as chunk:
+            self.guard.inspect(chunk)
+            self.pipeline.commit(chunk)
+            self.updater.agent.observe(
+                chunk[..., self._layout.reward], chunk[..., self._layout.fate] == GOES_ON
+            )
+        self.iteration += 1
+        self.prefetch()
+
+    def prefetch(self) -> None:
+        if self.iteration + 1 >= self.first_update:
+            self.pipeline.prefetch(self.iteration + 1)
+
+    def policy_snapshot(self, mean_return: float | None) -> snapshot.Snapshot:
+        weights, ring = tensors.host_copy(self.updater.agent.policy.state_dict()), self.pipeline.ring
+        rows = ring.rows[
+            torch.linspace(0, ring.filled * ring.num_envs - 1, _SAMPLED_OBSERVATIONS).long().numpy()
+        ]
+        header = snapshot.Header(
+            run=self._run,
+            spec=self._spec,
+            iteration=self.iteration,
+            mean_return=mean_return,
+            policy_sha256=snapshot.weights_sha256(weights),
+        )
+        return snapshot.Snapshot(header, weights, torch.tensor(rows[:, : self._spec.obs_dim]))
+
+    def files(self, policy: snapshot.Snapshot, collector: bytes) -> dict[str, bytes | memoryview]:
+        """A checkpoint's contents. The ring is not copied."""
+        counters = {
+            "updates": self.updater.count,
+            "dropped": self.guard.dropped,
+            "random_until": self.random_until,
+        }
+        loop = {name: torch.tensor(count) for name, count in counters.items()} | {
+            "lagged": self.channel.weights
+        }
+        state = tensors.join(
+            {
+                "agent": self.updater.agent.state_dict(),
+                "loop": loop,
+                "collector": safetensors.torch.load(collector),
+            }
+        )
+        if not all(tensor.isfinite().all() for tensor in tensors.group(state, "agent").values()):
+            raise diverged(self.iteration)
+        return {
+            checkpoints.STATE: safetensors.torch.save(state),
+            run_files.POLICY: policy.encode(),
+            run_files.REPLAY: self.pipeline.ring.memory(self.pipeline.ring.filled),
+        }
+
+    def restore(self, checkpoint: Path) -> tuple[snapshot.Header, bytes]:
+        """Returns what the checkpoint says of itself, and the collector's part."""
+        header, state = self._open(checkpoint, _REPLAY_KEYS)
+        if header.iteration > (planned := self._run.values["algo.max_iterations"]):
+            raise InputError(
+                Reason.CONFIG_MISMATCH,
+                f"{checkpoint} is at iteration {header.iteration}, past algo.max_iterations={planned}. Raise that.",
+            )
+        self._load(checkpoint, tensors.group(state, "agent"))
+        self.iteration = header.iteration
+        self.updater.count, self.guard.dropped = int(state["loop/updates"]), int(state["loop/dropped"])
+        self.random_until = int(state["loop/random_until"])
+        self.channel.weights.copy_(state["loop/lagged"])
+        self.channel.ingress.start_at(self.iteration)
+        ring, written = self.pipeline.ring, self.iteration * self._run.values["training.env_steps_per_sync"]
+        with (checkpoint / run_files.REPLAY).open("rb") as file:
+            file.readinto(ring.memory(min(written, ring.capacity)))
+        ring.restored(written)
+        return header, safetensors.torch.save(tensors.group(state, "collector"))
+
+    def take_weights(self, checkpoint: Path) -> None:
+        stored = tensors.group(self._open(checkpoint, ())[1], "agent")
+        fresh = {name: t for name, t in self.updater.agent.state_dict().items() if "_optimizer." in name}
+        self._load(checkpoint, stored | fresh)
+        self.random_until = 0
+        self._publish_both()
+
+    def _open(
+        self, checkpoint: Path, same_keys: tuple[str, ...]
+    ) -> tuple[snapshot.Header, dict[str, Tensor]]:
+        header = snapshot.load(checkpoint / run_files.POLICY).header
+        pairs = {"the algorithm": (header.run.algorithm, self._run.algorithm)}
+        for size in ("obs_dim", "critic_obs_dim", "action_dim"):
+            pairs[f"the task's {size}"] = getattr(header.spec, size), getattr(self._spec, size)
+        pairs |= {key: (header.run.values[key], self._run.values[key]) for key in same_keys}
+        if changes := [
+            f"{name} was {old} and is now {new}" for name, (old, new) in pairs.items() if old != new
+        ]:
+            hint = " Weights alone (training.init_weights_only) fit any replay." if same_keys else ""
+            raise InputError(
+                Reason.CONFIG_MISMATCH, f"{checkpoint} does not fit: {'; '.join(changes)}.{hint}"
+            )
+        return header, safetensors.torch.load_file(checkpoint / checkpoints.STATE)
+
+    def _load(self, checkpoint: Path, state: Mapping[str, Tensor]) -> None:
+        try:
+            self.updater.agent.load_state_dict(state)
+        except RuntimeError as error:
+            first = str(error).splitlines()[1].strip()[:200]
+            raise InputError(
+                Reason.CONFIG_MISMATCH,
+                f"{checkpoint} has other networks ({first}). Set algo.algo_params as in its run_config.json.",
+            ) from None
+
+    def _publish_both(self) -> None:
+        for slot in range(2):
+            self.channel.publish_weights(slot)
+
+
+def diverged(iteration: int) -> MpstrainError:
+    return MpstrainError(
+        Reason.NON_FINITE,
+        f"the learner's numbers are NaN or infinite at iteration {iteration}; no checkpoint holds them. "
+        "Lower algo.algo_params.learning_rate, or scale the task's observations and rewards.",
+    )

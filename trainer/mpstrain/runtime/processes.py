@@ -1,0 +1,66 @@
+"""Starts the collector's process and settles both processes' devices, with proof where MPS is asked for."""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mpstrain.contract.config import TrainConfig
+from mpstrain.contract.errors import MpstrainError, ProbeRefused
+from mpstrain.contract.evidence import ProcessSharing
+from mpstrain.devices import routing
+from mpstrain.host import limits
+from mpstrain.host.worker import Worker, preload
+from mpstrain.mps import ambient, probe
+from mpstrain.mps.watch import Watch
+
+log = logging.getLogger(__name__)
+
+# Importing torch from a cold network disk, or compiling a simulator's kernels, takes minutes.
+START_UP_S = 1800.0
+# More threads than this slow a small network's update down.
+_MAX_LEARNER_THREADS = 8
+
+
+@dataclass(frozen=True)
+class Processes:
+    collector: Worker
+    route: routing.Route
+    evidence: ProcessSharing
+    watch: Watch | None
+
+
+def start_processes(config: TrainConfig, spawn: Callable[[], Worker]) -> Processes:
+    # numpy would start a thread for each of the node's cores.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    proof = None
+    if config.training.cuda_process_sharing == "mps":
+        proof = probe.prove(config.training, config.simulator_for(cuda=True), spawn)
+    collector = proof.collector if proof else spawn()
+    collector.submit(preload, "mpstrain.runtime.collector")
+    from mpstrain.runtime import torch_devices
+
+    route = routing.route(config, routing.choose_learner_device(config, torch_devices.available))
+    for warning in route.warnings:
+        log.warning("%s", warning)
+    collector.result(START_UP_S)
+    try:
+        torch_devices.use_device(route.learner_device, threads=share_threads(config)[0])
+    except MpstrainError as error:
+        if proof:
+            raise ProbeRefused(error.reason, error.message, proof.evidence) from None
+        raise
+    collector.call(routing.bind, route, timeout=START_UP_S)
+    if proof:
+        return Processes(collector, route, proof.evidence, proof.watch)
+    evidence = ambient.observe(route.learner_device, route.collector_device, collector)
+    if evidence.effective:
+        log.warning("this run did not ask for MPS, but is under the daemon at %s.", evidence.control_pipe)
+    return Processes(collector, route, evidence, None)
+
+
+def share_threads(config: TrainConfig) -> tuple[int, int]:
+    """The learner's and the collector's. Each needs one, even under a limit of one."""
+    total = config.training.threads or limits.cpu_count()
+    learner = min(max(1, total // 2), _MAX_LEARNER_THREADS)
+    return learner, max(1, total - learner)

@@ -1,0 +1,31 @@
+"""Turns SIGTERM and SIGINT into a request that the loop can honour at an iteration's end."""
+
+import signal
+import time
+
+# A wrapper may pass on a Ctrl-C that the terminal has sent to us too.
+_ECHO_S = 1.0
+
+
+class Interrupted(BaseException):
+    """Leave now. Nothing since the last checkpoint is kept."""
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.signal: int | None = None
+        # Set while there is work to lose. Before and after, a signal interrupts at once.
+        self.deferred = False
+        self._time = 0.0
+
+    def install(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._receive)
+
+    def _receive(self, number: int, _: object) -> None:
+        if self.signal is None:
+            self.signal, self._time = number, time.monotonic()
+            if not self.deferred:
+                raise Interrupted
+        elif number == signal.SIGINT and time.monotonic() - self._time > _ECHO_S:
+            raise Interrupted

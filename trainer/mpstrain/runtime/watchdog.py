@@ -1,0 +1,38 @@
+"""Ends a run whose main thread is stuck, as in a CUDA call that never returns."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from mpstrain.contract.errors import MpstrainError
+from mpstrain.contract.reasons import Reason
+from mpstrain.mps.watch import Watch
+from mpstrain.runtime.processes import START_UP_S
+
+# A stuck collector is for the main thread to notice and name, so it gets a head start.
+_HEAD_START_S = 5.0
+_AFTER_MPS_LOST_S = 60.0
+
+
+class Watchdog:
+    def __init__(self, watch: Watch | None, abandon: Callable[[MpstrainError], None]) -> None:
+        self._watch, self._abandon = watch, abandon
+        self._stopped = threading.Event()
+        self.allow(START_UP_S)
+        threading.Thread(target=self._guard, name="watchdog", daemon=True).start()
+
+    def allow(self, seconds: float) -> None:
+        """From now."""
+        self._allowed = time.monotonic(), seconds
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _guard(self) -> None:
+        while not self._stopped.wait(0.5):
+            since, seconds = self._allowed
+            if self._watch and self._watch.lost:
+                seconds = min(seconds, _AFTER_MPS_LOST_S)
+            if time.monotonic() - since > seconds + _HEAD_START_S:
+                message = f"the learner made no progress in {seconds:g} s. If it is that slow, raise "
+                self._abandon(MpstrainError(Reason.STALL_DEADLINE, f"{message}training.stall_timeout_s."))

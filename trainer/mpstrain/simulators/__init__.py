@@ -1,0 +1,1 @@
+"""Private. MuJoCo on the host and MuJoCo Warp on a device, behind one interface."""

@@ -1,0 +1,44 @@
+"""What a task may ask of a simulator. Tasks are written against this alone."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+# Per-world values of MjModel fields, by the field's name, with the worlds along the first axis.
+Variations = Mapping[str, NDArray[np.float64]]
+
+
+class State(NamedTuple):
+    """MjData's fields as float32, with the worlds along the first axis. Read it before the next call.
+
+    Poses and velocities match `qpos` and `qvel`. Sensors are those of the last physics step.
+    """
+
+    qpos: Tensor
+    qvel: Tensor
+    xpos: Tensor
+    xquat: Tensor
+    xipos: Tensor
+    cvel: Tensor
+    subtree_com: Tensor
+    sensordata: Tensor
+
+
+class Simulator(ABC):
+    @abstractmethod
+    def step(self, ctrl: Tensor, kick: Tensor | None = None) -> State:
+        """One control step. `kick` is first added to the root's velocity in the plane."""
+
+    @abstractmethod
+    def place(self, mask: Tensor, qpos: Tensor, qvel: Tensor) -> State:
+        """Starts the masked worlds afresh from these rows. The others are not disturbed."""
+
+    @abstractmethod
+    def save(self) -> Tensor: ...
+
+    @abstractmethod
+    def restore(self, saved: Tensor) -> None: ...

@@ -1,0 +1,24 @@
+"""Opens a simulator by name, and imports only that one."""
+
+import mujoco
+
+from mpstrain.contract.errors import InputError
+from mpstrain.contract.reasons import Reason
+from mpstrain.env import Context
+from mpstrain.simulators.base import Simulator, Variations
+from mpstrain.simulators.host import HostSimulator
+
+
+def open_simulator(
+    model: mujoco.MjModel, substeps: int, variations: Variations, context: Context
+) -> Simulator:
+    if context.simulator == "mujoco":
+        return HostSimulator(model, substeps, variations, context)
+    try:
+        from mpstrain.simulators.mjwarp import WarpSimulator
+    except ModuleNotFoundError as error:
+        raise InputError(
+            Reason.INVALID_TASK,
+            f"simulator mjwarp needs {error.name}, which is not installed. Install the mjwarp extra.",
+        ) from None
+    return WarpSimulator(model, substeps, variations, context)

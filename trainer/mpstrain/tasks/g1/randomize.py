@@ -1,0 +1,34 @@
+"""Gives each world a slightly different robot and floor, so that a policy carries over to a real one."""
+
+import mujoco
+import numpy as np
+from numpy.typing import NDArray
+
+from mpstrain.env import Context
+from mpstrain.host.seeds import derive
+from mpstrain.simulators.base import Variations
+from mpstrain.tasks.options import Randomize
+
+
+def draw_variations(model: mujoco.MjModel, options: Randomize, context: Context) -> Variations:
+    """Drawn once from the seed, so a resumed run meets the same worlds."""
+    random, worlds = np.random.default_rng(derive(context.seed, "variations")), context.num_envs
+    fields: dict[str, NDArray[np.float64]] = {}
+
+    def field(name: str) -> NDArray[np.float64]:
+        return fields.setdefault(name, np.repeat(getattr(model, name)[None], worlds, axis=0))
+
+    if options.friction:
+        field("geom_friction")[:, model.geom("floor").id, 0] = random.uniform(*options.friction, worlds)
+    if options.mass or options.center_of_mass:
+        factor = random.uniform(*(options.mass or (1, 1)), (worlds, model.nbody))
+        field("body_mass")[:] *= factor
+        field("body_inertia")[:] *= factor[..., None]
+        shift = random.uniform(-options.center_of_mass, options.center_of_mass, (worlds, 3))
+        field("body_ipos")[:, model.body("torso_link").id] += shift
+    if options.gains:
+        kp, kv = random.uniform(*options.gains, (2, worlds, model.nu))
+        field("actuator_gainprm")[..., 0] *= kp
+        field("actuator_biasprm")[..., 1] *= kp
+        field("actuator_biasprm")[..., 2] *= kv
+    return fields

@@ -1,0 +1,136 @@
+"""`g1_walk_flat`: follow a velocity command on flat ground, stepping to a clock."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from mpstrain.env import Context, Mirror, Observation, Step, Symmetry
+from mpstrain.simulators.base import State
+from mpstrain.tasks import rotations
+from mpstrain.tasks.g1 import robot
+from mpstrain.tasks.g1.base import G1, JOINT_COUNT
+from mpstrain.tasks.options import WalkOptions
+
+_EPISODE_STEPS = 20 * robot.CONTROL_HZ
+_GAIT_HZ, _SWING_HEIGHT = 1.5, 0.09
+_ANKLE_HEIGHT = 0.035
+_MAX_TILT, _MIN_HEIGHT = math.radians(65), 0.3
+_POSE_WEIGHTS = [0.01, 1, 5, 0.01, 5, 5] * 2 + [50] * (JOINT_COUNT - 12)
+# Penalties start low, or an untrained robot would learn to fall early.
+_PENALTY_SCALES, _SHORT_EPISODE, _LONG_EPISODE = (0.0625, 0.125), 150, 750
+
+_VECTOR, _SPIN = Mirror([0, 1, 2], [1, -1, 1]), Mirror([0, 1, 2], [-1, 1, -1])
+# Name, mirror, scale, and the noise before scaling.
+_OBSERVED = (
+    ("base_angular_velocity", _SPIN, 0.25, 0),
+    ("gravity", _VECTOR, 1, 0),
+    ("joint_position_minus_standing_pose", robot.JOINT_MIRROR, 1, 0.01),
+    ("joint_velocity", robot.JOINT_MIRROR, 0.05, 0.1),
+    ("last_action", robot.JOINT_MIRROR, 1, 0),
+    ("command_vx_vy_yaw_rate", Mirror([0, 1, 2], [1, -1, -1]), 1, 0),
+    ("gait_phase_left_right", Mirror([1, 0], [1, 1]), 1, 0),
+)
+
+
+class Walk(G1):
+    action_scale = 1.0
+
+    def __init__(self, context: Context, options: WalkOptions) -> None:
+        super().__init__(context, options, robot.build_model(options.model_file))
+        mirrors = [mirror for _, mirror, _, _ in _OBSERVED]
+        self.spec = self.describe(
+            [(name, len(mirror.sign), scale) for name, mirror, scale, _ in _OBSERVED],
+            critic_dim=101,
+            symmetry=Symmetry(
+                obs=Mirror.join(mirrors),
+                action=robot.JOINT_MIRROR,
+                critic_obs=Mirror.join([*mirrors, _VECTOR]),
+            ),
+            gait_hz=_GAIT_HZ,
+            gait_phase="rises from -1 to 1 in a cycle; the foot swings while it is above 0",
+        )
+        self._scale = self.constant([scale for _, mirror, scale, _ in _OBSERVED for _ in mirror.sign])
+        self._noise = self.constant([scale * noise for _, m, scale, noise in _OBSERVED for _ in m.sign])
+        self._feet = self.body_ids(robot.FEET)
+        self._pose_weights = self.constant(_POSE_WEIGHTS)
+        self._command_middle, self._command_reach = self.constant([[0.2, 0, 0], [0.8, 0.4, 0.8]])
+        self.kept |= {
+            "command": self.zeros(3),
+            "phase": self.zeros(2),
+            "penalty_scale": self.constant(_PENALTY_SCALES[0]),
+            "mean_length": self.constant(0),
+        }
+
+    def reset(self, mask: Tensor) -> Observation:
+        position = self.zeros(3)
+        position[:, 2] = robot.STANDING_HEIGHT
+        facing = rotations.about_vertical(math.pi * self.uniform())
+        qpos = torch.cat((position, facing, self.standing + 0.02 * self.uniform(JOINT_COUNT)), dim=1)
+        command = self._command_middle + self._command_reach * self.uniform(3)
+        command[:, :2] *= command[:, :2].norm(dim=1, keepdim=True) >= 0.2
+        phase = self.uniform()
+        state = self.place(
+            mask,
+            qpos,
+            self.zeros(6 + JOINT_COUNT),
+            command=command,
+            phase=torch.stack((phase, phase % 2 - 1), 1),
+        )
+        return self._observe(state, *_base_frame(state))
+
+    def step(self, action: Tensor) -> Step:
+        state, action_change = self.actuate(action)
+        kept = self.kept
+        kept["phase"] = (kept["phase"] + (1 + 2 * _GAIT_HZ / robot.CONTROL_HZ)) % 2 - 1
+        gravity, velocity = _base_frame(state)
+        spin, command = state.qvel[:, 3:6], kept["command"]
+        swing = _SWING_HEIGHT * (math.pi * kept["phase"]).sin().clamp(min=0).square()
+        lift = state.xpos[:, :, 2].index_select(1, self._feet) - _ANKLE_HEIGHT
+        foot_gravity = rotations.gravity(state.xquat.index_select(1, self._feet))
+        terms = {
+            "velocity": ((velocity[:, :2] - command[:, :2]).square().sum(dim=1) / -0.25).exp(),
+            "yaw_rate": ((spin[:, 2] - command[:, 2]).square() / -0.25).exp(),
+            "foot_height": ((lift - swing).square().sum(dim=1) / -0.04).exp(),
+            "alive": torch.ones_like(action_change),
+            "sway": spin[:, :2].square().sum(dim=1),
+            "tilt": gravity[:, :2].square().sum(dim=1),
+            "action_rate": action_change,
+            "foot_tilt": foot_gravity[..., :2].square().sum(dim=(1, 2)),
+            "pose": ((state.qpos[:, 7:] - self.standing).square() * self._pose_weights).sum(dim=1),
+        }
+        weights = torch.where(self.weights < 0, self.weights * kept["penalty_scale"], self.weights)
+        reward, metrics = self.reward(terms, weights)
+        fell = (gravity[:, 2] > -math.cos(_MAX_TILT)) | (state.qpos[:, 2] < _MIN_HEIGHT)
+        timed_out = kept["age"] >= _EPISODE_STEPS
+        self._advance_curriculum(fell | timed_out)
+        return Step(
+            observation=self._observe(state, gravity, velocity),
+            reward=reward,
+            terminated=fell,
+            truncated=timed_out,
+            metrics=metrics | {"curriculum/penalty_scale": kept["penalty_scale"]},
+        )
+
+    def _advance_curriculum(self, ended: Tensor) -> None:
+        kept = self.kept
+        # A mean over about as many episodes as there are worlds.
+        length = kept["mean_length"] + ((kept["age"] - kept["mean_length"]) * ended).mean()
+        direction = (length > _LONG_EPISODE).float() - (length < _SHORT_EPISODE).float()
+        scale = (kept["penalty_scale"] * (1 + 0.001 * direction)).clamp(*_PENALTY_SCALES)
+        kept.update(mean_length=length, penalty_scale=scale)
+
+    def _observe(self, state: State, gravity: Tensor, velocity: Tensor) -> Observation:
+        kept = self.kept
+        joints = state.qpos[:, 7:] - self.standing, state.qvel[:, 6:], kept["actions"][:, 0]
+        clean = (
+            torch.cat((state.qvel[:, 3:6], gravity, *joints, kept["command"], kept["phase"]), 1) * self._scale
+        )
+        noisy = torch.addcmul(clean, self._noise, self.uniform(len(self._noise)))
+        return Observation(noisy, torch.cat((clean, 2 * velocity), dim=1))
+
+
+def _base_frame(state: State) -> tuple[Tensor, Tensor]:
+    """Gravity and the base's velocity, as the base sees them."""
+    quat = state.qpos[:, 3:7]
+    return rotations.gravity(quat), rotations.rotate(rotations.inverse(quat), state.qvel[:, :3])
