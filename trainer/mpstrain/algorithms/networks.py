@@ -56,7 +56,8 @@ class EnsembleLayerNorm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(members, 1, width))
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.addcmul(self.bias, F.layer_norm(x, x.shape[-1:]), self.weight)
+        x = F.layer_norm(x, x.shape[-1:])
+        return (x * self.weight.to(x.dtype)).add_(self.bias.to(x.dtype))
 
 
 def mlp(

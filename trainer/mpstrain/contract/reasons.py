@@ -44,6 +44,7 @@ class Reason(StrEnum):
     # The operator: why the trainer is not running
     JOB_REFUSED = "JobRefused"
     NAME_TAKEN = "NameTaken"
+    WAITING_FOR_CODE = "WaitingForCode"
     QUEUED = "Queued"
     WAITING_FOR_POD = "WaitingForPod"
     QUOTA_EXCEEDED = "QuotaExceeded"
@@ -90,3 +91,6 @@ class Reason(StrEnum):
     OOM_KILLED = "OOMKilled"
     TRAINER_FAILED = "TrainerFailed"
     POD_FAILED = "PodFailed"
+
+    # The kubectl plugin
+    KUBECTL_FAILED = "KubectlFailed"

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from mpstrain.contract import keys
 from mpstrain.contract.algo_params import Algorithm
-from mpstrain.contract.config import Pipeline, TrainRequest
+from mpstrain.contract.config import Pipeline, TrainRequest, mps_obstacle
 from mpstrain.contract.errors import InputError
 from mpstrain.contract.pod import PodOptions
 from mpstrain.contract.reasons import Reason
@@ -18,13 +18,20 @@ API_VERSION = f"{GROUP}/{VERSION}"
 KIND = "CudaMpsTraining"
 PLURAL = "cudampstrainings"
 
+RUN_LABEL = f"{GROUP}/run"
+SWEEP_LABEL = f"{GROUP}/sweep"
+# While a run has this annotation, the operator makes its claim and no Job.
+AWAITING_CODE = f"{GROUP}/awaiting-code"
+# On a claim that the operator made: the run's `status.output`, for when the run is gone.
+OUTPUT_ANNOTATION = f"{GROUP}/output"
+
 # The name is also the Job's, and a label value on its pods.
 NAME_PATTERN = f"^{DNS_LABEL}$"
 NAME_LENGTH = 63
 MUTABLE_FIELDS = ("suspend", "startDeadlineSeconds", "activeDeadlineSeconds", "ttlSecondsAfterFinished")
 
 # Trainer keys that have a field of their own, so that no setting has two homes.
-_FIELD_OF_KEY = {
+FIELD_OF_KEY = {
     "training.device": "device",
     "training.cuda_process_sharing": "processSharing",
     "training.replay_pipeline": "replayPipeline",
@@ -63,6 +70,10 @@ class InitFrom(Strict):
     weights_only: bool = Field(False, description="Take only the networks, and start at iteration 0.")
 
 
+class Code(Strict):
+    sha256: str = Field(pattern="^[0-9a-f]{64}$", description="The trainer starts in code/<this> on its claim.")
+
+
 class Spec(Strict):
     algorithm: Algorithm = Field("sac", description="The learning algorithm.")
     task: str | None = Field(
@@ -91,6 +102,7 @@ class Spec(Strict):
         None, description="Where results go. Unset: a new claim, which outlives the run."
     )
     init_from: InitFrom | None = Field(None, description="Start from an earlier run's checkpoint.")
+    code: Code | None = Field(None, description="Your own code, as `kubectl mpstrain submit --code` ships it.")
     suspend: bool = Field(False, description="Checkpoint and free the GPU; false goes on from there.")
     backoff_limit: Natural = Field(3, description="Retries after a fault. Evictions use none.")
     start_deadline_seconds: Positive | None = Field(
@@ -121,6 +133,11 @@ class Spec(Strict):
             lambda s: s.uses_mps or not s.probe_only,
             "probeOnly proves MPS, so it needs device: cuda and processSharing: mps",
         ),
+        Rule(
+            "!has(self.code) || !self.probeOnly && !(has(self.storage) && self.storage.ephemeral)",
+            lambda s: not (s.code and (s.probe_only or (s.storage and s.storage.ephemeral))),
+            "code lies on the run's claim, and with probeOnly or ephemeral storage there is none",
+        ),
     )
 
     @field_validator("algorithm", "device", "process_sharing", "replay_pipeline", mode="before")
@@ -138,8 +155,8 @@ class Spec(Strict):
             raise _invalid("this resource is probeOnly and names no task. Run `mpstrain probe` instead.")
         overrides = keys.flatten(self.overrides)
         for key, value in overrides.items():
-            if key in _FIELD_OF_KEY:
-                raise _invalid(f"spec.overrides cannot set {key}. Use spec.{_FIELD_OF_KEY[key]}.")
+            if key in FIELD_OF_KEY:
+                raise _invalid(f"spec.overrides cannot set {key}. Use spec.{FIELD_OF_KEY[key]}.")
             if isinstance(value, str) and "\0" in value:
                 raise _invalid(f"spec.overrides.{key} holds a NUL character. Remove it.")
         own = {
@@ -151,6 +168,16 @@ class Spec(Strict):
         }
         given = {key: value for key, value in own.items() if value is not None}
         return TrainRequest(self.task, self.algorithm, self.simulator, given | overrides)
+
+    def checked_request(self) -> TrainRequest:
+        """`request`, after every check that needs no GPU and no task. Raises InputError."""
+        request = self.request()
+        config = request.config()
+        if self.uses_mps and (obstacle := mps_obstacle(config.training, config.simulator_for(cuda=True))):
+            raise _invalid(f"{obstacle}, or set processSharing: none.")
+        if config.training.devices not in (None, [0]):
+            raise _invalid("a run's pod has one GPU, so training.devices can name no other. Remove it.")
+        return request
 
 
 class Metadata(BaseModel):

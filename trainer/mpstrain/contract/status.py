@@ -2,7 +2,7 @@
 
 from datetime import datetime
 from enum import StrEnum
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 from pydantic.alias_generators import to_camel
@@ -39,6 +39,9 @@ class ConditionType(StrEnum):
 
 class Stored(Record):
     model_config = _CAMEL
+
+    def manifest(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True)
 
 
 class Condition(Stored):
@@ -79,11 +82,19 @@ class Evidence(Stored):
     shutdown: StoredShutdown | None = Field(None, description="How the trainer ended.")
 
 
+class Access(Stored):
+    image: str = Field(description="An image with Python that this cluster can pull.")
+    image_pull_secrets: list[str] = Field([], description="The Secrets to pull it with.")
+    run_as_user: Count = Field(description="The UID that owns the results.")
+    fs_group: Count = Field(description="The group that owns them.")
+
+
 class Output(Stored):
     claim_name: str | None = Field(None, description="The claim with the results. Unset if ephemeral.")
     path: str = Field(description="The run directory on it.")
     last_checkpoint: str | None = Field(None, description="The newest checkpoint, below that directory.")
     policy_sha256: str | None = Field(None, description="The hash of the actor's final weights.")
+    access: Access | None = Field(None, description="How `kubectl mpstrain` reaches the claim.")
 
 
 class JobRef(Stored):

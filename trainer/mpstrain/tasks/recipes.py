@@ -85,12 +85,12 @@ _G1_TASKS = {
 }
 
 _G1_ON_CPU = _keys(
-    {"n_step": 3, "learning_rate": 1e-3, "actor_every": 2, "initial_alpha": 0.001},
+    {"n_step": 3, "learning_rate": 1e-3, "actor_every": 2, "initial_alpha": 0.003},
     num_envs=128,
     batch_size=512,
     replay_buffer_n=2048,
     updates_per_step=2,
-    max_iterations=30000,
+    max_iterations=20000,
     save_interval=5000,
     gamma=0.97,
     tau=0.05,

@@ -1,0 +1,43 @@
+{{- define "mpstrain.name" -}}
+{{ ternary .Release.Name (printf "%s-mpstrain" .Release.Name) (contains "mpstrain" .Release.Name) | trunc 50 | trimSuffix "-" }}
+{{- end }}
+
+{{- define "mpstrain.selector" -}}
+app.kubernetes.io/name: mpstrain-operator
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "mpstrain.labels" -}}
+{{ include "mpstrain.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{/* Takes the root and one of operator, mps and trainer. */}}
+{{- define "mpstrain.image" -}}
+{{- $root := first . }}
+{{- $images := $root.Values.image }}
+{{- $image := get $images (last .) }}
+{{- $registry := required "set image.registry to where you pushed the images: see the README" $images.registry }}
+{{- $version := ternary (printf "@%s" $image.digest) (printf ":%v" ($images.tag | default $root.Chart.AppVersion)) (ne $image.digest "") }}
+{{- printf "%s/%s%s" (trimSuffix "/" $registry) $image.repository $version }}
+{{- end }}
+
+{{- define "mpstrain.settings" -}}
+{{- $images := dict "trainer" (include "mpstrain.image" (list . "trainer")) "mps" (include "mpstrain.image" (list . "mps")) "pullPolicy" .Values.image.pullPolicy }}
+{{- $own := pick .Values.operator "namespaces" "workers" "progressSeconds" "relistSeconds" }}
+{{- merge (dict "images" $images "gpu" .Values.gpu "runDefaults" .Values.runDefaults) $own | toPrettyJson }}
+{{- end }}
+
+{{- define "mpstrain.podSecurity" -}}
+runAsNonRoot: true
+runAsUser: 65532
+runAsGroup: 65532
+seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{- define "mpstrain.containerSecurity" -}}
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+capabilities: {drop: [ALL]}
+{{- end }}

@@ -1,0 +1,64 @@
+{{- $name := include "mpstrain.name" . }}
+{{- $unique := printf "%s-%s" $name .Release.Namespace }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "mpstrain.labels" . | nindent 4 }}
+{{- range $namespace := .Values.operator.namespaces | default (list "") }}
+{{- $kind := ternary "ClusterRole" "Role" (eq $namespace "") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata:
+  name: {{ $unique }}
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels: {{- include "mpstrain.labels" $ | nindent 4 }}
+rules:
+  - {apiGroups: [mpstrain.dev], resources: [cudampstrainings], verbs: [get, list, watch]}
+  - {apiGroups: [mpstrain.dev], resources: [cudampstrainings/status], verbs: [patch]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [create]}
+  - {apiGroups: [""], resources: [events], verbs: [list, create]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  name: {{ $unique }}
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels: {{- include "mpstrain.labels" $ | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $unique }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ $.Release.Namespace | quote }}}
+{{- end }}
+---
+# To see whether these two exist. They have no namespace.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $unique }}-classes
+  labels: {{- include "mpstrain.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses]
+    resourceNames: [{{ .Values.gpu.deviceClassName | quote }}]
+    verbs: [get]
+  {{- with .Values.gpu.runtimeClassName }}
+  - {apiGroups: [node.k8s.io], resources: [runtimeclasses], resourceNames: [{{ quote . }}], verbs: [get]}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $unique }}-classes
+  labels: {{- include "mpstrain.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $unique }}-classes}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}

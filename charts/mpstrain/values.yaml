@@ -1,0 +1,79 @@
+image:
+  # Required: where `make images REGISTRY=... PUSH=1` put the three images, such as registry.example.com/team.
+  registry: ""
+  # Empty: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # For the operator's own pod. Runs use runDefaults.imagePullSecrets, from their own namespace.
+  pullSecrets: []
+  # A digest, sha256:..., wins over the tag.
+  operator: {repository: mpstrain-operator, digest: ""}
+  mps: {repository: mpstrain-mps, digest: ""}
+  trainer: {repository: mpstrain-trainer, digest: ""}
+
+gpu:
+  # How two containers get one GPU: auto, dra, devicePlugin or inContainer. See docs/allocation.md.
+  allocation: auto
+  deviceClassName: gpu.nvidia.com
+  resourceName: nvidia.com/gpu
+  # Used with the device plugin, if the cluster has it. Empty: never.
+  runtimeClassName: nvidia
+  # For a driver whose MPS server needs it. The `restricted` and `baseline` profiles then refuse MPS runs.
+  hostPID: false
+
+# What a run gets where it says nothing.
+runDefaults:
+  resources:
+    requests: {cpu: "2", memory: 8Gi}
+    limits: {cpu: "4", memory: 16Gi}
+  sidecarResources:
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {cpu: "1", memory: 2Gi}
+  tolerations: []
+  imagePullSecrets: []
+  # Empty: the cluster's default class.
+  storageClassName: ""
+  storageSize: 20Gi
+  runAsUser: 65532
+  fsGroup: 65532
+  shmSize: 1Gi
+  terminationGracePeriodSeconds: 120
+
+operator:
+  # Empty: every namespace. Otherwise the operator has rights in these alone.
+  namespaces: []
+  workers: 8
+  # How often a running trainer is asked for its progress.
+  progressSeconds: 10
+  # How often the watches are checked against a real list.
+  relistSeconds: 60
+  resources:
+    requests: {cpu: 100m, memory: 192Mi}
+    limits: {cpu: "1", memory: 1Gi}
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: ""
+
+crd:
+  # An uninstall keeps the CRD, and with it every run.
+  install: true
+
+rbac:
+  # Adds runs to Kubernetes' own view, edit and admin roles.
+  aggregate: true
+
+# Needs the Prometheus operator. It covers this operator and the trainers.
+podMonitor:
+  enabled: false
+  labels: {}
+
+# Lets only the operator and these peers reach the operator's and the trainers' ports.
+networkPolicy:
+  enabled: false
+  # As in a NetworkPolicy's `from`, such as Prometheus's namespace.
+  metricsFrom: []
+
+test:
+  # Where `helm test` makes its probeOnly run. Empty: the first of operator.namespaces, or else the release's.
+  namespace: ""
+  timeoutSeconds: 240

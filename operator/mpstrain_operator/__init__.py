@@ -1,0 +1,1 @@
+"""Private. The operator: it watches (`watches`), plans without I/O (`plan`), and writes (`reconciler`)."""

@@ -1,0 +1,116 @@
+"""Generates the CustomResourceDefinition from the contract's models."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from mpstrain.contract import resource
+from mpstrain.contract.resource import Spec
+from mpstrain.contract.status import Status
+
+Schema = dict[str, Any]
+
+_COLUMNS = (
+    ("Phase", "string", ".status.phase", 0),
+    ("Reason", "string", ".status.reason", 0),
+    ("MPS", "string", '.status.conditions[?(@.type=="MpsValidated")].reason', 0),
+    ("Progress", "string", ".status.progress.summary", 0),
+    ("Return", "number", ".status.progress.meanReturn", 1),
+    ("Steps/s", "number", ".status.progress.stepsPerSecond", 1),
+    ("GPU", "string", ".status.evidence.cudaProcessSharing.learnerGpuUuid", 1),
+    ("Server", "integer", ".status.evidence.cudaProcessSharing.serverPid", 1),
+    ("Age", "date", ".metadata.creationTimestamp", 0),
+)
+
+
+def definition() -> Schema:
+    spec = schema_of(Spec, defaults=True)
+    # On `spec`, because a rule on the field itself would let it be removed.
+    spec["x-kubernetes-validations"] += [
+        {
+            "rule": f"has(self.{f}) == has(oldSelf.{f}) && (!has(self.{f}) || self.{f} == oldSelf.{f})",
+            "message": f"{f} cannot change after creation; make a new run, with initFrom to go on from this one",
+        }
+        for f in spec["properties"]
+        if f not in resource.MUTABLE_FIELDS
+    ]
+    status = schema_of(Status, defaults=False)
+    status["properties"]["conditions"] |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
+    name_rule = {
+        "rule": f"size(self.metadata.name) <= {resource.NAME_LENGTH} && "
+        f"self.metadata.name.matches('{resource.NAME_PATTERN}')",
+        "message": f"the name must have at most {resource.NAME_LENGTH} lower-case letters, digits and dashes",
+    }
+    root = {
+        "type": "object",
+        "description": "One training run on one GPU, with evidence that CUDA MPS was in effect.",
+        "required": ["spec"],
+        "x-kubernetes-validations": [name_rule],
+        "properties": {
+            "apiVersion": {"type": "string"},
+            "kind": {"type": "string"},
+            "metadata": {"type": "object"},
+            "spec": spec | {"description": "What to train, and where."},
+            "status": status | {"description": "What the operator has seen."},
+        },
+    }
+    version = {
+        "name": resource.VERSION,
+        "served": True,
+        "storage": True,
+        "subresources": {"status": {}},
+        "additionalPrinterColumns": [
+            dict(zip(("name", "type", "jsonPath", "priority"), column, strict=True)) for column in _COLUMNS
+        ],
+        "schema": {"openAPIV3Schema": root},
+    }
+    names = {"kind": resource.KIND, "plural": resource.PLURAL, "singular": resource.KIND.lower()}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        # Without the policy, an uninstall would delete every run and its evidence.
+        "metadata": {
+            "name": f"{resource.PLURAL}.{resource.GROUP}",
+            "annotations": {"helm.sh/resource-policy": "keep"},
+        },
+        "spec": {
+            "group": resource.GROUP,
+            "names": names | {"shortNames": ["cmt"]},
+            "scope": "Namespaced",
+            "versions": [version],
+        },
+    }
+
+
+def schema_of(model: type[BaseModel], *, defaults: bool) -> Schema:
+    """pydantic's JSON Schema as a structural one: no references, no null, no unions."""
+    whole = model.model_json_schema()
+
+    def convert(node: Schema) -> Schema:
+        node = {key: value for key, value in node.items() if key not in ("title", "$defs", "propertyNames")}
+        if "$ref" in node:
+            return convert(whole["$defs"][node.pop("$ref").rpartition("/")[2]] | node)
+        choices = [choice for choice in node.pop("anyOf", ()) if choice.get("type") != "null"]
+        if len(choices) == 1:
+            return convert(choices[0] | node)
+        if choices:
+            node |= {"x-kubernetes-int-or-string": True, "pattern": choices[1]["pattern"], "minimum": 0}
+        default = node.pop("default", None)
+        if defaults and isinstance(default, bool | int | str):
+            node["default"] = default
+        if node.get("maximum", 0) >= 2**53 or node.get("exclusiveMaximum", 0) >= 2**53:
+            node.pop("exclusiveMaximum")
+        elif "exclusiveMaximum" in node:
+            node["maximum"] = node.pop("exclusiveMaximum") - 1
+        if "properties" in node:
+            node["properties"] = {name: convert(child) for name, child in node["properties"].items()}
+        if "items" in node:
+            node["items"] = convert(node["items"])
+        values = node.pop("additionalProperties", False)
+        if values is True:
+            node["x-kubernetes-preserve-unknown-fields"] = True
+        elif values:
+            node["additionalProperties"] = convert(values)
+        return node
+
+    return convert(whole)

@@ -1,0 +1,31 @@
+"""Finds out how this cluster hands out GPUs. It is asked as each Job is made, and remembered briefly."""
+
+import math
+import time
+
+from mpstrain_operator.api import Api
+from mpstrain_operator.manifests import GpuAccess
+from mpstrain_operator.objects import DEVICE_CLASSES, RUNTIME_CLASSES
+from mpstrain_operator.settings import Gpu
+
+_REMEMBER_S = 5.0
+
+
+class GpuAccessFinder:
+    def __init__(self, api: Api, settings: Gpu) -> None:
+        self._api, self._settings = api, settings
+        self._found, self._found_at = GpuAccess("dra"), -math.inf
+
+    async def find(self) -> GpuAccess:
+        if time.monotonic() - self._found_at > _REMEMBER_S:
+            self._found, self._found_at = await self._ask(), time.monotonic()
+        return self._found
+
+    async def _ask(self) -> GpuAccess:
+        allocation, runtime = self._settings.allocation, self._settings.runtime_class_name
+        if allocation == "auto":
+            has_class = await self._api.get(DEVICE_CLASSES.path(name=self._settings.device_class_name))
+            allocation = "dra" if has_class else "devicePlugin"
+        if allocation != "dra" and runtime and await self._api.get(RUNTIME_CLASSES.path(name=runtime)):
+            return GpuAccess(allocation, runtime)
+        return GpuAccess(allocation)
