@@ -28,7 +28,5 @@ def pytest_runtest_makereport(item):
     report = yield
     if report.skipped and os.environ.get("CI") == "true" and not item.get_closest_marker("gpu"):
         report.outcome = "failed"
-        report.longrepr = (
-            f"With CI=true only tests that need a GPU may skip. This one said: {report.longrepr}"
-        )
+        report.longrepr = f"With CI=true only tests that need a GPU may skip. This one said: {report.longrepr}"
     return report

@@ -609,13 +609,15 @@ spec:
                   cudaProcessSharing:
                     properties:
                       configured:
-                        const: mps
                         type: string
                         description: What the run asked for.
+                        enum:
+                        - mps
                       effective:
-                        const: mps
                         type: string
                         description: What its processes were seen to use.
+                        enum:
+                        - mps
                       validated:
                         description: Whether the probe passed.
                         type: boolean

@@ -22,6 +22,7 @@ class ApiError(Exception):
 class Api:
     def __init__(self, connection: Any) -> None:
         self._client = connection
+        self.configuration = connection.configuration
 
     @classmethod
     async def connect(cls, *, in_cluster: bool) -> "Api":

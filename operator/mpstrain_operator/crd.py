@@ -35,7 +35,10 @@ def definition() -> Schema:
         if f not in resource.MUTABLE_FIELDS
     ]
     status = schema_of(Status, defaults=False)
-    status["properties"]["conditions"] |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
+    status["properties"]["conditions"] |= {
+        "x-kubernetes-list-type": "map",
+        "x-kubernetes-list-map-keys": ["type"],
+    }
     name_rule = {
         "rule": f"size(self.metadata.name) <= {resource.NAME_LENGTH} && "
         f"self.metadata.name.matches('{resource.NAME_PATTERN}')",
@@ -95,13 +98,13 @@ def schema_of(model: type[BaseModel], *, defaults: bool) -> Schema:
             return convert(choices[0] | node)
         if choices:
             node |= {"x-kubernetes-int-or-string": True, "pattern": choices[1]["pattern"], "minimum": 0}
+        if "const" in node:
+            node["enum"] = [node.pop("const")]
         default = node.pop("default", None)
         if defaults and isinstance(default, bool | int | str):
             node["default"] = default
-        if node.get("maximum", 0) >= 2**53 or node.get("exclusiveMaximum", 0) >= 2**53:
-            node.pop("exclusiveMaximum")
-        elif "exclusiveMaximum" in node:
-            node["maximum"] = node.pop("exclusiveMaximum") - 1
+        if (limit := node.pop("exclusiveMaximum", 2**63)) < 2**63:
+            node["maximum"] = limit - 1
         if "properties" in node:
             node["properties"] = {name: convert(child) for name, child in node["properties"].items()}
         if "items" in node:

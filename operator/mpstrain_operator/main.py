@@ -62,7 +62,7 @@ async def _operate(chosen: settings.Settings, host: str, port: int) -> int:
         parts = [watches.keep_listing(), recorder.keep_posting()]
         parts += [_work(queue, reconciler) for _ in range(chosen.workers)]
         # Last: kopf takes every task that is younger than itself for its own.
-        parts.append(watches.watch(in_cluster=in_cluster, stop=stop))
+        parts.append(watches.watch(stop))
         ended, _ = await asyncio.wait(map(asyncio.create_task, parts), return_when=asyncio.FIRST_COMPLETED)
     await api.close()
     errors = [error for task in ended if (error := task.exception())]

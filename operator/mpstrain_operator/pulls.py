@@ -35,7 +35,10 @@ class Pulls:
         while True:
             started = time.monotonic()
             try:
-                async with asyncio.timeout(_TIMEOUT_S), self._session.get(url, allow_redirects=False) as response:
+                async with (
+                    asyncio.timeout(_TIMEOUT_S),
+                    self._session.get(url, allow_redirects=False) as response,
+                ):
                     report = b""
                     while len(report) <= MAX_REPORT_BYTES and (part := await response.content.read(MAX_REPORT_BYTES)):
                         report += part

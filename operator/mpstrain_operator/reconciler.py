@@ -26,7 +26,13 @@ _EXPLAIN_AFTER_S, _EXPLAIN_AT_LEAST_S = 3.0, 60.0
 
 class Reconciler:
     def __init__(
-        self, api: Api, cache: Cache, pulls: Pulls, recorder: Recorder, settings: Settings, clock: Callable[[], datetime]
+        self,
+        api: Api,
+        cache: Cache,
+        pulls: Pulls,
+        recorder: Recorder,
+        settings: Settings,
+        clock: Callable[[], datetime],
     ) -> None:
         self._api, self._cache, self._pulls, self._recorder = api, cache, pulls, recorder
         self._settings, self._clock = settings, clock

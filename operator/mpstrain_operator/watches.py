@@ -35,10 +35,15 @@ class Watches:
 
     @property
     def healthy(self) -> bool:
-        fresh = self._listed_at is not None and time.monotonic() - self._listed_at < 3 * self._settings.relist_seconds
-        return fresh and not any(lists for _, lists in self._owed.values())
+        if self._listed_at is None or time.monotonic() - self._listed_at > 3 * self._settings.relist_seconds:
+            return False
+        # A watch may trail the latest list, but not the one before, and must have spoken at all.
+        return all(
+            self._delivered.get(watch, 0) >= version or (watch in self._delivered and not lists)
+            for watch, (version, lists) in self._owed.items()
+        )
 
-    async def watch(self, *, in_cluster: bool, stop: asyncio.Event) -> None:
+    async def watch(self, stop: asyncio.Event) -> None:
         """kopf gives us watches and their login, and nothing more: it keeps no state and writes nothing."""
         registry, options = kopf.OperatorRegistry(), kopf.OperatorSettings()
         options.peering.standalone = options.scanning.disabled = True
@@ -46,8 +51,7 @@ class Watches:
         options.watching.server_timeout, options.watching.client_timeout = 270, 300
         options.watching.connect_timeout, options.networking.request_timeout = 10, 30
         options.queueing.idle_timeout = 0.5
-        login = kopf.login_with_service_account if in_cluster else kopf.login_with_kubeconfig
-        kopf.on.login(registry=registry)(login)
+        kopf.on.login(registry=registry)(self._login)
         for kind, selector in _SELECTORS.items():
             group, _, version = kind.api_version.rpartition("/")
             kopf.on.event(group, version, kind.plural, param=kind, registry=registry)(self._on_event)
@@ -55,7 +59,11 @@ class Watches:
                 options.watching.label_selectors[group, version, kind.plural] = selector
         namespaces = self._settings.namespaces
         await kopf.operator(
-            registry=registry, settings=options, clusterwide=not namespaces, namespaces=namespaces, stop_flag=stop
+            registry=registry,
+            settings=options,
+            clusterwide=not namespaces,
+            namespaces=namespaces,
+            stop_flag=stop,
         )
 
     async def keep_listing(self) -> None:
@@ -96,6 +104,19 @@ class Watches:
             if owed[watch][1] >= _LISTS_OF_GRACE:
                 raise WatchStalled(f"the watch on {watch[0].plural} has not delivered version {earlier}")
         self._owed = owed
+
+    async def _login(self, **_: Any) -> kopf.ConnectionInfo:
+        """As our other requests do. kopf's own login for a pod needs the cluster's DNS."""
+        configuration = self._api.configuration
+        token = await configuration.get_api_key_with_prefix("BearerToken")
+        return kopf.ConnectionInfo(
+            server=configuration.host,
+            ca_path=configuration.ssl_ca_cert,
+            insecure=not configuration.verify_ssl,
+            token=token and token.split()[-1],
+            certificate_path=configuration.cert_file,
+            private_key_path=configuration.key_file,
+        )
 
     async def _on_event(self, event: Any, param: Kind, **_: Any) -> None:
         item = event["object"]

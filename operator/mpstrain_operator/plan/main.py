@@ -67,11 +67,13 @@ def _follow_pods(draft: Draft, seen: Observed, pods: list[Pod]) -> Pod | None:
         elif current.exit_code is not None and pod.exit_code is None:
             continue  # An older view of it than the one that is stored.
         evidence.absorb(draft, pod, seen.report)
-        reference = PodRef(name=pod.name, uid=pod.uid, creation_time=pod.created, node=pod.node, exit_code=pod.exit_code)
+        reference = PodRef(
+            name=pod.name, uid=pod.uid, creation_time=pod.created, node=pod.node, exit_code=pod.exit_code
+        )
         draft.set(pod=reference, start_time=draft.status.start_time or pod.trainer_started)
         if fault := pod.fault():
             draft.set(last_failure=LastFailure(reason=fault.reason, message=fault.message, pod=pod.name))
-    return None if newest is None or GONE in newest.object and not newest.daemon_failure() else newest
+    return None if newest is None or (GONE in newest.object and not newest.daemon_failure()) else newest
 
 
 def _go_on(draft: Draft, seen: Observed, job: Object, pod: Pod | None) -> Plan:

@@ -10,7 +10,13 @@ from mpstrain_operator.objects import Object, moment
 from mpstrain_operator.plan.model import Why
 from mpstrain_operator.plan.pods import Pod
 
-_IMAGE_TROUBLE = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "RegistryUnavailable")
+_IMAGE_TROUBLE = (
+    "ErrImagePull",
+    "ImagePullBackOff",
+    "InvalidImageName",
+    "ErrImageNeverPull",
+    "RegistryUnavailable",
+)
 _POD_EVENTS = {
     "FailedMount": Reason.VOLUME_UNAVAILABLE,
     "FailedAttachVolume": Reason.VOLUME_UNAVAILABLE,

@@ -28,9 +28,7 @@ class FlashSac(Agent[Params]):
 
     def __init__(self, spec: EnvSpec, algo: Algo, device: torch.device) -> None:
         super().__init__(spec, algo, device)
-        self.target_entropy = spec.action_dim * math.log(
-            self.params.target_sigma * math.sqrt(math.tau * math.e)
-        )
+        self.target_entropy = spec.action_dim * math.log(self.params.target_sigma * math.sqrt(math.tau * math.e))
         self.atoms = Atoms(self.params.num_atoms, self.params.value_range).to(device)
         self.reward_scale = RewardScale(algo.num_envs, algo.gamma, self.params.value_range).to(device)
         self.normalize_actor()

@@ -60,9 +60,7 @@ class EnsembleLayerNorm(nn.Module):
         return (x * self.weight.to(x.dtype)).add_(self.bias.to(x.dtype))
 
 
-def mlp(
-    widths: Sequence[int], outputs: int, *, layer_norm: bool, members: int | None = None
-) -> nn.Sequential:
+def mlp(widths: Sequence[int], outputs: int, *, layer_norm: bool, members: int | None = None) -> nn.Sequential:
     """ReLU layers, or LayerNorm and SiLU ones, from `widths[0]` inputs. With `members`, an ensemble."""
 
     def linear(inputs: int, width: int) -> nn.Module:

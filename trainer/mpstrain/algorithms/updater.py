@@ -34,9 +34,7 @@ class Updater:
         self._fallback: str | None = None
 
         params, on_cuda = self._algo.algo_params, device.type == "cuda"
-        self._bfloat16 = (
-            _has_bfloat16(device) if params.precision == "auto" else params.precision == "bfloat16"
-        )
+        self._bfloat16 = _has_bfloat16(device) if params.precision == "auto" else params.precision == "bfloat16"
         if on_cuda:
             torch.set_float32_matmul_precision("high")
         self._prepare(fast=on_cuda if params.use_compile is None else params.use_compile)
@@ -67,9 +65,7 @@ class Updater:
 
     def _attempt(self, rows: Tensor, noise: Tensor, with_actor: bool) -> Losses:
         run = self._runs[with_actor]
-        on_trial = (
-            isinstance(run, Graphed) and not run.captured and self._algo.algo_params.use_compile is None
-        )
+        on_trial = isinstance(run, Graphed) and not run.captured and self._algo.algo_params.use_compile is None
         try:
             return run(rows, noise)
         except Exception as error:
@@ -103,9 +99,7 @@ class Updater:
 
     def _mirror_for(self, spec: EnvSpec) -> tuple[Tensor, Tensor]:
         if spec.symmetry is None:
-            raise invalid(
-                "algo.use_symmetry needs a task with a left-right mirror, and this has none. Remove it."
-            )
+            raise invalid("algo.use_symmetry needs a task with a left-right mirror, and this has none. Remove it.")
         mirror = self._layout.mirror(spec.symmetry)
         index = torch.tensor(mirror.index, device=self._device)
         return index, torch.tensor(mirror.sign, dtype=torch.float32, device=self._device)

@@ -24,12 +24,8 @@ def sharing(
     repeats: Annotated[int, typer.Option(min=1, help="Runs in each arm.")] = 2,
     iterations: Annotated[int, typer.Option(min=1, help="Iterations in a run.")] = 300,
     last: Annotated[int, typer.Option(min=1, help="The means are over this many.")] = 100,
-    threshold: Annotated[
-        float | None, typer.Option(help="Exit 1 unless MPS gains this many percent.")
-    ] = None,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The JSON file.")] = Path(
-        "bench-sharing.json"
-    ),
+    threshold: Annotated[float | None, typer.Option(help="Exit 1 unless MPS gains this many percent.")] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The JSON file.")] = Path("bench-sharing.json"),
 ) -> None:
     """Compare training speed with and without MPS."""
     from mpstrain.bench import sharing

@@ -35,9 +35,7 @@ def start(gpu: Gpu = None, name: Name = None, as_json: Json = False) -> None:
     if as_json:
         show(workstation.describe(record), as_json)
     else:
-        print(
-            f"{record.name} serves {uuids.display(record.gpu_uuid)}. Train with training.cuda_process_sharing=mps."
-        )
+        print(f"{record.name} serves {uuids.display(record.gpu_uuid)}. Train with training.cuda_process_sharing=mps.")
 
 
 @app.command()
@@ -60,9 +58,7 @@ def status(as_json: Json = False) -> None:
     """List the daemons that `start` started. Exits 1 if none is live."""
     found = [workstation.describe(record) for record in records.read_all()]
     line = "{name}: {state}, GPU {gpu_uuid}, server {server_pid}, clients {client_pids}, at {pipe_directory}"
-    lines = [line.format_map(daemon) for daemon in found] or [
-        "No daemon. Start one with `mpstrain mps start`."
-    ]
+    lines = [line.format_map(daemon) for daemon in found] or ["No daemon. Start one with `mpstrain mps start`."]
     print(json.dumps({"daemons": found}, indent=2) if as_json else "\n".join(lines))
     raise typer.Exit(0 if any(daemon["state"] == "live" for daemon in found) else 1)
 
@@ -72,9 +68,7 @@ def env(name: Name = None, as_json: Json = False) -> None:
     """Print the variables with which any CUDA program joins a daemon, for a shell's eval."""
     live = [record for record in workstation.select(name) if record.state() == "live"]
     if not live:
-        raise MpstrainError(
-            Reason.NO_LIVE_DAEMON, "no daemon is running. Start one with `mpstrain mps start`."
-        )
+        raise MpstrainError(Reason.NO_LIVE_DAEMON, "no daemon is running. Start one with `mpstrain mps start`.")
     variables = live[0].variables() | {"CUDA_VISIBLE_DEVICES": uuids.display(live[0].gpu_uuid)}
     exports = [f"export {variable}={shlex.quote(value)}" for variable, value in variables.items()]
     print(json.dumps(variables, indent=2) if as_json else "\n".join(exports))
@@ -128,9 +122,7 @@ def ready(pipe_dir: PipeDirectory) -> None:
 
 
 @app.command()
-def pin(
-    gpu_file: Annotated[Path, typer.Option(help="Where to write it.")], failure_file: FailureFile = None
-) -> None:
+def pin(gpu_file: Annotated[Path, typer.Option(help="Where to write it.")], failure_file: FailureFile = None) -> None:
     """Write the UUID of this container's one GPU, for `serve --gpu-file`."""
     with serving.failure_written_to(failure_file):
         log.info("this run's GPU is %s", serving.pin(gpu_file))

@@ -30,24 +30,18 @@ def train(
         str | None, typer.Option(help="pendulum, g1_walk_flat, g1_motion_tracking, gym:ID or module:factory.")
     ] = None,
     algo: Annotated[str | None, typer.Option(help="sac (the default), fastsac, flashsac or warpsac.")] = None,
-    sim: Annotated[
-        str | None, typer.Option(help="Such as mujoco or mjwarp. Unset: by task and device.")
-    ] = None,
+    sim: Annotated[str | None, typer.Option(help="Such as mujoco or mjwarp. Unset: by task and device.")] = None,
     file: Annotated[
         str | None, typer.Option("--file", "-f", help="A CudaMpsTraining resource, or - for standard input.")
     ] = None,
-    render_mode: Annotated[
-        Literal["none"], typer.Option(help="Training never draws; see play --video.")
-    ] = "none",
+    render_mode: Annotated[Literal["none"], typer.Option(help="Training never draws; see play --video.")] = "none",
     report_file: ReportFile = None,
     report_id: ReportId = "",
     report_port: Annotated[
         int | None,
         typer.Option(envvar="MPSTRAIN_REPORT_PORT", min=1, max=65535, help="Serve /report and /metrics."),
     ] = None,
-    report_host: Annotated[
-        str, typer.Option(envvar="MPSTRAIN_REPORT_HOST", help="On this address.")
-    ] = "127.0.0.1",
+    report_host: Annotated[str, typer.Option(envvar="MPSTRAIN_REPORT_HOST", help="On this address.")] = "127.0.0.1",
 ) -> None:
     """Train a policy, or resume the run in training.log_dir."""
     reporter = Reporter(report_id, report_file)
@@ -63,9 +57,7 @@ def train(
                 raise typer.Exit(_probe(overrides, reporter, as_json=False))
             request = spec.request()
             if spec.init_from and "training.init_from" not in overrides:
-                raise keys.invalid(
-                    "spec.initFrom names a claim, which is not here. Add training.init_from=PATH."
-                )
+                raise keys.invalid("spec.initFrom names a claim, which is not here. Add training.init_from=PATH.")
             if spec.init_from and spec.init_from.weights_only:
                 overrides = {"training.init_weights_only": True} | overrides
             if spec.process_sharing is None and str(overrides.get("training.device")).lower() in (
@@ -104,9 +96,7 @@ def _probe(overrides: dict[str, object], reporter: Reporter, *, as_json: bool) -
     from mpstrain.mps.probe import prove
 
     if other := [key for key in overrides if key not in ("training.device", "training.devices")]:
-        raise keys.invalid(
-            f"{other[0]} has no effect on the probe. It takes training.device or training.devices."
-        )
+        raise keys.invalid(f"{other[0]} has no effect on the probe. It takes training.device or training.devices.")
     try:
         proof = prove(keys.build(Training, overrides, "training."), None)
     except ProbeRefused as refusal:

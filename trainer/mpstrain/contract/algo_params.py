@@ -48,9 +48,7 @@ class FlashSacParams(AlgoParams):
     critic_width: Width = Field(256, description="Width of each critic's residual stream.")
     blocks: int = Field(2, ge=1, le=16, description="Residual blocks in each network.")
     num_atoms: int = Field(101, ge=2, le=4096, description="Atoms of the value distribution.")
-    value_range: float = Field(
-        5.0, gt=0, description="The atoms span -this to this; rewards are scaled to fit."
-    )
+    value_range: float = Field(5.0, gt=0, description="The atoms span -this to this; rewards are scaled to fit.")
     target_sigma: float = Field(0.15, gt=0, description="Target entropy is a Gaussian's with this sigma.")
     max_noise_repeat: int = Field(16, ge=1, le=1000, description="Most steps that a world holds its noise.")
 

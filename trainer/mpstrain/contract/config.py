@@ -36,9 +36,7 @@ class NanGuard(Settings):
 
 
 class Training(Settings):
-    device: str = Field(
-        "auto", description="The learner's device: auto, cpu, cuda, cuda:N, or mps (Apple's Metal)."
-    )
+    device: str = Field("auto", description="The learner's device: auto, cpu, cuda, cuda:N, or mps (Apple's Metal).")
     cuda_process_sharing: Literal["mps"] | None = Field(
         None, description="mps: prove that CUDA MPS is in effect, or refuse to run."
     )
@@ -52,18 +50,14 @@ class Training(Settings):
         None, min_length=1, description="The host's index of the GPU to use, as a list of one."
     )
     env_steps_per_sync: Positive = Field(1, description="Vector steps in an iteration.")
-    log_dir: str | None = Field(
-        None, min_length=1, description="The run directory. Unset: a new one under runs/."
-    )
+    log_dir: str | None = Field(None, min_length=1, description="The run directory. Unset: a new one under runs/.")
     no_play: bool = Field(False, description="Skip the evaluation at the end.")
     export_onnx: bool = Field(True, description="Write policy.onnx at the end.")
     nan_guard: NanGuard = NanGuard()
     logger: Literal["tensorboard", "wandb"] = Field(
         "tensorboard", description="wandb also sends the metrics to Weights & Biases."
     )
-    init_from: str | None = Field(
-        None, min_length=1, description="A run directory or checkpoint to start from."
-    )
+    init_from: str | None = Field(None, min_length=1, description="A run directory or checkpoint to start from.")
     init_weights_only: bool = Field(
         False, description="Take only the networks from init_from, and start at iteration 0."
     )
@@ -208,9 +202,7 @@ def _check_task(task: str, simulator: str | None) -> None:
     else:
         close = difflib.get_close_matches(task, BUILT_IN_TASKS, n=1)
         hint = f" Did you mean {close[0]}?" if close else ""
-        raise invalid(
-            f"unknown task {task!r:.80}.{hint} Use {', '.join(BUILT_IN_TASKS)}, gym:ID or module:factory."
-        )
+        raise invalid(f"unknown task {task!r:.80}.{hint} Use {', '.join(BUILT_IN_TASKS)}, gym:ID or module:factory.")
     if simulator and simulator not in allowed:
         raise invalid(f"task {task} cannot run on simulator {simulator!r:.80}. Use {' or '.join(allowed)}.")
 
@@ -222,6 +214,4 @@ def _check_effect(config: TrainConfig, given: Mapping[str, object]) -> None:
     if "training.nan_guard.max_fraction" in given and not training.nan_guard.enabled:
         raise invalid("training.nan_guard.max_fraction has no effect while the guard is off. Remove one.")
     if training.devices and training.device in ("cpu", "mps"):
-        raise invalid(
-            f"training.devices names a CUDA GPU, but training.device is {training.device}. Remove one."
-        )
+        raise invalid(f"training.devices names a CUDA GPU, but training.device is {training.device}. Remove one.")

@@ -39,15 +39,11 @@ class _Loader(yaml.SafeLoader):
         # An alias to a node that is still open has no size yet, and never ends.
         self._count += self._sizes.get(id(node), MAX_VALUES) if alias else 1
         if self._count > MAX_VALUES:
-            raise ValueError(
-                f"holds more than the limit of {MAX_VALUES:,} values, counting what its aliases repeat"
-            )
+            raise ValueError(f"holds more than the limit of {MAX_VALUES:,} values, counting what its aliases repeat")
         if not alias:
             self._sizes[id(node)] = self._count - before
             if isinstance(node, yaml.MappingNode):
-                _refuse_twins(
-                    [(key.value, None) for key, _ in node.value if key.tag != "tag:yaml.org,2002:merge"]
-                )
+                _refuse_twins([(key.value, None) for key, _ in node.value if key.tag != "tag:yaml.org,2002:merge"])
         return node
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
@@ -92,9 +88,7 @@ def read_document(source: str) -> dict[str, Any]:
         raise _refusal(source, str(error)) from None
     runs = [item for item in found if isinstance(item, dict) and item.get("kind") == KIND]
     if len(runs) > 1:
-        raise _refusal(
-            source, f"holds {len(runs)} runs, and this command takes one. Give each a file of its own"
-        )
+        raise _refusal(source, f"holds {len(runs)} runs, and this command takes one. Give each a file of its own")
     if not runs:
         kinds = [str(item.get("kind", "one with no kind")) for item in found if isinstance(item, dict)]
         seen = f"holds {', '.join(kinds):.200}" if kinds else "holds no resource"

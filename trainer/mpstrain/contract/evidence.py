@@ -49,9 +49,7 @@ class ReplayIngress(Record):
 
 
 class Shutdown(Record):
-    classification: Literal["normal_completion", "signal", "refused", "fault"] = Field(
-        description="How the run ended."
-    )
+    classification: Literal["normal_completion", "signal", "refused", "fault"] = Field(description="How the run ended.")
     cleanup_errors: list[str] = Field([], description="What went wrong while it ended.")
 
 

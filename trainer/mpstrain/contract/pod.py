@@ -39,9 +39,7 @@ class Resources(Strict):
 
     rules = (
         Rule(
-            " && ".join(
-                f"(!has(self.{f}) || self.{f}.all(k, k in {_AMOUNTS}))" for f in ("requests", "limits")
-            ),
+            " && ".join(f"(!has(self.{f}) || self.{f}.all(k, k in {_AMOUNTS}))" for f in ("requests", "limits")),
             lambda r: {*r.requests, *r.limits} <= {*_AMOUNTS},
             "only cpu, memory and ephemeral-storage can be set; the operator requests the run's one GPU",
         ),

@@ -40,6 +40,7 @@ class Reason(StrEnum):
     NON_FINITE = "NonFinite"
     STORAGE_FAILED = "StorageFailed"
     EXPORT_FAILED = "ExportFailed"
+    BENCHMARK_INVALID = "BenchmarkInvalid"
 
     # The operator: why the trainer is not running
     JOB_REFUSED = "JobRefused"

@@ -56,9 +56,7 @@ class Storage(Strict):
         Rule(
             "[has(self.size) || has(self.storageClassName), has(self.claimName), self.ephemeral]"
             ".filter(chosen, chosen).size() <= 1",
-            lambda s: (
-                sum(map(bool, (s.size is not None or s.storage_class_name, s.claim_name, s.ephemeral))) <= 1
-            ),
+            lambda s: sum(map(bool, (s.size is not None or s.storage_class_name, s.claim_name, s.ephemeral))) <= 1,
             "choose one: size and storageClassName, or claimName, or ephemeral",
         ),
     )
@@ -92,15 +90,11 @@ class Spec(Strict):
     replay_pipeline: Pipeline | None = Field(
         None, description="How batches reach the device. Unset: cpu_pinned_double_buffer."
     )
-    iterations: Positive | None = Field(
-        None, description="Iterations to train for. Unset: the task's recipe."
-    )
+    iterations: Positive | None = Field(None, description="Iterations to train for. Unset: the task's recipe.")
     seed: Natural | None = Field(None, description="Seeds everything.")
     overrides: dict[str, Any] = Field({}, description="Any other trainer key, such as algo.num_envs.")
     probe_only: bool = Field(False, description="Prove MPS on a node and stop. No training, no storage.")
-    storage: Storage | None = Field(
-        None, description="Where results go. Unset: a new claim, which outlives the run."
-    )
+    storage: Storage | None = Field(None, description="Where results go. Unset: a new claim, which outlives the run.")
     init_from: InitFrom | None = Field(None, description="Start from an earlier run's checkpoint.")
     code: Code | None = Field(None, description="Your own code, as `kubectl mpstrain submit --code` ships it.")
     suspend: bool = Field(False, description="Checkpoint and free the GPU; false goes on from there.")
@@ -128,8 +122,7 @@ class Spec(Strict):
             "MPS shares a GPU, and device: cpu has none; use device: cuda or processSharing: none",
         ),
         Rule(
-            "!self.probeOnly || self.device == 'cuda' && "
-            "(!has(self.processSharing) || self.processSharing != 'none')",
+            "!self.probeOnly || self.device == 'cuda' && (!has(self.processSharing) || self.processSharing != 'none')",
             lambda s: s.uses_mps or not s.probe_only,
             "probeOnly proves MPS, so it needs device: cuda and processSharing: mps",
         ),

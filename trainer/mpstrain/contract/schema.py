@@ -48,9 +48,7 @@ def _emit_rules(schema: dict[str, Any], model: type["Strict"]) -> None:
 class Strict(BaseModel):
     """What a person wrote, in camelCase. An unknown field is a mistake."""
 
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", alias_generator=to_camel, json_schema_extra=_emit_rules
-    )
+    model_config = ConfigDict(frozen=True, extra="forbid", alias_generator=to_camel, json_schema_extra=_emit_rules)
     rules: ClassVar[tuple[Rule, ...]] = ()
 
     @model_validator(mode="before")

@@ -30,13 +30,9 @@ def place(devices: list[int] | None) -> Placement:
     elif rank < len(devices):
         index = devices[rank]
     else:
-        raise invalid(
-            f"RANK is {rank}, but training.devices={devices} has no such entry. List one GPU a rank."
-        )
+        raise invalid(f"RANK is {rank}, but training.devices={devices} has no such entry. List one GPU a rank.")
     if rank > 0 and index == 0 and len(devices) > 1:
-        warning = (
-            f"rank {rank} resolves to device 0, which is usually rank 0's. Check training.devices={devices}."
-        )
+        warning = f"rank {rank} resolves to device 0, which is usually rank 0's. Check training.devices={devices}."
         return Placement(index, (warning,))
     return Placement(index)
 

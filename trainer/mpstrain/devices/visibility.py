@@ -75,6 +75,4 @@ def _listing(gpus: Sequence[Gpu]) -> str:
 
 
 def _mig(found: str) -> InputError:
-    return InputError(
-        Reason.UNSUPPORTED_TOPOLOGY, f"{found}, and an MPS run needs a whole GPU. Use one with MIG off."
-    )
+    return InputError(Reason.UNSUPPORTED_TOPOLOGY, f"{found}, and an MPS run needs a whole GPU. Use one with MIG off.")

@@ -11,9 +11,7 @@ import psutil
 def cpu_count(root: Path = Path("/")) -> int:
     counts = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
     for group in _groups("cpu", root):
-        quota = _words(group / "cpu.max") or (
-            _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
-        )
+        quota = _words(group / "cpu.max") or (_words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us"))
         if len(quota) == 2 and quota[0].isdigit():
             counts.append(max(1, int(quota[0]) // int(quota[1])))
     return min(counts)

@@ -53,9 +53,7 @@ class Control:
                 break
             time.sleep(0.01 * attempt)
         if done.returncode:
-            raise self._unreachable(
-                f"is gone, and its socket is stale ({done.stderr.strip()[:200]}). Start it again."
-            )
+            raise self._unreachable(f"is gone, and its socket is stale ({done.stderr.strip()[:200]}). Start it again.")
         return done.stdout.strip()
 
     def send(self, command: str, timeout: float = _ANSWER_S) -> subprocess.CompletedProcess[str]:

@@ -113,9 +113,7 @@ def _check_topology(training: Training, simulator: str | None) -> None:
     check_platform()
     ranks.refuse_several(training)
     if obstacle := mps_obstacle(training, simulator):
-        raise MpstrainError(
-            Reason.UNSUPPORTED_TOPOLOGY, f"{obstacle}, or unset training.cuda_process_sharing."
-        )
+        raise MpstrainError(Reason.UNSUPPORTED_TOPOLOGY, f"{obstacle}, or unset training.cuda_process_sharing.")
 
 
 def _open_contexts(

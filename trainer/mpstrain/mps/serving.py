@@ -109,9 +109,7 @@ def failure_written_to(path: Path | None) -> Iterator[None]:
         yield
     except MpstrainError as error:
         if path:
-            failure = DaemonFailure(
-                kind="daemon-failure", version=1, reason=error.reason, message=error.message
-            )
+            failure = DaemonFailure(kind="daemon-failure", version=1, reason=error.reason, message=error.message)
             path.write_bytes(encode(failure))
         # Exit 1, whatever the cause: only the operator knows whether this run has work to lose.
         raise MpstrainError(error.reason, error.message) from None

@@ -61,9 +61,7 @@ class Supervisor:
                 directory.mkdir(parents=True, exist_ok=True)
             self._log_file.touch()
         except OSError as error:
-            raise MpstrainError(
-                Reason.DAEMON_FAILED, f"{error}. Choose a directory that you can write."
-            ) from None
+            raise MpstrainError(Reason.DAEMON_FAILED, f"{error}. Choose a directory that you can write.") from None
         self._daemon = subprocess.Popen(
             [find_program(CONTROL_PROGRAM), "-f"],
             env=os.environ | self.variables | {"CUDA_MPS_PROTOCOL_VERSION": "2"},
@@ -105,12 +103,11 @@ class Supervisor:
 
         def settled() -> bool:
             self._check_server_log()
-            for self.server in self.control.servers():
+            for server in self.control.servers():
+                self.server = server
                 listed_for = time.monotonic() - first_seen.setdefault(self.server, time.monotonic())
                 status = self.control.ask(f"get_server_status {self.server}")
-                return status == "ACTIVE" or (
-                    status not in ("INITIALIZING", "FAULT") and listed_for > _SETTLE_S
-                )
+                return status == "ACTIVE" or (status not in ("INITIALIZING", "FAULT") and listed_for > _SETTLE_S)
             return False
 
         self._wait("no MPS server got ready", settled, Reason.SERVER_UNAVAILABLE)
@@ -122,9 +119,7 @@ class Supervisor:
     def check(self) -> None:
         """Raises MpstrainError if the daemon or its server has ended."""
         self._check_daemon()
-        if not (
-            server_process(self.server) if self._server_is_visible else self.server in self.control.servers()
-        ):
+        if not (server_process(self.server) if self._server_is_visible else self.server in self.control.servers()):
             raise self._failure(Reason.SERVER_UNAVAILABLE, f"the MPS server (PID {self.server}) ended")
 
     def _wait(self, complaint: str, done: Callable[[], bool], reason: Reason = Reason.DAEMON_FAILED) -> None:
@@ -157,9 +152,7 @@ class Supervisor:
             )
 
     def _failure(self, reason: Reason, found: str) -> MpstrainError:
-        said = (
-            f'Its last log line: "{logs.text_of(self._lines[-1])}".' if self._lines else "It logged nothing."
-        )
+        said = f'Its last log line: "{logs.text_of(self._lines[-1])}".' if self._lines else "It logged nothing."
         return MpstrainError(reason, f"{found}. {said}")
 
     def _read_log(self) -> None:

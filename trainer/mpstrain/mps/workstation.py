@@ -44,9 +44,7 @@ def start(gpu: Gpu, name: str | None) -> DaemonRecord:
 def stop(record: DaemonRecord, *, force: bool) -> None:
     if process := records.process_of(record):
         if not force and (clients := describe(record)["client_pids"]):
-            raise invalid(
-                f"{record.name} has the clients {clients}, which would fail. End them, or add --force."
-            )
+            raise invalid(f"{record.name} has the clients {clients}, which would fail. End them, or add --force.")
         with contextlib.suppress(psutil.NoSuchProcess):
             process.terminate()
         while record.state() == "live":
@@ -57,14 +55,10 @@ def stop(record: DaemonRecord, *, force: bool) -> None:
 def select(name: str | None, *, every: bool = False) -> list[DaemonRecord]:
     found = [record for record in _own() if name in (None, record.name)]
     if name and not found:
-        raise MpstrainError(
-            Reason.NO_LIVE_DAEMON, f"you have no daemon {name!r}. `mpstrain mps status` lists them."
-        )
+        raise MpstrainError(Reason.NO_LIVE_DAEMON, f"you have no daemon {name!r}. `mpstrain mps status` lists them.")
     live = [record.name for record in found if record.state() == "live"]
     if len(live) > 1 and not every:
-        raise MpstrainError(
-            Reason.AMBIGUOUS_DAEMON, f"you have the daemons {', '.join(live)}. Choose with --name."
-        )
+        raise MpstrainError(Reason.AMBIGUOUS_DAEMON, f"you have the daemons {', '.join(live)}. Choose with --name.")
     return found
 
 
@@ -91,9 +85,7 @@ def _launch(gpu: Gpu, name: str) -> DaemonRecord:
     log_directory.mkdir(exist_ok=True)
     failure_file = pipe_directory / "failure.json"
     options = {"gpu": uuids.display(gpu.uuid), "pipe-dir": pipe_directory, "log-dir": log_directory}
-    arguments = [
-        f"--{option}={value}" for option, value in (options | {"failure-file": failure_file}).items()
-    ]
+    arguments = [f"--{option}={value}" for option, value in (options | {"failure-file": failure_file}).items()]
     with (log_directory / "supervisor.log").open("w") as output:
         process = subprocess.Popen(
             [sys.executable, "-m", "mpstrain", "mps", "serve", *arguments],
@@ -144,9 +136,7 @@ def _alone() -> Iterator[None]:
         records.folder().mkdir(parents=True, exist_ok=True)
         lock = (records.folder() / ".lock").open("w")
     except OSError as error:
-        raise invalid(
-            f"cannot keep daemon records: {error}. Set XDG_STATE_HOME to a folder of yours."
-        ) from None
+        raise invalid(f"cannot keep daemon records: {error}. Set XDG_STATE_HOME to a folder of yours.") from None
     with lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield

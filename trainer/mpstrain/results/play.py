@@ -32,9 +32,7 @@ def play(
     if other := [key for key in overrides if not key.startswith("env.")]:
         raise invalid(f"{other[0]} has no effect on playing. Only env.* keys can be changed.")
     stored = snapshot.header.run.config(overrides)
-    config = replace(
-        stored, training=Training(), simulator=None if stored.task in BUILT_IN_TASKS else stored.simulator
-    )
+    config = replace(stored, training=Training(), simulator=None if stored.task in BUILT_IN_TASKS else stored.simulator)
     on_host = config.simulator_for(cuda=False) in (*HOST_SIMULATORS, "torch", "mjwarp")
     route = routing.route(config, "cpu" if on_host else "cuda:0")
     routing.bind(route)
@@ -52,12 +50,8 @@ def play(
         simulator_options=route.options,
     )
     with contextlib.ExitStack() as stack:
-        environment = stack.enter_context(
-            contextlib.closing(build_environment(config.task, options, context))
-        )
-        trained, found = (
-            (spec.obs_dim, spec.action_dim) for spec in (snapshot.header.spec, environment.spec)
-        )
+        environment = stack.enter_context(contextlib.closing(build_environment(config.task, options, context)))
+        trained, found = ((spec.obs_dim, spec.action_dim) for spec in (snapshot.header.spec, environment.spec))
         if trained != found:
             raise invalid(f"the policy has {trained} observations and actions, but the task now has {found}.")
         capture = stack.enter_context(video.Recorder(environment, film)).capture if film else None

@@ -72,7 +72,7 @@ def mean_timings(points: Points, last: int) -> dict[str, float]:
         return sum(window[f"time/{tag}"] * window["time/iterations"] for window in windows) / covered
 
     means = {
-        tag: mean(tag) for tag in ("iteration_ms", "learner_train_ms", "learner_wait_ms", "collector_ms")
+        tag: mean(tag) for tag in ("iteration_ms", "learner_train_ms", "learner_wait_ms", "replay_ms", "collector_ms")
     }
     steps = windows[0]["time/steps_per_s"] * windows[0]["time/iteration_ms"]
     return {"iterations": int(covered), "steps_per_s": steps / means["iteration_ms"], **means}

@@ -86,6 +86,4 @@ def find(path: Path, *, best: bool = False) -> Snapshot:
             return load(checkpoint / run_files.POLICY)
         except InputError as error:
             log.warning("%s Trying the checkpoint before.", error.message)
-    raise InputError(
-        Reason.CHECKPOINT_UNREADABLE, f"{path} has no readable checkpoint yet. Train for longer."
-    )
+    raise InputError(Reason.CHECKPOINT_UNREADABLE, f"{path} has no readable checkpoint yet. Train for longer.")

@@ -69,15 +69,11 @@ class Collector:
             for index, rows in enumerate(self._chunk, (chunk - 1) * len(self._chunk)):
                 step = self._step(rows, uniform=index < random_until)
             # On a GPU, this is the chunk's one wait.
-            torch.from_numpy(slot).copy_(
-                self._chunk if self._pinned is None else self._pinned.copy_(self._chunk)
-            )
+            torch.from_numpy(slot).copy_(self._chunk if self._pinned is None else self._pinned.copy_(self._chunk))
             self._episodes.add(slot)
         figures = {}
         if with_metrics:
-            means = [
-                torch.as_tensor(value).float().nanmean().to(self._device) for value in step.metrics.values()
-            ]
+            means = [torch.as_tensor(value).float().nanmean().to(self._device) for value in step.metrics.values()]
             figures = dict(zip(step.metrics, torch.stack(means).tolist() if means else (), strict=True))
             figures |= self._episodes.means()
         return figures | {"collector_s": time.perf_counter() - started}

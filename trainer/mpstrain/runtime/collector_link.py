@@ -49,9 +49,7 @@ def named_failures() -> Iterator[None]:
         hint = " That is often the kernel's answer to a lack of memory." if "SIGKILL" in str(error) else ""
         raise MpstrainError(Reason.COLLECTOR_DIED, f"the collector {error}.{hint}") from None
     except WorkerFailed as error:
-        raise MpstrainError(
-            Reason.COLLECTOR_FAILED, f"the collector raised an error.\n{error}".strip()
-        ) from None
+        raise MpstrainError(Reason.COLLECTOR_FAILED, f"the collector raised an error.\n{error}".strip()) from None
     except TimeoutError as error:
         raise MpstrainError(
             Reason.STALL_DEADLINE,

@@ -26,9 +26,7 @@ _REPLAY_KEYS = ("algo.num_envs", "algo.replay_buffer_n", "training.env_steps_per
 
 
 class Learner:
-    def __init__(
-        self, run: RunConfig, spec: EnvSpec, device: torch.device, descriptor: int, path: Path
-    ) -> None:
+    def __init__(self, run: RunConfig, spec: EnvSpec, device: torch.device, descriptor: int, path: Path) -> None:
         self._run, self._spec, self._layout = run, spec, RowLayout(spec)
         config = run.config()
         algo, steps = config.algo, config.training.env_steps_per_sync
@@ -41,9 +39,7 @@ class Learner:
         self.updater = Updater(agent, spec, device)
         capacity = min(algo.replay_buffer_n, algo.max_iterations * steps)
         shape = Shape(self._layout, algo.num_envs, capacity, steps, algo.batch_size * algo.updates_per_step)
-        self.pipeline = open_pipeline(
-            config.training.replay_pipeline, shape, agent.sampling(), algo.seed, device
-        )
+        self.pipeline = open_pipeline(config.training.replay_pipeline, shape, agent.sampling(), algo.seed, device)
         self.channel = Channel(descriptor, shape.chunk, agent.policy)
         self.guard = NanGuard(self._layout, config.training.nan_guard.max_fraction, path)
         self._publish_both()
@@ -57,9 +53,7 @@ class Learner:
         with self.channel.ingress.reading() as chunk:
             self.guard.inspect(chunk)
             self.pipeline.commit(chunk)
-            self.updater.agent.observe(
-                chunk[..., self._layout.reward], chunk[..., self._layout.fate] == GOES_ON
-            )
+            self.updater.agent.observe(chunk[..., self._layout.reward], chunk[..., self._layout.fate] == GOES_ON)
         self.iteration += 1
         self.prefetch()
 
@@ -69,9 +63,7 @@ class Learner:
 
     def policy_snapshot(self, mean_return: float | None) -> snapshot.Snapshot:
         weights, ring = tensors.host_copy(self.updater.agent.policy.state_dict()), self.pipeline.ring
-        rows = ring.rows[
-            torch.linspace(0, ring.filled * ring.num_envs - 1, _SAMPLED_OBSERVATIONS).long().numpy()
-        ]
+        rows = ring.rows[torch.linspace(0, ring.filled * ring.num_envs - 1, _SAMPLED_OBSERVATIONS).long().numpy()]
         header = snapshot.Header(
             run=self._run,
             spec=self._spec,
@@ -88,9 +80,7 @@ class Learner:
             "dropped": self.guard.dropped,
             "random_until": self.random_until,
         }
-        loop = {name: torch.tensor(count) for name, count in counters.items()} | {
-            "lagged": self.channel.weights
-        }
+        loop = {name: torch.tensor(count) for name, count in counters.items()} | {"lagged": self.channel.weights}
         state = tensors.join(
             {
                 "agent": self.updater.agent.state_dict(),
@@ -133,21 +123,15 @@ class Learner:
         self.random_until = 0
         self._publish_both()
 
-    def _open(
-        self, checkpoint: Path, same_keys: tuple[str, ...]
-    ) -> tuple[snapshot.Header, dict[str, Tensor]]:
+    def _open(self, checkpoint: Path, same_keys: tuple[str, ...]) -> tuple[snapshot.Header, dict[str, Tensor]]:
         header = snapshot.load(checkpoint / run_files.POLICY).header
         pairs = {"the algorithm": (header.run.algorithm, self._run.algorithm)}
         for size in ("obs_dim", "critic_obs_dim", "action_dim"):
             pairs[f"the task's {size}"] = getattr(header.spec, size), getattr(self._spec, size)
         pairs |= {key: (header.run.values[key], self._run.values[key]) for key in same_keys}
-        if changes := [
-            f"{name} was {old} and is now {new}" for name, (old, new) in pairs.items() if old != new
-        ]:
+        if changes := [f"{name} was {old} and is now {new}" for name, (old, new) in pairs.items() if old != new]:
             hint = " Weights alone (training.init_weights_only) fit any replay." if same_keys else ""
-            raise InputError(
-                Reason.CONFIG_MISMATCH, f"{checkpoint} does not fit: {'; '.join(changes)}.{hint}"
-            )
+            raise InputError(Reason.CONFIG_MISMATCH, f"{checkpoint} does not fit: {'; '.join(changes)}.{hint}")
         return header, safetensors.torch.load_file(checkpoint / checkpoints.STATE)
 
     def _load(self, checkpoint: Path, state: Mapping[str, Tensor]) -> None:

@@ -42,9 +42,7 @@ class Loop:
         source = own = checkpoints.resume_point(self._path)
         if not own and training.init_from:
             weights_only = training.init_weights_only
-            source = checkpoints.starting_point(
-                Path(training.init_from).expanduser(), weights_only=weights_only
-            )
+            source = checkpoints.starting_point(Path(training.init_from).expanduser(), weights_only=weights_only)
             if weights_only:
                 log.info("starting from the weights of %s", source)
                 learner.take_weights(source)
@@ -54,9 +52,7 @@ class Loop:
         log.info("resuming from %s", source)
         header, collector_state = learner.restore(source)
         if not own and header.iteration == self._config.algo.max_iterations:
-            raise InputError(
-                Reason.CONFIG_MISMATCH, f"{source} is at algo.max_iterations already. Raise that."
-            )
+            raise InputError(Reason.CONFIG_MISMATCH, f"{source} is at algo.max_iterations already. Raise that.")
         same_task = own is not None or header.run.same_worlds(self._run)
         if not self._collector.call("restore", collector_state, same_task):
             learner.pipeline.ring.cut_episodes()
@@ -65,9 +61,7 @@ class Loop:
             self._note(own, header)
             self._best_return = _stored_best(self._path)
 
-    def run(
-        self, monitor: Monitor, should_stop: Callable[[], object], on_iteration: Callable[[], None]
-    ) -> None:
+    def run(self, monitor: Monitor, should_stop: Callable[[], object], on_iteration: Callable[[], None]) -> None:
         """Once `should_stop` is true it does one more iteration, to drain the collector, and saves."""
         learner, collector, algo = self._learner, self._collector, self._config.algo
         last = algo.max_iterations
@@ -131,9 +125,7 @@ class Loop:
             "replay/ingress_occupancy": learner.channel.ingress.occupancy,
             "replay/dropped_transitions": learner.guard.dropped,
         }
-        monitor.log(
-            learner.iteration, figures | {f"learner/{n}": value for n, value in losses.items()} | replay
-        )
+        monitor.log(learner.iteration, figures | {f"learner/{n}": value for n, value in losses.items()} | replay)
         if math.isfinite(score := figures.get("episode/return", math.nan)):
             self.mean_return = score
             if score > self._best_return:

@@ -41,9 +41,7 @@ _LEAVE_S = 10.0
 _SLOW_ITERATIONS = 16
 
 
-def train(
-    request: TrainRequest, reporter: Reporter, stop: StopRequest, start: Start = start_processes
-) -> int:
+def train(request: TrainRequest, reporter: Reporter, stop: StopRequest, start: Start = start_processes) -> int:
     """Returns the exit code. Raises MpstrainError if the run is refused before it has a directory."""
     config = request.config()
     built_in_options(config.task, config.env)
@@ -60,9 +58,7 @@ class _Session:
     ) -> None:
         self._request, self._config, self._path = request, config, path
         self._reporter, self._stop = reporter, stop
-        self._outcome = Outcome(
-            path, reporter, ProcessSharing(configured=config.training.cuda_process_sharing)
-        )
+        self._outcome = Outcome(path, reporter, ProcessSharing(configured=config.training.cuda_process_sharing))
         self._descriptor = shared_memory.create()
         self._cleanups = contextlib.ExitStack()
         self._processes: Processes | None = None
@@ -83,9 +79,7 @@ class _Session:
         except OSError as error:
             outcome.error = MpstrainError(Reason.STORAGE_FAILED, f"{error}. Check the room and rights there.")
         except Exception:
-            outcome.error = MpstrainError(
-                Reason.LEARNER_FAILED, f"the learner raised.\n{traceback.format_exc()}"
-            )
+            outcome.error = MpstrainError(Reason.LEARNER_FAILED, f"the learner raised.\n{traceback.format_exc()}")
         self._stop.deferred = True
         if isinstance(outcome.error, ProbeRefused):
             outcome.evidence = outcome.error.evidence
@@ -109,9 +103,7 @@ class _Session:
         watchdog = Watchdog(watch, self._abandon)
         self._on_exit(watchdog.stop)
 
-        run = run_directory.settle(
-            self._request, self._path, route.simulator, gpu="cuda" in route.learner_device
-        )
+        run = run_directory.settle(self._request, self._path, route.simulator, gpu="cuda" in route.learner_device)
         config = run.config()
         link = self._link = CollectorLink(processes.collector)
         link.submit("start", config, route, share_threads(config)[1], self._descriptor)
@@ -121,9 +113,7 @@ class _Session:
         from mpstrain.runtime.loop import Loop
         from mpstrain.runtime.monitor import Monitor
 
-        learner = Learner(
-            run, link.result(), torch.device(route.learner_device), self._descriptor, self._path
-        )
+        learner = Learner(run, link.result(), torch.device(route.learner_device), self._descriptor, self._path)
         self._on_exit(learner.pipeline.close)
         loop = Loop(run, self._path, learner, link, self._reporter)
         loop.restore()
@@ -199,9 +189,7 @@ class _Session:
     def _conclude(self) -> int:
         outcome, learner = self._outcome, self._learner
         if learner and self._loop:
-            outcome.ingress = learner.channel.ingress.evidence(
-                self._config.training.replay_pipeline, closed=True
-            )
+            outcome.ingress = learner.channel.ingress.evidence(self._config.training.replay_pipeline, closed=True)
             outcome.execution = learner.updater.execution()
             outcome.facts = {
                 "completed_iterations": learner.iteration,

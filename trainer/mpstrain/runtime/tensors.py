@@ -14,9 +14,7 @@ def host_copy(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def join(groups: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    return host_copy(
-        {f"{label}/{name}": t for label, tensors in groups.items() for name, t in tensors.items()}
-    )
+    return host_copy({f"{label}/{name}": t for label, tensors in groups.items() for name, t in tensors.items()})
 
 
 def group(flat: Mapping[str, Tensor], label: str) -> dict[str, Tensor]:

@@ -16,8 +16,8 @@ def use_device(name: str, *, threads: int) -> torch.device:
     torch.set_num_threads(threads)
     # Adam's moments decay into denormals, which slow a CPU down many times.
     torch.set_flush_denormal(True)
-    device = torch.device(name)
     try:
+        device = torch.device(name)
         if device.type == "cuda":
             torch.cuda.set_device(device)
         torch.ones(1, device=device).add_(1).item()

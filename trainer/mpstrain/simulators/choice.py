@@ -9,9 +9,7 @@ from mpstrain.simulators.base import Simulator, Variations
 from mpstrain.simulators.host import HostSimulator
 
 
-def open_simulator(
-    model: mujoco.MjModel, substeps: int, variations: Variations, context: Context
-) -> Simulator:
+def open_simulator(model: mujoco.MjModel, substeps: int, variations: Variations, context: Context) -> Simulator:
     if context.simulator == "mujoco":
         return HostSimulator(model, substeps, variations, context)
     try:

@@ -13,9 +13,7 @@ _POSES_AND_VELOCITIES = mujoco.mjtStage.mjSTAGE_VEL.value
 
 
 class HostSimulator(Simulator):
-    def __init__(
-        self, model: mujoco.MjModel, substeps: int, variations: Variations, context: Context
-    ) -> None:
+    def __init__(self, model: mujoco.MjModel, substeps: int, variations: Variations, context: Context) -> None:
         self._batch = Batch(model, context.num_envs, context.threads, persistent=True)
         self._substeps = substeps
         self._device = context.device

@@ -17,9 +17,7 @@ _MAX_CONTACTS, _MAX_CONSTRAINTS = 128, 256
 
 
 class WarpSimulator(Simulator):
-    def __init__(
-        self, model: mujoco.MjModel, substeps: int, variations: Variations, context: Context
-    ) -> None:
+    def __init__(self, model: mujoco.MjModel, substeps: int, variations: Variations, context: Context) -> None:
         self._substeps = substeps
         self._stream = None
         if context.device.type == "cuda":
@@ -28,9 +26,7 @@ class WarpSimulator(Simulator):
             self._stream = wp.stream_to_torch(str(context.device))
             self._stream.wait_stream(torch.cuda.current_stream())
             torch.cuda.set_stream(self._stream)
-        derived = (
-            ("body_subtreemass", "body_invweight0", "dof_invweight0") if "body_mass" in variations else ()
-        )
+        derived = ("body_subtreemass", "body_invweight0", "dof_invweight0") if "body_mass" in variations else ()
         self._model = mjw.put_model(model, dict.fromkeys((*variations, *derived), context.num_envs))
         self._model.opt.warn_overflow = False
         self._data = mjw.make_data(model, context.num_envs, nconmax=_MAX_CONTACTS, njmax=_MAX_CONSTRAINTS)

@@ -71,9 +71,7 @@ def _make(name: str, options: dict[str, Any]) -> gymnasium.Env[Any, Any]:
 
 def _action_box(name: str, space: gymnasium.Space[Any]) -> spaces.Box:
     if not isinstance(space, spaces.Box) or not np.issubdtype(space.dtype, np.floating):
-        raise _refusal(
-            name, f"has the action space {space}, and SAC needs continuous actions: a Box of floats."
-        )
+        raise _refusal(name, f"has the action space {space}, and SAC needs continuous actions: a Box of floats.")
     if not space.is_bounded():
         raise _refusal(name, f"has unbounded actions, {space}. Give them finite bounds.")
     return space

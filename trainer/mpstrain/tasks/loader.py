@@ -35,12 +35,14 @@ def build_environment(task: str, given: Mapping[str, object], context: Context) 
         from mpstrain.tasks.gym import Gym
 
         return Gym(context, task.removeprefix("gym:").strip(), keyword_arguments(given))
-    factory, arguments = _find(task), keyword_arguments(given)
-    _check_keys(task, factory, arguments)
-    environment = factory(context, **arguments)
-    if not isinstance(environment, Environment) or not isinstance(
-        getattr(environment, "spec", None), EnvSpec
-    ):
+    # As `python -m` would, but last, so that a stray file cannot hide a library.
+    sys.path.append(str(Path.cwd()))
+    try:
+        factory = check_factory(task, given)
+    except ModuleNotFoundError as error:
+        raise _refusal(task, f"needs the module {error.name}. Install it, or put its folder on PYTHONPATH.") from None
+    environment = factory(context, **keyword_arguments(given))
+    if not isinstance(environment, Environment) or not isinstance(getattr(environment, "spec", None), EnvSpec):
         raise _refusal(task, f"returned {environment!r:.80}. It must return an Environment that has a spec.")
     _check_spec(task, environment.spec)
     return environment
@@ -65,19 +67,13 @@ def check_result(task: str, spec: EnvSpec, num_envs: int, result: Observation | 
             raise _refusal(task, f"gave {name} as {what}. It must be a {kind} tensor, {(num_envs, *shape)}.")
 
 
-def _find(task: str) -> Callable[..., object]:
+def check_factory(task: str, given: Mapping[str, object]) -> Callable[..., object]:
+    """Imports `module:factory`, and checks that it takes these keys. A failed import is left to the caller."""
     module_name, _, name = task.partition(":")
-    # As `python -m` would, but last, so that a stray file cannot hide a library.
-    sys.path.append(str(Path.cwd()))
-    try:
-        module = importlib.import_module(module_name)
-    except ModuleNotFoundError as error:
-        raise _refusal(
-            task, f"needs the module {error.name}. Install it, or put its folder on PYTHONPATH."
-        ) from None
-    factory: Callable[..., object] | None = getattr(module, name, None)
+    factory: Callable[..., object] | None = getattr(importlib.import_module(module_name), name, None)
     if not callable(factory):
         raise _refusal(task, f"names no function or class: {module_name} has no callable {name}.")
+    _check_keys(task, factory, keyword_arguments(given))
     return factory
 
 
@@ -89,16 +85,12 @@ def _check_keys(task: str, factory: Callable[..., object], arguments: Mapping[st
         known = list(signature.parameters)[1:]
         if unknown := [name for name in arguments if name not in known]:
             raise keys.invalid(keys.unknown_key(f"env.{unknown[0]}", [f"env.{n}" for n in known])) from None
-        raise _refusal(
-            task, f"is called as factory(context, **the env.* keys), which fails: {error}."
-        ) from None
+        raise _refusal(task, f"is called as factory(context, **the env.* keys), which fails: {error}.") from None
 
 
 def _check_spec(task: str, spec: EnvSpec) -> None:
     low, high = spec.action_low, spec.action_high
-    if not 0 < len(low) == len(high) or not all(
-        -math.inf < a < b < math.inf for a, b in zip(low, high, strict=True)
-    ):
+    if not 0 < len(low) == len(high) or not all(-math.inf < a < b < math.inf for a, b in zip(low, high, strict=True)):
         raise _refusal(task, "has bad action bounds. Give each action a finite action_low below action_high.")
     if spec.obs_dim < 1 or spec.critic_obs_dim == 0:
         raise _refusal(task, "has an empty observation. Set obs_dim, and critic_obs_dim or None.")

@@ -24,16 +24,13 @@ class Randomize(Settings):
     mass: Factors | None = Field(None, description="[low, high] of a factor on each body's mass.")
     center_of_mass: float = Field(0, ge=0, le=0.2, description="Most metres to shift the torso's, per axis.")
     gains: Factors | None = Field(None, description="[low, high] of factors on each joint's kp and kv.")
-    push_speed: float = Field(
-        0, ge=0, le=10, description="Most m/s per axis of a push, every 5 s on average."
-    )
+    push_speed: float = Field(0, ge=0, le=10, description="Most m/s per axis of a push, every 5 s on average.")
     action_delay: int = Field(0, ge=0, le=10, description="Most control steps that an episode's actions lag.")
 
 
 def _weights(name: str, **defaults: float) -> Any:
     fields: dict[str, Any] = {
-        term: (float, Field(weight, description="This reward term's weight."))
-        for term, weight in defaults.items()
+        term: (float, Field(weight, description="This reward term's weight.")) for term, weight in defaults.items()
     }
     return create_model(name, __base__=Settings, **fields)
 
@@ -75,9 +72,7 @@ class WalkOptions(G1Options):
 
 
 class TrackingOptions(G1Options):
-    motion_file: str | None = Field(
-        None, description="An NPZ clip. Unset: a generated squat with arm swings."
-    )
+    motion_file: str | None = Field(None, description="An NPZ clip. Unset: a generated squat with arm swings.")
     rewards: TrackingRewards = TrackingRewards()  # type: ignore[valid-type]
 
 

@@ -103,9 +103,7 @@ class G1(Episodic):
 
     def render(self) -> Tensor:
         if self._renderer is None:
-            self._renderer = mujoco.Renderer(
-                robot.build_model(self._options.model_file, visible=True), 480, 640
-            )
+            self._renderer = mujoco.Renderer(robot.build_model(self._options.model_file, visible=True), 480, 640)
         data, camera = mujoco.MjData(self._renderer.model), mujoco.MjvCamera()
         data.qpos = self._state.qpos[0].numpy(force=True)
         mujoco.mj_forward(self._renderer.model, data)

@@ -91,9 +91,7 @@ def _arrays(path: Path) -> dict[str, Any]:
 def _select(arrays: dict[str, Any], model: mujoco.MjModel, bodies: Sequence[str]) -> Clip:
     joint_names = arrays.get("joint_names", robot.JOINTS)
     body_names = arrays.get("body_names", [model.body(i).name for i in range(model.nbody)])
-    if absent := [n for n in robot.JOINTS if n not in joint_names] + [
-        n for n in bodies if n not in body_names
-    ]:
+    if absent := [n for n in robot.JOINTS if n not in joint_names] + [n for n in bodies if n not in body_names]:
         raise _Unusable(f"has no {absent[0]}, so it is for another robot. Retarget it to the 29-joint G1.")
     frames, count = len(np.atleast_1d(arrays["joint_pos"])), len(joint_names)
     # holosoma puts the root's 7 positions and 6 velocities before the joints'.

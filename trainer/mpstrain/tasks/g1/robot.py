@@ -49,9 +49,7 @@ JOINT_MIRROR = Mirror(
 )
 
 
-def build_model(
-    model_file: str | None, *, count_contacts: bool = False, visible: bool = False
-) -> mujoco.MjModel:
+def build_model(model_file: str | None, *, count_contacts: bool = False, visible: bool = False) -> mujoco.MjModel:
     """With `count_contacts`, the sensors count floor contacts: of the whole robot, then each foot and hand."""
     spec = _load(model_file)
     for element in (*spec.sensors, *spec.actuators, *spec.keys):
@@ -70,9 +68,7 @@ def build_model(
         else:
             # Friction comes from the floor alone: the robot's parts slide over each other.
             geom.condim = 1
-    floor = spec.worldbody.add_geom(
-        name="floor", type=mujoco.mjtGeom.mjGEOM_PLANE, size=(0, 0, 1), priority=1
-    )
+    floor = spec.worldbody.add_geom(name="floor", type=mujoco.mjtGeom.mjGEOM_PLANE, size=(0, 0, 1), priority=1)
     if visible:
         _decorate(spec, floor)
     _add_motors(spec)

@@ -129,8 +129,7 @@ class Tracking(G1):
 
     def _pose(self, state: State) -> _Pose:
         position, quat, center, twist = (
-            field.index_select(1, self._bodies)
-            for field in (state.xpos, state.xquat, state.xipos, state.cvel)
+            field.index_select(1, self._bodies) for field in (state.xpos, state.xquat, state.xipos, state.cvel)
         )
         # MuJoCo gives each velocity at the whole robot's centre of mass.
         velocity = twist[..., 3:] + rotations.cross(twist[..., :3], center - state.subtree_com[:, 1:2])
@@ -141,9 +140,7 @@ class Tracking(G1):
         back = rotations.inverse(pose.quat[:, _ANCHOR])
         positions = torch.cat((wanted.position[:, _ANCHOR], pose.position), dim=1) - pose.position[:, _ANCHOR]
         positions = rotations.rotate(back, positions)
-        axes = rotations.two_axes(
-            rotations.multiply(back, torch.cat((wanted.quat[:, _ANCHOR], pose.quat), 1))
-        )
+        axes = rotations.two_axes(rotations.multiply(back, torch.cat((wanted.quat[:, _ANCHOR], pose.quat), 1)))
         velocity = rotations.rotate(rotations.inverse(state.qpos[:, 3:7]), state.qvel[:, :3])
         goal = wanted.joint_pos, wanted.joint_vel, positions[:, 0], axes[:, 0]
         own = velocity, state.qvel[:, 3:6], pose.joint_pos - self.standing, pose.joint_vel

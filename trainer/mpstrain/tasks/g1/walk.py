@@ -123,9 +123,7 @@ class Walk(G1):
     def _observe(self, state: State, gravity: Tensor, velocity: Tensor) -> Observation:
         kept = self.kept
         joints = state.qpos[:, 7:] - self.standing, state.qvel[:, 6:], kept["actions"][:, 0]
-        clean = (
-            torch.cat((state.qvel[:, 3:6], gravity, *joints, kept["command"], kept["phase"]), 1) * self._scale
-        )
+        clean = torch.cat((state.qvel[:, 3:6], gravity, *joints, kept["command"], kept["phase"]), 1) * self._scale
         noisy = torch.addcmul(clean, self._noise, self.uniform(len(self._noise)))
         return Observation(noisy, torch.cat((clean, 2 * velocity), dim=1))
 

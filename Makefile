@@ -1,0 +1,45 @@
+# Each target sets up what it needs, in .venv/ and in the testbed's cache.
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+TESTBED := $(BIN)/python -m tests.testbed
+
+.PHONY: test lint format generate demo cluster-up cluster-down images bench gpu-check
+
+test: lint
+	$(BIN)/pytest --numprocesses=2 --dist=loadgroup $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(TESTBED) lint
+
+format: $(READY)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+generate: $(READY)
+	$(BIN)/python -m tests.generate
+
+demo images: $(READY)
+	$(TESTBED) $@
+
+cluster-up cluster-down: $(READY)
+	$(TESTBED) $(@:cluster-%=%)
+
+bench: $(READY)
+	$(BIN)/pip install --quiet stable-baselines3==2.9.2
+	$(BIN)/python -m tests.benchmarks $(ONLY)
+
+# It installs nothing, so that it works offline, with whichever Python has torch.
+gpu-check:
+	PYTHONPATH=trainer $(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON)) -m tests.gpu $(STAGES)
+
+# mjlab is there for its G1 model alone. pip would complain of its other needs, so it goes in last.
+$(READY): pyproject.toml tests/requirements.txt $(wildcard images/*/requirements.txt)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $(addprefix --constraint=,$(filter %.txt,$^)) --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps mjlab==1.6.1
+	touch $@

@@ -1,0 +1,1 @@
+"""Private. `kubectl mpstrain`. It works through kubectl itself, so every context and login applies."""

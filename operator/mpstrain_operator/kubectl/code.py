@@ -1,0 +1,85 @@
+"""Packs a folder of the user's own into an archive whose hash depends on its contents alone."""
+
+import gzip
+import hashlib
+import os
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from mpstrain.contract.keys import invalid
+
+try:
+    from pathspec import GitIgnoreSpec
+except ModuleNotFoundError:
+    raise invalid("--code needs the package pathspec. Install mpstrain with its kubectl extra.") from None
+
+MAX_BYTES = 2**30
+_IGNORE_FILES = (".gitignore", ".mpstrainignore")
+_ALWAYS_IGNORED = GitIgnoreSpec.from_lines([".git", "__pycache__/", "*.pyc", ".env", ".*_cache/", ".DS_Store"])
+# A folder with one of these is a virtual environment or a run directory.
+_NOT_CODE = ("pyvenv.cfg", "run_config.json")
+
+Rules = list[tuple[Path, GitIgnoreSpec]]
+
+
+def import_root(folder: Path) -> Path:
+    """What must be on Python's path: the folder, or its parent if it is a package itself."""
+    folder = folder.resolve()
+    if not folder.is_dir():
+        raise invalid(f"--code {folder} is not a folder.")
+    return folder.parent if (folder / "__init__.py").exists() else folder
+
+
+def shipped(folder: Path) -> dict[str, Path]:
+    """The files, by their names on the cluster."""
+    root, folder = import_root(folder), folder.resolve()
+    top = next((parent for parent in (folder, *folder.parents) if (parent / ".git").exists()), folder)
+    rules = [(folder, _ALWAYS_IGNORED)]
+    rules += [rule for parent in reversed(folder.parents) if parent.is_relative_to(top) for rule in _rules_in(parent)]
+    files = {path.relative_to(root).as_posix(): path for path in _walk(folder, rules, ())}
+    sizes = {name: path.stat().st_size for name, path in files.items()}
+    if sum(sizes.values()) > MAX_BYTES:
+        raise invalid(
+            f"--code {folder} holds {sum(sizes.values()):,} bytes, over the limit of {MAX_BYTES:,}; the largest "
+            f"file is {max(sizes, key=sizes.__getitem__)}. List data in .mpstrainignore, and mount it from a claim."
+        )
+    return files
+
+
+def pack(files: dict[str, Path], out: IO[bytes]) -> str:
+    """Returns the SHA-256 of what it wrote."""
+    with (
+        gzip.GzipFile("", "wb", 1, out, mtime=0) as zipped,
+        tarfile.open(fileobj=zipped, mode="w") as archive,
+    ):
+        for name, path in files.items():
+            member, found = tarfile.TarInfo(name), path.stat()
+            member.size, member.mode = found.st_size, 0o755 if found.st_mode & 0o100 else 0o644
+            with path.open("rb") as file:
+                archive.addfile(member, file)
+    out.seek(0)
+    return hashlib.file_digest(out, "sha256").hexdigest()  # type: ignore[arg-type]
+
+
+def _rules_in(folder: Path) -> Rules:
+    texts = [(folder / name).read_text("utf-8-sig", "replace") for name in _IGNORE_FILES if (folder / name).is_file()]
+    return [(folder, GitIgnoreSpec.from_lines(text.splitlines())) for text in texts]
+
+
+def _walk(folder: Path, rules: Rules, above: tuple[Path, ...]) -> Iterator[Path]:
+    """Links are followed, since what they point to is not on the cluster."""
+    rules, above = rules + _rules_in(folder), (*above, folder.resolve())
+    for path in sorted(folder.iterdir()):
+        suffix = "/" if path.is_dir() else ""
+        verdicts = [spec.check_file(path.relative_to(base).as_posix() + suffix).include for base, spec in rules]
+        # The nearest rule that speaks decides, as in git.
+        if next((verdict for verdict in reversed(verdicts) if verdict is not None), False):
+            continue
+        if path.is_file():
+            if not os.access(path, os.R_OK):
+                raise invalid(f"--code cannot read {path}. Mend its mode, or list it in .mpstrainignore.")
+            yield path
+        elif suffix and path.resolve() not in above and not any((path / name).exists() for name in _NOT_CODE):
+            yield from _walk(path, rules, above)

@@ -1,0 +1,70 @@
+"""Runs in the helper pod, which is sent this file's text. So it may use the standard library alone."""
+
+import hashlib
+import os
+import sys
+import tarfile
+import tempfile
+import time
+from pathlib import Path
+
+END_MARK = ".end-of-results"
+_IDLE_S = 60
+
+
+def idle() -> None:
+    """Ends by itself once no transfer is under way, in case the plugin was killed."""
+    last_busy = time.monotonic()
+    while time.monotonic() - last_busy < _IDLE_S:
+        time.sleep(1)
+        if sum(name.isdigit() for name in os.listdir("/proc")) > 1:  # noqa: PTH208
+            last_busy = time.monotonic()
+
+
+def receive(folder: str, size: str, sha256: str) -> None:
+    """Unpacks an archive from standard input. The folder appears whole or not at all."""
+    target = Path(folder)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch,
+        tempfile.TemporaryFile(dir=scratch) as file,
+    ):
+        digest = hashlib.sha256()
+        while file.tell() < int(size) and (block := sys.stdin.buffer.read(min(2**20, int(size) - file.tell()))):
+            file.write(block)
+            digest.update(block)
+        if digest.hexdigest() != sha256:
+            sys.exit("the upload arrived damaged or cut short")
+        file.seek(0)
+        with tarfile.open(fileobj=file) as archive:
+            archive.extractall(Path(scratch, "code"))
+        os.sync()
+        if not target.exists():
+            Path(scratch, "code").rename(target)
+
+
+def send(folder: str, with_replay: str) -> None:
+    """Writes a run directory to standard output. All is opened first: the trainer may prune as we read."""
+    root = Path(folder)
+    if not root.is_dir():
+        sys.exit("the run has written nothing yet")
+    while True:
+        try:
+            paths = [path for path in sorted(root.rglob("*")) if _wanted(path, root, bool(with_replay))]
+            files = {path.relative_to(root).as_posix(): path.open("rb") for path in paths}
+            break
+        except FileNotFoundError:
+            continue
+    with tarfile.open(fileobj=sys.stdout.buffer, mode="w|", bufsize=2**20) as archive:
+        for name, file in files.items():
+            archive.addfile(archive.gettarinfo(arcname=name, fileobj=file), file)
+        archive.addfile(tarfile.TarInfo(END_MARK))
+
+
+def _wanted(path: Path, root: Path, with_replay: bool) -> bool:
+    hidden = any(part.startswith((".", "damaged-")) for part in path.relative_to(root).parts)
+    return not hidden and not path.is_symlink() and path.is_file() and (with_replay or path.name != "replay.bin")
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,1 @@
+"""Measurements, not tests: `make bench`. docs/performance.md has the method."""

@@ -1,0 +1,189 @@
+"""A handle on the running cluster. It never uses the user's own kube context."""
+
+import json
+import os
+import secrets
+import subprocess
+import tarfile
+from pathlib import Path
+
+from tests.testbed import images, tools
+from tests.testbed.cache import REPOSITORY
+from tests.testbed.commands import TestbedError, run, say, wait_until
+from tests.testbed.node import layout
+from tests.testbed.node.layout import STATE
+
+CHART = REPOSITORY / "charts/mpstrain"
+SYSTEM = "mpstrain-system"
+RESTRICTED = {"pod-security.kubernetes.io/enforce": "restricted"}
+_SPARE_VOLUMES = 12
+_SMALL = {"requests": {"cpu": "10m", "memory": "64Mi"}}
+# Two cores and no disks: the chart's own requests would leave room for no run.
+_VALUES = {
+    "runDefaults": {"resources": _SMALL, "sidecarResources": _SMALL, "storageSize": "1Gi"},
+    "operator": {"progressSeconds": 1},
+}
+
+
+def manifest(api_version, kind, name, labels=None, **fields):
+    return {
+        "apiVersion": api_version,
+        "kind": kind,
+        "metadata": {"name": name, "labels": labels or {}},
+        **fields,
+    }
+
+
+DEVICE_CLASS = manifest("resource.k8s.io/v1", "DeviceClass", layout.DRA_DRIVER, spec={})
+RUNTIME_CLASS = manifest("node.k8s.io/v1", "RuntimeClass", "nvidia", handler="nvidia")
+
+
+class Cluster:
+    def __init__(self, tag):
+        self.tag = tag
+        path = os.pathsep.join(map(str, (tools.kubernetes(), REPOSITORY / ".venv/bin", os.environ["PATH"])))
+        folders = {name: str(STATE / "client") for name in ("KUBECACHEDIR", "HELM_CACHE_HOME", "HELM_CONFIG_HOME")}
+        self.environment = os.environ | folders | {"KUBECONFIG": str(layout.KUBECONFIG), "PATH": path}
+
+    def kubectl(self, *words, **options):
+        return run("kubectl", *words, env=self.environment, **options)
+
+    def helm(self, *words, major=4, **options):
+        return run(tools.helm(major), *words, env=self.environment, **options)
+
+    def get(self, *words):
+        """None if there is no such object."""
+        found = self.kubectl("get", "--ignore-not-found", "-ojson", *words).stdout
+        return json.loads(found) if found else None
+
+    def items(self, *words):
+        return json.loads(self.kubectl("get", "-ojson", *words).stdout)["items"]
+
+    def apply(self, *manifests, namespace="default", verb="apply", check=True):
+        listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": manifests})
+        return self.kubectl(verb, "-n", namespace, "-f-", input=listed, check=check)
+
+    def inside(self, *namespaces):
+        """The words that make a command run in those of the node's namespaces."""
+        return ["nsenter", f"--target={(STATE / 'init.pid').read_text()}", *namespaces]
+
+    def prepare(self):
+        wait_until(self._node_is_ready, "the node to be ready", explain=lambda: f"Its logs are in {STATE / 'logs'}.")
+        self._load_images()
+        devices = [{"name": f"gpu-{index}"} for index in range(len(layout.GPUS))]
+        pool = {"name": layout.NAME, "generation": 1, "resourceSliceCount": 1}
+        gpus = {"driver": layout.DRA_DRIVER, "pool": pool, "allNodes": True, "devices": devices}
+        disks = manifest("storage.k8s.io/v1", "StorageClass", "local", provisioner="kubernetes.io/no-provisioner")
+        disks["metadata"]["annotations"] = {"storageclass.kubernetes.io/is-default-class": "true"}
+        self.apply(
+            DEVICE_CLASS,
+            RUNTIME_CLASS,
+            manifest("resource.k8s.io/v1", "ResourceSlice", "simulated-gpus", spec=gpus),
+            disks | {"volumeBindingMode": "WaitForFirstConsumer"},
+            manifest("v1", "Namespace", SYSTEM, RESTRICTED),
+        )
+        self.add_volumes()
+        say("installing the chart")
+        self.install()
+
+    def values(self, folder=STATE):
+        path = folder / "values.json"
+        path.write_text(json.dumps(_VALUES | {"image": {"registry": images.REGISTRY, "tag": self.tag}}))
+        return path
+
+    def install(self, *settings, major=4, chart=CHART):
+        """Installs or upgrades, with `key=value` settings over the testbed's own."""
+        changes = [f"--set={setting}" for setting in settings]
+        self.helm(
+            "upgrade",
+            "--install",
+            "mpstrain",
+            chart,
+            "-n",
+            SYSTEM,
+            "-f",
+            self.values(),
+            *changes,
+            major=major,
+        )
+        self.wait_for_operator()
+
+    def wait_for_operator(self):
+        if self.kubectl(
+            "rollout", "status", "-n", SYSTEM, "deployment/mpstrain", "--timeout=3m", check=False
+        ).returncode:
+            said = self.kubectl("describe", "-n", SYSTEM, "pods").stdout[-3000:]
+            raise TestbedError(f"the operator did not get ready:\n{said}\n{self.operator_log()}")
+
+    def operator_log(self):
+        return self.kubectl("logs", "-n", SYSTEM, "deployment/mpstrain", "--tail=60", check=False).stdout
+
+    def add_namespace(self, name, labels=None):
+        self.apply(manifest("v1", "Namespace", name, RESTRICTED | (labels or {})))
+        wait_until(lambda: self.get("-n", name, "serviceaccount/default"), "the namespace's account", interval=0.05)
+
+    def add_volumes(self):
+        """Keeps some ready to be claimed. Each is root's and mode 0755, as a new cloud disk is."""
+        spare = sum(volume["status"]["phase"] in ("Available", "Pending") for volume in self.items("pv"))
+        here = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": [layout.NAME]}]}
+        volumes = []
+        for _ in range(_SPARE_VOLUMES - spare):
+            folder = STATE / "volumes" / f"volume-{secrets.token_hex(4)}"
+            folder.mkdir(parents=True)
+            folder.chmod(0o755)
+            spec = {
+                "storageClassName": "local",
+                "accessModes": ["ReadWriteOnce"],
+                "capacity": {"storage": "100Gi"},
+            }
+            place = {
+                "local": {"path": str(folder)},
+                "nodeAffinity": {"required": {"nodeSelectorTerms": [here]}},
+            }
+            volumes.append(manifest("v1", "PersistentVolume", folder.name, spec=spec | place))
+        if volumes:
+            self.apply(*volumes, verb="create")
+
+    def results(self, run_object):
+        """A run's directory, as this machine sees its volume."""
+        output = run_object["status"]["output"]
+        claim = self.get("-n", run_object["metadata"]["namespace"], "pvc", output["claimName"])
+        return STATE / "volumes" / claim["spec"]["volumeName"] / output["path"]
+
+    def restart_api_server(self):
+        pid = (STATE / "api-server.inner-pid").read_text()
+        run(*self.inside("--pid", "--mount"), "kill", "-KILL", pid)
+        wait_until(lambda: (STATE / "api-server.inner-pid").read_text() != pid, "a new API server")
+        wait_until(self._node_is_ready, "the API server")
+
+    def audit(self, namespace):
+        """The writes of service accounts there, in order."""
+        lines = (
+            line for path in sorted(layout.AUDIT_LOG.parent.glob("audit*")) for line in path.read_text().splitlines()
+        )
+        return [json.loads(line) for line in lines if f"/namespaces/{namespace}/" in line and line.endswith("}")]
+
+    def _node_is_ready(self):
+        words = "get", "node", layout.NAME, "-ojsonpath={.spec.taints}|{.status.allocatable.nvidia\\.com/gpu}"
+        return self.kubectl(*words, "--request-timeout=5s", check=False).stdout == f"|{len(layout.GPUS)}"
+
+    def _load_images(self):
+        ctr = [*self.inside("--mount"), str(tools.node_packages() / "usr/bin/ctr"), "--namespace=k8s.io"]
+        wanted = {entry["annotations"][images.REFERENCE] for entry in images.index()}
+        present = {name for name in run(*ctr, "images", "list", "--quiet").stdout.split() if images.REGISTRY in name}
+        if wanted <= present:
+            return
+        say("loading the images")
+        known = {images.blob(name) for name in run(*ctr, "content", "list", "--quiet").stdout.split()}
+        with subprocess.Popen(
+            [*ctr, "images", "import", "-"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL
+        ) as load:
+            with tarfile.open(fileobj=load.stdin, mode="w|", bufsize=2**20, copybufsize=2**20) as archive:
+                for path in Path(images.LAYOUT).rglob("*"):
+                    if path.is_file() and (path not in known or path.stat().st_size < 2**20):
+                        archive.add(path, path.relative_to(images.LAYOUT))
+            load.stdin.close()
+        if load.returncode:
+            raise TestbedError("containerd did not take the images")
+        if old := present - wanted:
+            run(*ctr, "images", "remove", *old)

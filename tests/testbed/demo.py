@@ -1,0 +1,118 @@
+"""`make demo`: three runs on a real cluster, each held to what it should show."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+
+import yaml
+
+from tests.testbed import lifecycle
+from tests.testbed.cache import REPOSITORY
+from tests.testbed.commands import TestbedError, run, wait_until
+from tests.testbed.node import layout
+
+EXAMPLES = REPOSITORY / "docs/examples"
+MPSTRAIN = (sys.executable, "-m", "mpstrain")
+
+
+def main():
+    if reason := lifecycle.obstacle():
+        print(
+            f"Cannot start a cluster here: {reason}. Training the same resource with `mpstrain train -f`.",
+            flush=True,
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            training = [
+                *MPSTRAIN,
+                "train",
+                "-f",
+                EXAMPLES / "pendulum-cpu.yaml",
+                f"training.log_dir={folder}",
+            ]
+            expect(subprocess.call(training) == 0, "the training completed")
+            play(folder)
+        return
+    with lifecycle.running() as cluster:
+        namespaces = {"demo": {}, "demo-real-daemon": {layout.DRIVER_LABEL: "real"}}
+        try:
+            for name, labels in namespaces.items():
+                cluster.add_namespace(name, labels)
+            print("\nBoth namespaces enforce the `restricted` Pod Security profile.")
+            train_on_the_cpu(cluster, "demo")
+            probe_the_simulated_gpu(cluster, "demo")
+            fail_closed(cluster, "demo-real-daemon")
+            print("\n$ kubectl get cmt --all-namespaces -o wide")
+            print(cluster.kubectl("get", "cmt", "--all-namespaces", "-owide").stdout)
+        finally:
+            cluster.kubectl("delete", "namespace", *namespaces, "--wait=false", check=False)
+    print("All three went as they should. No real GPU took part.")
+
+
+def train_on_the_cpu(cluster, namespace):
+    print("\n1. Training on the CPU, for real.")
+    ended, seen = follow(cluster, namespace, "pendulum-cpu")
+    expect(ended["status"]["phase"] == "Succeeded", "it succeeded")
+    expect(condition(ended, "ReplayIntact")["status"] == "True", "ReplayIntact is True")
+    progress = [status["progress"] for status in seen if status["phase"] == "Running" and "progress" in status]
+    expect(any(0 < p["iteration"] < p["total"] for p in progress), "its progress showed while it ran")
+    play(cluster.results(ended))
+
+
+def probe_the_simulated_gpu(cluster, namespace):
+    print("\n2. The probe, on a SIMULATED GPU: the driver and the MPS daemon are stand-ins.")
+    ended, _ = follow(cluster, namespace, "probe")
+    expect(ended["status"]["phase"] == "Succeeded", "it succeeded")
+    expect(condition(ended, "MpsValidated")["status"] == "True", "MpsValidated is True")
+    evidence = ended["status"]["evidence"]["cudaProcessSharing"]
+    print(yaml.safe_dump({"status.evidence.cudaProcessSharing (simulated GPU)": evidence}, indent=6))
+    expect(evidence["learnerGpuUuid"] == evidence["collectorGpuUuid"], "both processes had one GPU")
+    pids = {evidence[name] for name in ("serverPid", "learnerPid", "collectorPid")}
+    expect(len(pids) == 3, "the server and both clients have their PIDs in the status")
+
+
+def fail_closed(cluster, namespace):
+    print("\n3. An MPS run against NVIDIA's REAL daemon, with no GPU behind it.")
+    ended, _ = follow(cluster, namespace, "pendulum-mps")
+    daemon = condition(ended, "MpsDaemonReady")
+    print(f"   MpsDaemonReady={daemon['status']} {daemon['reason']}: {daemon['message']}")
+    expect(ended["status"]["phase"] == "Failed", "it failed")
+    expect("no CUDA-capable device" in daemon["message"], "a condition has the server's own cause")
+    expect(not cluster.results(ended).exists(), "nothing was trained")
+    wait_until(lambda: not cluster.items("-n", namespace, "pods"), "the pod to go")
+    expect(not cluster.items("-n", namespace, "jobs"), "its Job and its pod are gone")
+
+
+def follow(cluster, namespace, name):
+    """Applies an example, and prints its status until it ends. Returns it, and each status that it had."""
+    print(f"$ kubectl apply -f docs/examples/{name}.yaml")
+    cluster.kubectl("apply", "-n", namespace, "-f", EXAMPLES / f"{name}.yaml")
+    started, seen, lines = time.monotonic(), [], []
+
+    def ended():
+        found = cluster.get("-n", namespace, "cmt", name)
+        if status := found.get("status"):
+            seen.append(status)
+            lines.append(f"{status['phase']:10}{status['reason']:20}{status.get('progress', {}).get('summary', '')}")
+            if lines[-2:-1] != lines[-1:]:
+                print(f"   {time.monotonic() - started:3.0f} s  {lines[-1]}", flush=True)
+            return found if status["phase"] in ("Succeeded", "Failed") else None
+        return None
+
+    return wait_until(ended, f"{name} to end", timeout=600, interval=1), seen
+
+
+def play(folder):
+    score = json.loads(run(*MPSTRAIN, "play", folder, "--episodes=20", "--json").stdout)["mean_return"]
+    expect(score > -200, f"the policy scores above -200 over 20 episodes: {score:.1f}")
+
+
+def condition(run_object, kind):
+    return next(found for found in run_object["status"]["conditions"] if found["type"] == kind)
+
+
+def expect(holds, what):
+    if not holds:
+        raise TestbedError(f"this should hold, and does not: {what}")
+    print(f"   ok: {what}", flush=True)

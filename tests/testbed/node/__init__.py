@@ -1,0 +1,1 @@
+"""What runs inside the testbed's namespaces, and the keeper that makes and removes them."""

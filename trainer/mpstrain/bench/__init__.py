@@ -1,0 +1,1 @@
+"""Private. What `mpstrain bench` measures."""

@@ -1,0 +1,111 @@
+"""Training speed with MPS and without, from whole runs of the trainer that each bring their evidence."""
+
+import logging
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mpstrain.contract.config import TrainRequest
+from mpstrain.contract.errors import MpstrainError
+from mpstrain.contract.keys import invalid
+from mpstrain.contract.reasons import Reason
+from mpstrain.contract.report import Summary
+from mpstrain.devices import uuids, visibility
+from mpstrain.mps.serving import choose_gpu
+from mpstrain.results import run_files, scalars
+
+log = logging.getLogger(__name__)
+
+Run = dict[str, Any]
+
+_ARMS = ("default", "mps")
+_MPSTRAIN = (sys.executable, "-m", "mpstrain")
+_TIMINGS = ("steps_per_s", "iteration_ms", "learner_train_ms", "learner_wait_ms")
+
+
+def measure(request: TrainRequest, gpu_name: str | None, repeats: int, iterations: int, last: int) -> list[Run]:
+    fixed = {
+        "training.device": "cuda",
+        "training.no_play": True,
+        "training.export_onnx": False,
+        "algo.max_iterations": iterations,
+        "algo.save_interval": 0,
+    }
+    if taken := request.overrides.keys() & {*fixed, "training.log_dir", "training.cuda_process_sharing"}:
+        raise invalid(f"the benchmark sets {taken.pop()} itself. Remove it.")
+    request.config()
+    gpu, runs = choose_gpu(gpu_name), []
+    environment = os.environ | {visibility.VISIBLE: uuids.display(gpu.uuid)}
+    # Each repeat turns the order round, so that a GPU that warms up favours neither arm.
+    for arm in (arm for repeat in range(repeats) for arm in (_ARMS[::-1] if repeat % 2 else _ARMS)):
+        log.info("run %d of %d on %s: %s", len(runs) + 1, 2 * repeats, gpu, arm)
+        with tempfile.TemporaryDirectory(prefix="mpstrain-bench-") as folder:
+            own = {
+                "training.log_dir": folder,
+                "training.cuda_process_sharing": "mps" if arm == "mps" else None,
+            }
+            training = [
+                *_MPSTRAIN,
+                "train",
+                *replace(request, overrides={**request.overrides, **fixed, **own}).argv(),
+            ]
+            # A daemon of its own, which is gone again when the baseline runs.
+            wrapper = [*_MPSTRAIN, "mps", "run", "--"] if arm == "mps" else []
+            if code := subprocess.call([*wrapper, *training], env=environment):
+                raise MpstrainError(Reason.BENCHMARK_INVALID, f"the {arm} run exited {code}. Its error is above.")
+            runs.append(read_run(Path(folder), arm, last) | {"gpu": gpu.name})
+    return runs
+
+
+def read_run(path: Path, arm: str, last: int) -> Run:
+    """Raises MpstrainError unless the run's own evidence shows that it belongs to that arm."""
+    summary = run_files.read(Summary, path / run_files.SUMMARY)
+    manifest = summary.runtime_manifest
+    sharing, ingress = manifest.cuda_process_sharing, manifest.replay_ingress
+    if arm == "default" and sharing.effective:
+        problem = f"ran under the MPS daemon at {sharing.control_pipe}. Stop it, and unset CUDA_MPS_PIPE_DIRECTORY"
+    elif arm == "mps" and not sharing.validated:
+        problem = "has no proof of MPS"
+    elif summary.status != "completed" or not ingress or ingress.occupancy or ingress.early_returns:
+        problem = "did not end with its replay intact"
+    else:
+        timings = scalars.mean_timings(scalars.read_points(path), last)
+        return {"arm": arm, **timings, "runtime_manifest": manifest.model_dump(mode="json")}
+    raise MpstrainError(Reason.BENCHMARK_INVALID, f"the {arm} run {problem}.")
+
+
+def compare(runs: Sequence[Run], threshold: float | None) -> dict[str, Any]:
+    means = {
+        arm: {name: statistics.mean(run[name] for run in runs if run["arm"] == arm) for name in _TIMINGS}
+        for arm in _ARMS
+    }
+    gain = 100 * (means["mps"]["steps_per_s"] / means["default"]["steps_per_s"] - 1)
+    passed = threshold is None or gain >= threshold
+    return {
+        "gain_percent": gain,
+        "threshold_percent": threshold,
+        "passed": passed,
+        "means": means,
+        "runs": runs,
+    }
+
+
+def table(result: dict[str, Any]) -> str:
+    def row(label: str, figures: dict[str, float], evidence: str = "") -> str:
+        return f"{label:14}" + "".join(f"{figures[name]:18,.1f}" for name in _TIMINGS) + f"  {evidence}".rstrip()
+
+    lines = [" " * 14 + "".join(f"{name:>18}" for name in _TIMINGS) + "  evidence"]
+    for run in result["runs"]:
+        sharing, ingress = (run["runtime_manifest"][block] for block in ("cuda_process_sharing", "replay_ingress"))
+        chunks = f"{ingress['release_sequence']} of {ingress['published_sequence']} chunks"
+        lines.append(row(run["arm"], run, f"{'MPS validated' if sharing['validated'] else 'no MPS'}, {chunks}"))
+    lines += [row(f"mean {arm}", figures) for arm, figures in result["means"].items()]
+    target = result["threshold_percent"]
+    verdict = "" if target is None else f", which {'meets' if result['passed'] else 'misses'} {target:+g}%"
+    return "\n".join([*lines, f"MPS changes steps/s by {result['gain_percent']:+.1f}%{verdict}."])
