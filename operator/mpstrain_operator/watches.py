@@ -78,7 +78,7 @@ class Watches:
             for kind, selector in _SELECTORS.items():
                 # Only what was known before the list began can be judged by its absence from it.
                 missing = self._cache.versions(kind)
-                for namespace in self._settings.namespaces or [None]:
+                for namespace in (*self._settings.namespaces,) or (None,):
                     async for item in self._api.list(kind, namespace, labelSelector=selector):
                         missing.pop((key_of(kind, item), item["metadata"]["uid"]), None)
                         newest[kind, namespace] = max(newest.get((kind, namespace), 0), version_of(item))
@@ -118,7 +118,7 @@ class Watches:
             private_key_path=configuration.key_file,
         )
 
-    async def _on_event(self, event: Any, param: Kind, **_: Any) -> None:
+    async def _on_event(self, *, event: Any, param: Any, **_: Any) -> None:
         item = event["object"]
         key = key_of(param, item)
         watch = param, key[0] if self._settings.namespaces else None

@@ -60,7 +60,10 @@ def pack(files: dict[str, Path], out: IO[bytes]) -> str:
             with path.open("rb") as file:
                 archive.addfile(member, file)
     out.seek(0)
-    return hashlib.file_digest(out, "sha256").hexdigest()  # type: ignore[arg-type]
+    digest = hashlib.sha256()
+    while block := out.read(2**20):
+        digest.update(block)
+    return digest.hexdigest()
 
 
 def _rules_in(folder: Path) -> Rules:

@@ -87,7 +87,7 @@ def unpack(stream: IO[bytes], folder: Path) -> bool:
                     continue
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 with (folder / name).open("wb") as file:
-                    shutil.copyfileobj(archive.extractfile(member), file)  # type: ignore[misc]
+                    shutil.copyfileobj(archive.extractfile(member), file)  # type: ignore[arg-type]
     except tarfile.TarError:
         pass
     return False

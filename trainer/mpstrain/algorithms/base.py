@@ -83,4 +83,4 @@ class Agent(nn.Module, ABC, Generic[Params]):
         self.alpha_optimizer.descend([self.log_alpha.exp() * (entropy - self.target_entropy)])
 
     def follow_critics(self) -> None:
-        torch._foreach_lerp_(*self._followers, self.algo.tau)  # type: ignore[call-overload]
+        torch._foreach_lerp_(*self._followers, self.algo.tau)  # type: ignore[arg-type]

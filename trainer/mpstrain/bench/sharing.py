@@ -40,7 +40,7 @@ def measure(request: TrainRequest, gpu_name: str | None, repeats: int, iteration
     if taken := request.overrides.keys() & {*fixed, "training.log_dir", "training.cuda_process_sharing"}:
         raise invalid(f"the benchmark sets {taken.pop()} itself. Remove it.")
     request.config()
-    gpu, runs = choose_gpu(gpu_name), []
+    gpu, runs = choose_gpu(gpu_name), list[Run]()
     environment = os.environ | {visibility.VISIBLE: uuids.display(gpu.uuid)}
     # Each repeat turns the order round, so that a GPU that warms up favours neither arm.
     for arm in (arm for repeat in range(repeats) for arm in (_ARMS[::-1] if repeat % 2 else _ARMS)):

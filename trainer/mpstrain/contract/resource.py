@@ -221,7 +221,7 @@ def _field_names(root: type[BaseModel], location: tuple[int | str, ...]) -> list
 
     def resolved(node: dict[str, Any]) -> dict[str, Any]:
         node = node.get("anyOf", [node])[0]
-        return schema["$defs"][node["$ref"].rpartition("/")[2]] if "$ref" in node else node
+        return dict(schema["$defs"][node["$ref"].rpartition("/")[2]]) if "$ref" in node else node
 
     node = schema
     for step in location:

@@ -65,7 +65,6 @@ class Loop:
         """Once `should_stop` is true it does one more iteration, to drain the collector, and saves."""
         learner, collector, algo = self._learner, self._collector, self._config.algo
         last = algo.max_iterations
-        monitor.mean_return = self.mean_return
 
         def saves_at(iteration: int) -> bool:
             return iteration == last or (algo.save_interval > 0 and iteration % algo.save_interval == 0)
@@ -133,7 +132,7 @@ class Loop:
 
     def _report(self, monitor: Monitor) -> None:
         ingress = self._learner.channel.ingress.evidence(self._config.training.replay_pipeline, closed=False)
-        monitor.report(self._learner.iteration, ingress)
+        monitor.report(self._learner.iteration, self.mean_return, ingress)
 
     def _save(self) -> None:
         policy = self._learner.policy_snapshot(self.mean_return)

@@ -43,7 +43,6 @@ class Monitor:
         self._window: collections.Counter[str] = collections.Counter()
         self._marks = collections.deque([(time.monotonic(), done)], maxlen=10)
         self._reported = self._printed = -math.inf
-        self.mean_return: float | None = None
 
     def logs_at(self, iteration: int) -> bool:
         return iteration % self._every == 0 or iteration == self._total
@@ -60,14 +59,13 @@ class Monitor:
             "time/steps_per_s": 1000 * self._steps / timings["time/iteration_ms"],
         }
         scalars = scalars | timings | speed | {"env_steps": iteration * self._steps}
-        self.mean_return = scalars.get("episode/return", self.mean_return)
         for add in (self._scalars.add, *self._also):
             add(iteration, scalars)
 
     def is_due(self) -> bool:
         return time.monotonic() - self._reported >= _REPORT_S
 
-    def report(self, iteration: int, ingress: ReplayIngress) -> None:
+    def report(self, iteration: int, mean_return: float | None, ingress: ReplayIngress) -> None:
         self._reported = time.monotonic()
         (then, done_then), now = self._marks[0], self._reported
         self._marks.append((now, iteration))
@@ -77,7 +75,7 @@ class Monitor:
             total=self._total,
             env_steps=iteration * self._steps,
             steps_per_second=rate and round(rate * self._steps, 1),
-            mean_return=self.mean_return if math.isfinite(self.mean_return or 0) else None,
+            mean_return=mean_return and float(f"{mean_return:.5g}"),
             seconds_left=round((self._total - iteration) / rate) if rate else None,
         )
         self._reporter.update(progress=progress, replay_ingress=ingress)
@@ -91,7 +89,7 @@ class Monitor:
     def _line(self, progress: Progress) -> None:
         if self._reported - self._printed >= _LINE_S or progress.iteration == progress.total:
             self._printed = self._reported
-            log.info("iteration %d/%d  %s", progress.iteration, progress.total, progress.remarks())
+            log.info("%s", f"iteration {progress.iteration}/{progress.total}  {progress.remarks()}".rstrip())
 
     def _bar(self) -> Callable[[Progress], None]:
         from rich import console, progress

@@ -34,7 +34,7 @@ class Gym(Environment):
 
     def reset(self, mask: Tensor) -> Observation:
         for i in np.flatnonzero(mask.numpy(force=True)):
-            self._obs[i] = spaces.flatten(self._space, self._worlds[i].reset(seed=self._seeds[i])[0])
+            self._obs[i] = np.asarray(spaces.flatten(self._space, self._worlds[i].reset(seed=self._seeds[i])[0]))
             self._seeds[i] = None
         return Observation(torch.from_numpy(self._obs))
 
@@ -43,7 +43,7 @@ class Gym(Environment):
         results = np.empty((3, len(self._worlds)), np.float32)
         for i, world in enumerate(self._worlds):
             obs, reward, terminated, truncated, _ = world.step(actions[i])
-            self._obs[i] = spaces.flatten(self._space, obs)
+            self._obs[i] = np.asarray(spaces.flatten(self._space, obs))
             results[:, i] = float(reward), terminated, truncated
         rewards, ended, timed_out = torch.from_numpy(results)
         observation = Observation(torch.from_numpy(self._obs))

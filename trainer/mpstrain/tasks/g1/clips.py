@@ -54,7 +54,7 @@ def generate_clip(model: mujoco.MjModel, bodies: Sequence[str]) -> Clip:
     data, ids = mujoco.MjData(model), [model.body(name).id for name in bodies]
     reach = {"hip_pitch": -0.35, "knee": 0.6, "ankle_pitch": -0.25, "shoulder_pitch": -0.9}
     direction = np.array([next((a for word, a in reach.items() if word in name), 0) for name in robot.JOINTS])
-    foot, poses = model.body(robot.FEET[0]).id, []
+    foot, poses = model.body(robot.FEET[0]).id, list[Floats]()
     for depth in np.sin(np.linspace(0, 2 * np.pi, 6 * robot.CONTROL_HZ)) ** 2:
         data.qpos = 0, 0, robot.STANDING_HEIGHT, 1, 0, 0, 0, *(robot.STANDING_POSE + depth * direction)
         mujoco.mj_kinematics(model, data)

@@ -21,7 +21,8 @@ def draw_variations(model: mujoco.MjModel, options: Randomize, context: Context)
     if options.friction:
         field("geom_friction")[:, model.geom("floor").id, 0] = random.uniform(*options.friction, worlds)
     if options.mass or options.center_of_mass:
-        factor = random.uniform(*(options.mass or (1, 1)), (worlds, model.nbody))
+        low, high = options.mass or (1, 1)
+        factor = random.uniform(low, high, (worlds, model.nbody))
         field("body_mass")[:] *= factor
         field("body_inertia")[:] *= factor[..., None]
         shift = random.uniform(-options.center_of_mass, options.center_of_mass, (worlds, 3))

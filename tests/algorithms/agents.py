@@ -1,0 +1,33 @@
+"""Small agents and batches."""
+
+import torch
+
+from mpstrain.algorithms.registry import make_agent
+from mpstrain.algorithms.updater import Updater
+from mpstrain.contract.config import TrainRequest
+from mpstrain.env import EnvSpec, Mirror, Symmetry
+from mpstrain.replay.layout import RowLayout
+
+SYMMETRY = Symmetry(
+    obs=Mirror([1, 0, 2], [1, 1, -1]), action=Mirror([1, 0], [-1, -1]), critic_obs=Mirror([0, 1, 3, 2], [1, -1, 1, 1])
+)
+SPEC = EnvSpec(obs_dim=3, critic_obs_dim=4, action_low=[-1, -1], action_high=[1, 1], symmetry=SYMMETRY)
+LAYOUT, ROWS = RowLayout(SPEC), 8
+
+
+def updater(algorithm, device="cpu", algo=None, **params):
+    layered = {"actor_layers": [8], "critic_layers": [8, 8]}
+    sizes = layered if algorithm in ("sac", "fastsac") else {"actor_width": 4, "critic_width": 4, "blocks": 1}
+    params = sizes | {"precision": "float32", "actor_every": 2, "initial_alpha": 0.3} | params
+    keys = {f"algo.algo_params.{name}": value for name, value in params.items()}
+    keys |= {
+        f"algo.{name}": value for name, value in ({"batch_size": ROWS, "updates_per_step": 2} | (algo or {})).items()
+    }
+    config = TrainRequest("pendulum", algorithm, None, keys).config()
+    return Updater(make_agent(config, SPEC, torch.device(device)), SPEC, torch.device(device))
+
+
+def rows(count=2 * ROWS, seed=0):
+    made = torch.randn(count, LAYOUT.width, generator=torch.Generator().manual_seed(seed))
+    made[:, LAYOUT.alive] = made[:, LAYOUT.alive] > -0.5
+    return made

@@ -1,0 +1,131 @@
+import os
+
+import pytest
+
+from mpstrain.contract import keys
+from mpstrain.contract.config import TrainRequest
+from mpstrain.contract.errors import InputError
+from mpstrain.devices import libcuda, ranks, routing
+from mpstrain.devices.torch_build import TorchBuild
+from mpstrain.host.worker import Worker
+
+
+@pytest.fixture(autouse=True)
+def environ(monkeypatch):
+    own = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "CUDA_VISIBLE_DEVICES")
+    }
+    monkeypatch.setattr(os, "environ", own)
+    return own
+
+
+def config(simulator, *words):
+    return TrainRequest("own:factory", "sac", simulator, keys.parse_assignments(words)).config()
+
+
+@pytest.mark.parametrize(
+    ("simulator", "device", "options"),
+    [
+        ("torch", "cuda:2", {}),
+        ("mjwarp", "cuda:2", {}),
+        ("newton", "cuda:2", {"newton_device": "cuda:2"}),
+        ("isaacgym", "cuda:2", {"isaacgym_device_id": 2}),
+        ("isaacsim", "cuda:2", {"isaacsim_device_id": 2}),
+        ("genesis", "cuda:0", {"genesis_device_id": 0}),
+        ("mujoco", "cuda:2", {}),
+        ("motrix", "cuda:2", {}),
+        ("drake", "cuda:2", {}),
+    ],
+)
+def test_each_simulator_is_told_its_device_in_its_own_way(simulator, device, options):
+    route = routing.route(config(simulator), "cuda:2")
+    assert (route.learner_device, route.collector_device, route.options) == ("cuda:2", device, options)
+
+
+@pytest.mark.parametrize(("before", "after"), [(None, "1"), ("3,GPU-abc", "GPU-abc")])
+def test_genesis_is_left_one_visible_gpu_in_the_collector_alone(environ, before, after):
+    environ |= {"CUDA_VISIBLE_DEVICES": before} if before else {}
+    worker = Worker()
+    worker.call(routing.bind, routing.route(config("genesis"), "cuda:1"), timeout=60)
+    assert worker.call(os.getenv, "CUDA_VISIBLE_DEVICES", timeout=60) == after
+    assert environ.get("CUDA_VISIBLE_DEVICES") == before
+    assert worker.close()
+
+
+def test_genesis_is_refused_once_cuda_has_started(monkeypatch):
+    monkeypatch.setattr(libcuda, "has_started", lambda: True)
+    with pytest.raises(InputError, match="CUDA started before"):
+        routing.bind(routing.route(config("genesis"), "cuda:1"))
+
+
+@pytest.mark.parametrize(
+    ("learner", "carrier", "expected"),
+    [
+        ("cpu", "auto", "cpu"),
+        ("mps", "auto", "cpu"),
+        ("cuda:1", "auto", "cuda:1"),
+        ("cuda:1", "cuda", "cuda:1"),
+        ("cpu", "cuda", "cuda:0"),
+    ],
+)
+def test_a_host_simulators_tensors_follow_the_learner(learner, carrier, expected):
+    assert (
+        routing.route(config("mujoco", f"training.collector_tensor_device={carrier}"), learner).collector_device
+        == expected
+    )
+
+
+def test_a_cpu_carrier_beside_a_cuda_learner_needs_rocm_or_consent(environ, monkeypatch):
+    asked = config("mujoco", "training.collector_tensor_device=cpu")
+    with pytest.raises(InputError, match=routing.ALLOW_CPU_CARRIER):
+        routing.route(asked, "cuda:0")
+    environ[routing.ALLOW_CPU_CARRIER] = "1"
+    assert routing.route(asked, "cuda:0").collector_device == "cpu"
+    del environ[routing.ALLOW_CPU_CARRIER]
+    monkeypatch.setattr(routing, "torch_build", lambda: TorchBuild(rocm=True))
+    assert routing.route(asked, "cuda:0").collector_device == "cpu"
+
+
+def test_only_mjwarp_and_torch_run_beside_a_cpu_learner():
+    assert routing.route(config("mjwarp"), "cpu").collector_device == "cpu"
+    with pytest.raises(InputError, match="needs the learner on an NVIDIA GPU"):
+        routing.route(config("isaacgym"), "cpu")
+
+
+def test_a_plain_launch_takes_its_ranks_entry_and_torchrun_its_local_rank(environ):
+    assert (ranks.place(None).index, ranks.place([3, 5]).index) == (None, 3)
+    environ["RANK"] = "1"
+    assert ranks.place([3, 5]) == ranks.Placement(5)
+    assert "resolves to device 0" in ranks.place([3, 0]).warnings[0]
+    environ |= {"LOCAL_RANK": "1", "WORLD_SIZE": "2"}
+    assert ranks.place([3, 5]).index == 1
+    with pytest.raises(InputError, match="WORLD_SIZE is 2"):
+        ranks.place([3, 5, 6])
+
+
+@pytest.mark.parametrize(
+    ("words", "available", "chosen"),
+    [
+        ([], {"cuda"}, "cuda:0"),
+        ([], {"mps"}, "mps"),
+        ([], set(), "cpu"),
+        (["training.devices=[2]"], {"cuda"}, "cuda:2"),
+    ],
+)
+def test_the_learner_takes_the_best_device(words, available, chosen):
+    assert routing.choose_learner_device(config(None, *words), lambda: available) == chosen
+
+
+@pytest.mark.parametrize(
+    ("word", "said"),
+    [
+        ("training.devices=[0,1]", "several GPUs"),
+        ("training.device=cuda", "finds no GPU"),
+        ("training.device=mps", "For CUDA MPS"),
+    ],
+)
+def test_a_device_that_cannot_be_had_is_refused(word, said):
+    with pytest.raises(InputError, match=said):
+        routing.choose_learner_device(config(None, word), set)

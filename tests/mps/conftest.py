@@ -1,0 +1,41 @@
+import shutil
+import sys
+
+import pytest
+
+from mpstrain.mps.serving import new_pipe_directory
+from tests.mps.machine import Machine
+from tests.testbed import drivers
+from tests.testbed.commands import Unavailable
+
+REAL = [pytest.param(version, marks=pytest.mark.daemon) for version in drivers.REAL_VERSIONS]
+
+
+def machine_with(driver):
+    if sys.platform != "linux":
+        pytest.skip("MPS needs Linux")
+    try:
+        folder = drivers.simulated_driver() if driver == "simulated" else drivers.real_driver(driver)
+    except Unavailable as error:
+        pytest.skip(f"no {driver} driver: {error}")
+    # Not under pytest's own folder, whose paths are too long for a socket.
+    home = new_pipe_directory()
+    machine = Machine(folder, home)
+    with machine.cleanups:
+        yield machine
+    shutil.rmtree(home)
+
+
+@pytest.fixture
+def simulated():
+    yield from machine_with("simulated")
+
+
+@pytest.fixture(params=REAL)
+def real(request):
+    yield from machine_with(request.param)
+
+
+@pytest.fixture(params=["simulated", *REAL])
+def either(request):
+    yield from machine_with(request.param)

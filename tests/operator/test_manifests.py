@@ -1,0 +1,127 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mpstrain.contract.pod import PodOptions
+from mpstrain.contract.resource import Spec
+from tests.operator.world import SETTINGS, resource, workload
+
+CHANGES = {
+    "algorithm": "warpsac",
+    "task": "g1_walk_flat",
+    "simulator": "torch",
+    "device": "cpu",
+    "processSharing": "none",
+    "replayPipeline": "gpu_resident",
+    "iterations": 5,
+    "seed": 0,
+    "overrides": {"algo.tau": 0.5},
+    "probeOnly": True,
+    "storage": {"size": "3Gi"},
+    "initFrom": {"claimName": "old", "path": "a"},
+    "code": {"sha256": "a" * 64},
+    "suspend": True,
+    "backoffLimit": 0,
+    "activeDeadlineSeconds": 5,
+}
+POD_CHANGES = {
+    "image": "own",
+    "resources": {"limits": {"cpu": 7}},
+    "env": [{"name": "A", "valueFrom": {"secretKeyRef": {"name": "s", "key": "k"}}}],
+    "mounts": [{"configMapName": "c", "mountPath": "/c"}],
+    "shmSize": "64Mi",
+    "labels": {"a": "b"},
+    "annotations": {"a": "b"},
+    "nodeSelector": {"a": "b"},
+    "tolerations": [{"operator": "Exists"}],
+    "affinity": {"podAffinity": {}},
+    "priorityClassName": "high",
+    "imagePullSecrets": [{"name": "s"}],
+    "serviceAccountName": "s",
+    "runAsUser": 5,
+    "fsGroup": 5,
+    "terminationGracePeriodSeconds": 0,
+}
+
+
+def pod_of(run, allocation="dra", settings=SETTINGS):
+    return workload(run, allocation, settings)[-1]["spec"]["template"]["spec"]
+
+
+def test_every_spec_field_changes_something():
+    # The plan reads these two itself.
+    covered = {*CHANGES, "pod", "startDeadlineSeconds", "ttlSecondsAfterFinished"}
+    assert covered == {field.alias for field in Spec.model_fields.values()}
+    assert set(POD_CHANGES) == {field.alias for field in PodOptions.model_fields.values()}
+    specs = [
+        {},
+        *({name: value} for name, value in CHANGES.items()),
+        *({"pod": {n: v}} for n, v in POD_CHANGES.items()),
+    ]
+    assert len({json.dumps(workload(resource(**spec))) for spec in specs}) == len(specs)
+
+
+@given(
+    st.text(st.characters(exclude_characters="\0", exclude_categories=["Cs"]))
+    | st.sampled_from(["{{ 1 }}", "no", "$(HOME)", "!value '0'", "a\n- b"])
+)
+def test_text_changes_nothing_but_its_own_place(text):
+    def built(word):
+        own = {"env": [{"name": "A", "value": word}], "annotations": {"note": word}}
+        return json.dumps(workload(resource(task="own:task", overrides={"env.note": word}, pod=own)))
+
+    plain, expanded = json.dumps(text)[1:-1], json.dumps(text.replace("$", "$$"))[1:-1]
+    first, *rest = built("MARK").split("MARK")
+    assert built(text) == first + plain + expanded.join(rest)
+
+
+@pytest.mark.parametrize("allocation", ["dra", "devicePlugin", "inContainer"])
+def test_a_users_image_variables_and_mounts_reach_the_trainer_alone(allocation):
+    own = {name: POD_CHANGES[name] for name in ("image", "env", "mounts")}
+    pod, plain = pod_of(resource(pod=own), allocation), pod_of(resource(), allocation)
+    assert pod.get("initContainers") == plain.get("initContainers")
+    assert "gpu-uuid" not in {mount["name"] for mount in pod["containers"][0]["volumeMounts"]}
+    assert pod["automountServiceAccountToken"] is False
+
+
+def test_a_cpu_run_gets_no_gpu_and_a_baseline_no_daemon():
+    cpu, baseline = pod_of(resource(device="cpu")), pod_of(resource(processSharing="none"), "devicePlugin")
+    assert {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"} in cpu["containers"][0]["env"]
+    assert not {"initContainers", "resourceClaims", "runtimeClassName", "affinity"} & cpu.keys()
+    assert "initContainers" not in baseline
+    assert {"name": "CUDA_MPS_PIPE_DIRECTORY", "value": "/mps/pipe"} in baseline["containers"][0]["env"]
+
+
+def test_host_pid_replaces_the_shared_pid_namespace():
+    settings = SETTINGS.model_copy(update={"gpu": SETTINGS.gpu.model_copy(update={"host_pid": True})})
+    both = {"hostPID", "shareProcessNamespace"}
+    assert both & pod_of(resource(), settings=settings).keys() == {"hostPID"}
+    assert both & pod_of(resource()).keys() == {"shareProcessNamespace"}
+
+
+def test_each_of_a_users_node_terms_keeps_off_nodes_that_run_mps():
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    terms = [{"matchExpressions": [{"key": zone, "operator": "Exists"}]} for zone in "ab"]
+    pod = pod_of(resource(pod={"affinity": {"nodeAffinity": {required: {"nodeSelectorTerms": terms}}}}))
+    found = [
+        [rule["key"] for rule in term["matchExpressions"]]
+        for term in pod["affinity"]["nodeAffinity"][required]["nodeSelectorTerms"]
+    ]
+    assert found == [[zone, "nvidia.com/mps.capable", "cloud.google.com/gke-gpu-sharing-strategy"] for zone in "ab"]
+
+
+def test_a_default_never_contradicts_the_runs_own_amounts():
+    own = {"requests": {"memory": "64Gi"}, "limits": {"cpu": "500m"}}
+    found = pod_of(resource(device="cpu", pod={"resources": own}))["containers"][0]["resources"]
+    assert found["requests"] == found["limits"] == {"cpu": "500m", "memory": "64Gi"}
+
+
+def test_a_claim_is_one_volume_and_read_only_unless_it_is_written():
+    spec = {"storage": {"claimName": "mine"}, "initFrom": {"claimName": "old", "path": "a"}}
+    pod = pod_of(
+        resource(**spec, pod={"mounts": [{"claimName": name, "mountPath": f"/{name}"} for name in ("mine", "old")]})
+    )
+    claims = [volume["persistentVolumeClaim"] for volume in pod["volumes"] if "persistentVolumeClaim" in volume]
+    assert claims == [{"claimName": "mine", "readOnly": False}, {"claimName": "old", "readOnly": True}]

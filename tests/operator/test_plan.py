@@ -1,0 +1,212 @@
+import json
+
+import pytest
+
+from mpstrain.contract.report import encode
+from mpstrain.contract.resource import parse_resource
+from mpstrain.contract.status import Status
+from mpstrain_operator import events
+from mpstrain_operator.plan.model import Refusal, Write
+from mpstrain_operator.reconciler import merge_patch
+from tests.operator.world import World, full_report, with_job
+from tests.testbed.cache import REPOSITORY
+
+GOOD = encode(full_report("pod-1")).decode()
+UNUSABLE = {
+    "empty": "",
+    "cut short": GOOD[:-20],
+    "huge": GOOD + " " * 10_000,
+    "not JSON": "Traceback (most recent call last):",
+    "not an object": "[1]",
+    "too deep": "[" * 4000,
+    "from another pod": GOOD.replace("pod-1", "pod-2"),
+    "of a newer version": GOOD.replace('"version":1', '"version":2'),
+    "with a count that is text": GOOD.replace('"occupancy":0', '"occupancy":"0"'),
+    "with NaN": GOOD.replace("-1.5", "NaN"),
+    "with half a surrogate": GOOD.replace("gpu_resident", "\\ud800"),
+}
+
+
+def outcome(world):
+    return world.status.phase, world.status.reason
+
+
+def test_a_validated_run_succeeds_and_tells_each_transition_once():
+    world, told = World(), []
+    for step in (lambda: None, world.add_pod, world.start_trainer, world.end_trainer, world.end_pod):
+        step()
+        for _ in range(2):
+            before = world.status
+            world.reconcile()
+            told += [reason for _, reason, _ in events.transitions(before, world.status)]
+    true = {condition.type for condition in world.status.conditions if condition.status == "True"}
+    assert true == {"Started", "MpsDaemonReady", "MpsValidated", "ReplayIntact", "Complete"}
+    assert told == ["JobCreated", "TrainerStarted", "Validated", "Completed"]
+    assert (
+        f"server PID 7 serves learner 8 and collector 9 on GPU {'A' * 32}"
+        in world.status.condition("MpsValidated").message
+    )
+
+
+@pytest.mark.parametrize("flaw", UNUSABLE)
+def test_an_unusable_report_proves_nothing_live_or_last(flaw):
+    world = with_job()
+    world.add_pod()
+    world.start_trainer()
+    world.reconcile(report=UNUSABLE[flaw].encode())
+    world.end_trainer(message=UNUSABLE[flaw])
+    world.end_pod()
+    world.reconcile()
+    assert world.verdict("MpsValidated") == world.verdict("ReplayIntact") == ("Unknown", "NoEvidence")
+    assert outcome(world) == ("Failed", "EvidenceLost")
+    assert "run-1a2b3c4d/run_summary.json" in world.status.message
+
+
+@pytest.mark.parametrize(
+    "claim",
+    [
+        {"collector_gpu_uuid": "B" * 32},
+        {"server_pid": None},
+        {"collector_pid": 8},
+        {"effective": None},
+        {"checks": {"clients": "passed"}},
+    ],
+)
+def test_a_claim_that_its_own_measurements_contradict_is_false(claim):
+    world = with_job()
+    world.attempt(cuda_process_sharing=claim)
+    assert outcome(world) == ("Failed", "InconsistentEvidence")
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"replay_ingress": {"release_sequence": 8}}, "SequenceMismatch"),
+        ({"replay_ingress": {"occupancy": 1}}, "IngressNotDrained"),
+        ({"replay_ingress": {"dropped_batches": 1}}, "BatchesDropped"),
+        ({"replay_ingress": {"early_returns": 1}}, "EarlyReturns"),
+        ({"shutdown": {"cleanup_errors": ["stuck"]}}, "CleanupFailed"),
+    ],
+)
+def test_replay_intact_says_which_part_failed(changes, reason):
+    world = with_job()
+    world.attempt(**changes)
+    assert world.verdict("ReplayIntact") == ("False", reason)
+
+
+@pytest.mark.parametrize(
+    ("replaced", "expected"), [(False, ("Succeeded", "Completed")), (True, ("Failed", "EvidenceLost"))]
+)
+def test_a_stored_validation_stands_for_its_own_pod_alone(replaced, expected):
+    world = with_job()
+    world.add_pod()
+    world.start_trainer()
+    world.reconcile(report=world.live_report())
+    if replaced:
+        world.end_trainer(1)
+        world.end_pod()
+        world.add_pod()
+    world.end_trainer()
+    world.end_pod()
+    world.pods.clear()
+    world.reconcile()
+    assert outcome(world) == expected
+    assert world.verdict("ReplayIntact")[0] == "Unknown"
+
+
+def test_live_progress_never_goes_back():
+    world = with_job()
+    world.add_pod()
+    world.start_trainer()
+    for iteration in (5, 3):
+        assert world.reconcile(report=world.live_report(progress={"iteration": iteration})).pull_from == "10.0.0.1"
+    assert world.status.progress.summary == "5/9"
+
+
+def test_lost_mps_is_retried_in_a_new_pod_until_the_limit():
+    world, lost = with_job(backoffLimit=1), {"state": "failed", "error": {"reason": "MpsLost", "message": "gone"}}
+    world.attempt(1, **lost)
+    assert (world.verdict("MpsValidated"), world.verdict("Started"), world.status.retries) == (
+        ("False", "MpsLost"),
+        ("False", "BackingOff"),
+        1,
+    )
+    world.attempt(1, **lost)
+    assert (outcome(world), world.status.retries, world.status.attempts) == (("Failed", "MpsLost"), 1, 2)
+    assert (world.verdict("Stalled")[0], world.verdict("Reconciling")[0]) == ("True", "False")
+
+
+@pytest.mark.parametrize(
+    ("message", "code", "reason"), [(None, 1, "ServerUnavailable"), ("its last line", 0, "DaemonFailed")]
+)
+def test_a_sidecar_that_cannot_start_ends_a_fresh_run(message, code, reason):
+    world = with_job()
+    world.add_pod()
+    world.fail_sidecar(*([message, code] if message else []))
+    assert world.reconcile().write == Write.DELETE_JOB
+    assert (outcome(world), world.verdict("MpsDaemonReady")) == (("Failed", reason), ("False", reason))
+
+
+def test_a_sidecar_that_cannot_start_costs_a_validated_run_one_pod():
+    world = with_job()
+    world.attempt(143, state="interrupted")
+    world.add_pod()
+    world.fail_sidecar()
+    assert world.reconcile().write == Write.DELETE_POD
+    assert world.reconcile().write is None
+    world.end_pod()
+    world.attempt()
+    assert (outcome(world), world.status.retries, world.status.last_failure.reason) == (
+        ("Succeeded", "Completed"),
+        1,
+        "ServerUnavailable",
+    )
+
+
+@pytest.mark.parametrize(
+    ("code", "write", "phase"),
+    [(0, Write.DELETE_JOB, "Succeeded"), (2, Write.DELETE_JOB, "Failed"), (1, Write.DELETE_POD, "Running")],
+)
+def test_a_pod_that_outlives_its_trainer_is_stopped(code, write, phase):
+    world = with_job()
+    world.add_pod()
+    world.start_trainer()
+    world.end_trainer(code)
+    world.now = world.reconcile().wake_at
+    assert (world.reconcile().write, world.status.phase) == (write, phase)
+
+
+def test_queue_time_is_no_part_of_the_start_deadline():
+    world = with_job({"kueue.x-k8s.io/queue-name": "q"}, startDeadlineSeconds=60, suspend=True)
+    world.wait(1000)
+    assert world.reconcile().write is None
+    assert (outcome(world), world.verdict("Suspended")) == (("Queued", "Queued"), ("False", "ManagedByQueue"))
+    world.job["spec"]["suspend"], world.job["status"]["startTime"] = False, world.stamp()
+    world.wait(59)
+    assert (world.reconcile().write, world.status.phase) == (None, "Pending")
+    world.wait(1)
+    assert (world.reconcile().write, world.status.reason) == (Write.DELETE_JOB, "StartDeadlineExceeded")
+
+
+def test_a_name_that_is_taken_or_a_refused_job_is_waited_out():
+    world = World()
+    assert world.reconcile(refusal=Refusal(403, "exceeded quota: jobs")).wake_at > world.now
+    assert world.verdict("Started") == ("False", "QuotaExceeded")
+    world.job = {"metadata": {"name": "run", "uid": "someone else's"}}
+    assert (world.reconcile().write, world.verdict("Started")) == (None, ("False", "NameTaken"))
+    world.job = None
+    world.reconcile()
+    assert (world.jobs_made, world.status.job.uid) == (1, "job-1")
+
+
+def test_a_status_patch_removes_what_has_gone_and_spares_what_it_does_not_know():
+    assert merge_patch({"a": {"b": 1, "c": 2}, "d": 3}, {"a": {"b": 4}}) == {"a": {"b": 4, "c": None}, "d": None}
+
+
+def test_a_stored_resource_of_format_1_opens_whole_and_is_left_alone():
+    world = World()
+    world.run = json.loads((REPOSITORY / "tests/formats/1/resource.json").read_text())
+    world.status = Status.model_validate(world.run["status"])
+    assert world.status.manifest() == world.run["status"]
+    assert parse_resource(world.run).spec.manifest().items() >= world.run["spec"].items()
+    assert (world.plan().status, world.plan().write) == (world.status, None)

@@ -1,0 +1,66 @@
+"""Runs mpstrain as its users do."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+
+from tests.testbed.cache import REPOSITORY
+
+MPSTRAIN = (sys.executable, "-m", "mpstrain")
+# A run of a second or so that still wraps its ring.
+TINY = {
+    "algo.num_envs": 4,
+    "algo.batch_size": 16,
+    "algo.replay_buffer_n": 16,
+    "algo.learning_starts": 2,
+    "algo.updates_per_step": 1,
+    "algo.max_iterations": 25,
+    "training.no_play": "true",
+    "training.export_onnx": "false",
+}
+
+
+def environment(extra=None):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("CUDA_")}
+    return inherited | {"PYTHONPATH": str(REPOSITORY)} | {name: str(value) for name, value in (extra or {}).items()}
+
+
+def mpstrain(*words, code=0, env=None, program=MPSTRAIN, **options):
+    """Checks the exit code, unless `code` is None."""
+    command = [str(word) for word in (*program, *words)]
+    done = subprocess.run(command, env=environment(env), capture_output=True, text=True, timeout=600, **options)
+    assert code is None or done.returncode == code, done.stdout + done.stderr
+    return done
+
+
+@contextlib.contextmanager
+def started(*words, env=None, program=MPSTRAIN, **options):
+    command = [str(word) for word in (*program, *words)]
+    with subprocess.Popen(command, env=environment(env), text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(20)
+            process.kill()
+
+
+def training(run, settings=None, task="pendulum", algo="sac"):
+    """The words of a tiny run."""
+    keys = TINY | {"training.log_dir": run} | (settings or {})
+    return ["train", f"--task={task}", f"--algo={algo}", *(f"{k}={v}" for k, v in keys.items() if v is not None)]
+
+
+def summary(run):
+    return json.loads((run / "run_summary.json").read_text())
+
+
+def is_clean(run):
+    found = summary(run)
+    ingress, done = found["runtime_manifest"]["replay_ingress"], found["completed_iterations"]
+    losses = [ingress[name] for name in ("occupancy", "dropped_batches", "early_returns")]
+    counted = ingress["published_sequence"] == ingress["release_sequence"] == done > 0
+    return counted and not any(losses) and not found["runtime_manifest"]["shutdown"]["cleanup_errors"]

@@ -1,0 +1,153 @@
+import json
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import time
+
+import pytest
+import safetensors.torch
+import torch
+
+from mpstrain.contract.config import TrainRequest
+from mpstrain.contract.errors import InputError
+from mpstrain.results import run_files, scalars, snapshot
+from mpstrain.runtime import checkpoints, run_directory
+from tests.programs import TINY, is_clean, mpstrain, started, summary, training
+from tests.testbed.cache import REPOSITORY
+from tests.testbed.commands import wait_until
+
+FORMAT_1 = REPOSITORY / "tests/formats/1"
+
+
+def newest(run):
+    return max((int(path.name[-9:]) for path in run_files.checkpoints(run)), default=0)
+
+
+def test_a_run_stopped_five_times_ends_as_one_never_stopped_with_either_pipeline(tmp_path):
+    # WarpSAC has the most state: batch norms, a reward scale, held noise, a schedule, n-step chains.
+    settings = {"algo.max_iterations": 450, "algo.save_interval": 7, "training.env_steps_per_sync": 2}
+    whole, cut, dice = tmp_path / "whole", tmp_path / "cut", random.Random(0)
+    mpstrain(*training(whole, settings, algo="warpsac"))
+    words = training(cut, settings | {"training.replay_pipeline": "gpu_resident"}, algo="warpsac")
+    for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGKILL):
+        before = newest(cut)
+        with started(*words, stderr=subprocess.DEVNULL) as trainer:
+            wait_until(lambda before=before: newest(cut) > before, "a checkpoint", interval=0.01)
+            time.sleep(dice.uniform(0, 0.15))
+            trainer.send_signal(number)
+            assert trainer.wait() == (-9 if number == signal.SIGKILL else 128 + number)
+        if number != signal.SIGKILL:
+            assert (summary(cut)["status"], summary(cut)["completed_iterations"]) == ("interrupted", newest(cut))
+            assert is_clean(cut)
+    mpstrain(*words)
+    assert 0 < summary(cut)["resumed_from_iteration"] < 450
+    for name in ("policy_sha256", "final_mean_reward", "total_env_steps"):
+        assert summary(cut)[name] == summary(whole)[name]
+    assert [path.name for path in run_files.checkpoints(cut)] == ["iteration-000000450", "iteration-000000448"]
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """A run of the first released format: 20 iterations of FastSAC, with checkpoints at 10 and 20."""
+    return shutil.copytree(FORMAT_1 / "run", tmp_path / "run")
+
+
+def go_on(run, code=0, settings=None, **options):
+    given = json.loads((FORMAT_1 / "run/run_config.json").read_text())
+    keys = {key: json.dumps(given["values"][key]) for key in given["given"] if key != "training.log_dir"}
+    return mpstrain(
+        *training(run, keys | {"algo.max_iterations": 30} | (settings or {}), algo="fastsac"), code=code, **options
+    )
+
+
+def test_a_run_of_format_1_opens_whole(stored):
+    old = run_files.read(run_files.RunConfig, stored / "run_config.json")
+    assert snapshot.find(stored).header.policy_sha256 == summary(stored)["policy_sha256"]
+    assert snapshot.find(stored, best=True).policy()(torch.zeros(1, 3)).shape == (1, 1)
+    mpstrain("report", stored)
+    go_on(stored)
+    state = safetensors.torch.load_file(run_files.checkpoints(stored)[0] / "state.safetensors")
+    assert (summary(stored)["resumed_from_iteration"], state["agent/critic_optimizer.step"]) == (20, 28)
+    assert run_files.read(run_files.RunConfig, stored / "run_config.json").run_id == old.run_id
+    assert list(scalars.read_points(stored)) == list(range(1, 31))
+
+
+def test_a_damaged_newest_checkpoint_falls_back_with_a_warning_and_is_kept(stored):
+    with (run_files.checkpoints(stored)[0] / "replay.bin").open("r+b") as file:
+        file.write(b"rot")
+    (stored / "checkpoints/.partial").mkdir()
+    (stored / "checkpoints/.partial/state.safetensors").write_text("as a kill during a save leaves it")
+    go_on(stored)
+    assert summary(stored)["resumed_from_iteration"] == 10
+    assert "replay.bin does not match its checksum" in summary(stored)["warnings"][0]
+    assert len(list(stored.glob("checkpoints/damaged-*/replay.bin"))) == 1
+    assert list(scalars.read_points(stored)) == list(range(1, 31))
+
+
+def test_a_run_with_no_usable_checkpoint_is_never_started_over(stored):
+    first, second = run_files.checkpoints(stored)
+    (first / "manifest.json").write_text('{"schema_version": 2}')
+    with pytest.raises(InputError, match="newer mpstrain"):
+        checkpoints.resume_point(stored)
+    (first / "manifest.json").unlink()
+    (second / "state.safetensors").unlink()
+    with pytest.raises(InputError, match="no checkpoint in"):
+        checkpoints.resume_point(stored)
+    assert run_files.checkpoints(stored) == [first, second]
+
+
+def test_a_full_disk_is_named_and_keeps_the_last_good_checkpoint(stored):
+    go_on(stored, 1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000)))
+    assert summary(stored)["error"]["reason"] == "StorageFailed"
+    assert "iteration-000000020 is intact" in summary(stored)["error"]["message"]
+    assert checkpoints.resume_point(stored).name == "iteration-000000020"
+    assert len(list((stored / "checkpoints").iterdir())) == 2
+
+
+def test_another_configuration_is_refused_by_its_keys(stored):
+    old = run_files.read(run_files.RunConfig, stored / "run_config.json")
+    given = {key: old.values[key] for key in old.given}
+
+    def settle(changes, algorithm="fastsac"):
+        return run_directory.settle(
+            TrainRequest("pendulum", algorithm, None, given | changes), stored, "torch", gpu=False
+        )
+
+    harmless = {"algo.max_iterations": 99, "training.replay_pipeline": "gpu_resident", "algo.batch_size": "1_6"}
+    assert settle(harmless).values["algo.max_iterations"] == 99
+    with pytest.raises(InputError, match=r"algo.gamma was 0.97 and is now 0.5; algo.seed was 1 and is now 2"):
+        settle({"algo.seed": 2, "algo.gamma": 0.5})
+    with pytest.raises(InputError, match="algorithm was fastsac and is now sac"):
+        settle({}, "sac")
+
+
+def test_init_from_takes_the_whole_state_or_the_weights_alone(stored, tmp_path):
+    go_on(tmp_path / "whole", settings={"training.init_from": stored})
+    for checkpoint in run_files.checkpoints(stored):
+        (checkpoint / "replay.bin").unlink()
+    only = {
+        "training.init_from": stored,
+        "training.init_weights_only": "true",
+        "algo.max_iterations": 2,
+        "algo.num_envs": 3,
+    }
+    go_on(tmp_path / "weights", settings=only)
+    assert (summary(tmp_path / "whole")["resumed_from_iteration"], is_clean(tmp_path / "whole")) == (20, True)
+    assert summary(tmp_path / "weights")["total_env_steps"] == 6
+    assert summary(tmp_path / "weights")["policy_sha256"] == summary(stored)["policy_sha256"]
+
+
+def test_an_environment_with_no_state_restarts_its_episodes_and_keeps_the_rest(tmp_path):
+    for iterations in (10, 14):
+        mpstrain(*training(tmp_path, {"algo.max_iterations": iterations}, "gym:InvertedPendulum-v5"))
+    late, early = run_files.checkpoints(tmp_path)
+    state = safetensors.torch.load_file(late / "state.safetensors")
+    assert (
+        (late / "replay.bin")
+        .read_bytes()
+        .startswith((early / "replay.bin").read_bytes()[: -TINY["algo.num_envs"] * 48])
+    )
+    assert (state["loop/updates"], state["agent/critic_optimizer.step"]) == (12, 12)
+    assert state["collector/episodes/running"][:, 1].max() <= 4
