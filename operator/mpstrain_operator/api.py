@@ -6,6 +6,7 @@ from typing import Any
 
 from kubernetes.aio import client, config
 
+from mpstrain.contract.keys import invalid
 from mpstrain_operator import metrics
 from mpstrain_operator.objects import Kind, Object
 
@@ -25,12 +26,16 @@ class Api:
         self.configuration = connection.configuration
 
     @classmethod
-    async def connect(cls, *, in_cluster: bool) -> "Api":
+    async def connect(cls, kubeconfig: str | None = None) -> "Api":
+        """By that file, or else as the pod that we are in. The user's own context is never assumed."""
         configuration = client.Configuration()
-        if in_cluster:
-            config.load_incluster_config(configuration)
-        else:
-            await config.load_kube_config(client_configuration=configuration)
+        try:
+            if kubeconfig:
+                await config.load_kube_config(kubeconfig, client_configuration=configuration)
+            else:
+                config.load_incluster_config(configuration)
+        except config.ConfigException as error:
+            raise invalid(f"cannot reach a cluster: {error} Outside a pod, set KUBECONFIG.") from None
         return cls(client.ApiClient(configuration))
 
     async def close(self) -> None:

@@ -8,7 +8,7 @@ from mpstrain_operator.manifests import GpuAccess
 from mpstrain_operator.objects import DEVICE_CLASSES, RUNTIME_CLASSES
 from mpstrain_operator.settings import Gpu
 
-_REMEMBER_S = 5.0
+_REMEMBER_S = 0.5
 
 
 class GpuAccessFinder:

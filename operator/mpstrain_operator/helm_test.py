@@ -11,7 +11,7 @@ from mpstrain_operator.objects import RUNS
 
 
 async def probe(namespace: str, timeout: float) -> int:
-    api, status = await Api.connect(in_cluster=True), Status()
+    api, status = await Api.connect(), Status()
     manifest = {"apiVersion": resource.API_VERSION, "kind": resource.KIND, "spec": {"probeOnly": True}}
     made = await api.create(RUNS.path(namespace), manifest | {"metadata": {"generateName": "helm-test-"}})
     path = RUNS.path(namespace, made["metadata"]["name"])

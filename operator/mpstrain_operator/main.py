@@ -47,8 +47,7 @@ async def _operate(chosen: settings.Settings, host: str, port: int) -> int:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    in_cluster = "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ
-    api, cache, queue = await Api.connect(in_cluster=in_cluster), Cache(), WorkQueue()
+    api, cache, queue = await Api.connect(os.environ.get("KUBECONFIG")), Cache(), WorkQueue()
     watches, recorder = Watches(api, cache, queue, chosen), Recorder(api)
     await _serve(watches, cache, queue, host, port)
     # A plan needs a run's Job and pods too, and kopf would watch nothing if the CRD came after it.

@@ -9,6 +9,12 @@ from mpstrain.replay.sampler import Sampling
 from tests.algorithms.agents import LAYOUT, ROWS, rows, updater
 
 
+@torch.library.register_fake("aten::_fused_adamw_.tensor_lr")
+def _(parameters, *lists, lr, **_):
+    """torch has a meta kernel only for a learning rate that is a number."""
+    assert {tensor.device.type for tensor in (lr, *parameters, *sum(lists, []))} == {"meta"}
+
+
 def weights(made):
     return torch.cat([tensor.flatten() for tensor in made.agent.policy.state_dict().values()])
 

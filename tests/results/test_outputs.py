@@ -83,7 +83,7 @@ def test_an_event_file_that_was_cut_short_reads_up_to_the_cut(tmp_path):
 
 
 def test_a_damaged_snapshot_is_refused(tmp_path):
-    (tmp_path / "policy").write_bytes((PENDULUM / "best_policy.safetensors").read_bytes()[:-1] + b"\x01")
+    (tmp_path / "policy").write_bytes((PENDULUM / "best_policy.safetensors").read_bytes()[:-500] + bytes(500))
     with pytest.raises(InputError, match="damaged"):
         snapshot.find(tmp_path / "policy")
 

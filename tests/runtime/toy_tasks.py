@@ -25,7 +25,7 @@ class Counter(Environment):
         return Observation(self.count[:, None], -self.count[:, None])
 
     def step(self, action):
-        assert ((action >= 2) & (action <= 4)).all()
+        assert not ((action < 2) | (action > 4)).any()
         self.steps += 1
         self.count += 1
         time.sleep(1000 if self.steps == self.hang_at else self.first_step_s if self.steps == 1 else 0)

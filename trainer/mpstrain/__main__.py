@@ -1,5 +1,17 @@
-"""`python -m mpstrain`, for a checkout that is not installed."""
+"""Where `mpstrain` starts."""
 
-from mpstrain.cli.main import main
+import signal
+import sys
 
-main()
+
+def main() -> None:
+    # First of all: as a container's first process, Python ignores a SIGTERM that has no handler.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    from mpstrain.cli.main import app
+    from mpstrain.cli.shell import run_app
+
+    run_app(app)
+
+
+if __name__ == "__main__":
+    main()

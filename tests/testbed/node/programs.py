@@ -26,6 +26,9 @@ def configure():
             f"--tls-private-key-file={key}",
             f"--token-auth-file={STATE / 'tokens.csv'}",
             "--authorization-mode=RBAC",
+            # With these a test can inject a container, as a service mesh would.
+            "--feature-gates=MutatingAdmissionPolicy=true",
+            "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
             "--service-account-issuer=https://kubernetes.default.svc",
             f"--service-account-key-file={certificate}",
             f"--service-account-signing-key-file={key}",

@@ -4,7 +4,7 @@ import typer
 
 from mpstrain import __version__
 from mpstrain.cli import bench, mps, results, train
-from mpstrain.cli.shell import new_app, run_app
+from mpstrain.cli.shell import new_app
 
 app = new_app("Train robots off-policy, with proof that CUDA MPS was in effect.")
 for command in (train.train, train.probe, results.play, results.export, results.metrics, results.report):
@@ -24,7 +24,3 @@ def _options(
     version: bool = typer.Option(False, "--version", callback=_show_version, help="Print it."),
 ) -> None:
     pass
-
-
-def main() -> None:
-    run_app(app)

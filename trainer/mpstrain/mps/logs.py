@@ -7,7 +7,9 @@ from pathlib import Path
 LOG_FILE = "control.log"
 
 _PREFIX = re.compile(r"^\[[^\]]*\]\s*")
-_ECHO = re.compile(r"Accepting connection|NEW UI|UI closed|Cmd:get_|[\d.\s]*$|ACTIVE$|User did not send valid")
+_ECHO = re.compile(
+    r"Accepting connection|NEW UI|UI closed|Cmd:get_|[\d.\s]*$|ACTIVE$|Server \d+ not found|User did not send valid"
+)
 _TAIL_BYTES = 65536
 
 

@@ -38,7 +38,9 @@ def start(gpu: Gpu, name: str | None) -> DaemonRecord:
                 return record
             elif record.name == name:
                 raise invalid(f"{name} already serves {uuids.display(record.gpu_uuid)}. Choose another name.")
-        return _launch(gpu, name or f"gpu-{gpu.uuid[:8].lower()}")
+        taken, stem = {record.name for record in _own()}, f"gpu-{gpu.uuid[:8].lower()}"
+        names = (stem, *(f"{stem}-{number}" for number in range(2, len(taken) + 2)))
+        return _launch(gpu, name or next(free for free in names if free not in taken))
 
 
 def stop(record: DaemonRecord, *, force: bool) -> None:

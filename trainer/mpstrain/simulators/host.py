@@ -1,5 +1,7 @@
 """MuJoCo on the host's threads. Results do not depend on their number."""
 
+import copy
+
 import mujoco
 import numpy as np
 import torch
@@ -14,6 +16,9 @@ _POSES_AND_VELOCITIES = mujoco.mjtStage.mjSTAGE_VEL.value
 
 class HostSimulator(Simulator):
     def __init__(self, model: mujoco.MjModel, substeps: int, variations: Variations, context: Context) -> None:
+        model = copy.copy(model)
+        # Left on, MuJoCo would hide a world that blew up by putting it back at the start.
+        model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_AUTORESET
         self._batch = Batch(model, context.num_envs, context.threads, persistent=True)
         self._substeps = substeps
         self._device = context.device

@@ -1,0 +1,3 @@
+from mpstrain_operator.main import main
+
+main()

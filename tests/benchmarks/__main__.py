@@ -1,0 +1,31 @@
+"""Runs the benchmarks that are named, or all, on an otherwise idle machine. Figures go to runs/bench/."""
+
+import json
+import sys
+from pathlib import Path
+
+from tests.benchmarks import against_sb3, limits, memory, operator_load
+
+BENCHMARKS = {
+    benchmark.__name__: benchmark
+    for benchmark in (
+        against_sb3.sac_updates,
+        against_sb3.time_to_learn,
+        limits.fastsac_update,
+        limits.walk_steps,
+        limits.overlap,
+        limits.replay_tick,
+        memory.footprint,
+        memory.checkpoint,
+        operator_load.burst,
+        operator_load.scale,
+    )
+}
+
+if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():
+    sys.exit(f"unknown benchmark {unknown.pop()}. Choose among {', '.join(BENCHMARKS)}.")
+Path("runs/bench").mkdir(parents=True, exist_ok=True)
+for name in sys.argv[1:] or BENCHMARKS:
+    figures = json.dumps(BENCHMARKS[name]())
+    Path(f"runs/bench/{name}.json").write_text(figures)
+    print(name, json.loads(figures, parse_float=lambda text: float(f"{float(text):.4g}")), flush=True)

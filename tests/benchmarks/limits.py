@@ -1,0 +1,127 @@
+"""Against what the machine can do at best."""
+
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import mujoco
+import numpy as np
+import torch
+from mujoco import rollout
+from torch.utils.flop_counter import FlopCounterMode
+
+from mpstrain.algorithms.registry import make_agent
+from mpstrain.algorithms.updater import Updater
+from mpstrain.bench import replay
+from mpstrain.contract.config import TrainRequest
+from mpstrain.devices.routing import route
+from mpstrain.env import Context
+from mpstrain.host import shared_memory
+from mpstrain.host.limits import cpu_count
+from mpstrain.replay.layout import RowLayout
+from mpstrain.results import scalars
+from mpstrain.runtime import run_directory
+from mpstrain.runtime.collector import Collector
+from mpstrain.runtime.learner import Learner
+from mpstrain.runtime.torch_devices import use_device
+from mpstrain.tasks.g1 import robot
+from mpstrain.tasks.loader import build_environment
+from tests.benchmarks.memory import Shapes
+from tests.programs import mpstrain
+
+
+def seconds(work, *args):
+    started = time.perf_counter()
+    work(*args)
+    return time.perf_counter() - started
+
+
+def fastsac_update():
+    """The paper's networks, in float32 on one thread. The limit counts the actor's step every fourth update."""
+    device, figures = use_device("cpu", threads=1), {}
+    rows, square = torch.randn(4 * 256, RowLayout(Shapes.spec).width), torch.randn(1024, 1024)
+    for name, compiled in (("eager", False), ("compiled", True)):
+        keys = {"algo.batch_size": 256, "algo.updates_per_step": 4, "algo.algo_params.precision": "float32"}
+        config = TrainRequest(
+            "g1_walk_flat", "fastsac", None, keys | {"algo.algo_params.use_compile": compiled}
+        ).config()
+        updater = Updater(make_agent(config, Shapes.spec, device), Shapes.spec, device)
+        if not compiled:
+            with FlopCounterMode(display=False) as counter:
+                updater.train(rows, 0)
+        # In turns, so that both meet the same machine.
+        times = [(seconds(updater.train, rows, i) / 4, seconds(torch.mm, square, square)) for i in range(25)][5:]
+        update, product = (median(column) for column in zip(*times, strict=True))
+        rate = 2 * 1024**3 / product
+        share = counter.get_total_flops() / 4 / rate / update
+        figures[name] = {"update_ms": 1000 * update, "gflop_per_s": rate / 1e9, "share_of_limit": share}
+    return figures | {"gflop_per_update": counter.get_total_flops() / 4e9}
+
+
+def walk_steps(worlds=128, steps=100):
+    """The peer replays the very states and controls that the task met, in one call."""
+    device, threads, rates = use_device("cpu", threads=1), cpu_count(), {"ours": [], "rollout": []}
+    walk = build_environment(
+        "g1_walk_flat", {}, Context(num_envs=worlds, seed=0, device=device, simulator="mujoco", threads=threads)
+    )
+    walk.reset(torch.ones(worlds, dtype=torch.bool))
+    batch, data = walk.simulator._batch, [mujoco.MjData(walk.model) for _ in range(threads)]
+
+    def step(action):
+        result = walk.step(action)
+        if (ended := result.terminated | result.truncated).any():
+            walk.reset(ended)
+
+    with rollout.Rollout(nthread=threads) as pool:
+        for _ in range(5):
+            met, spent = [], 0
+            for action in torch.rand(steps, worlds, 29) - 0.5:
+                state = (
+                    np.concatenate((batch.time[:, None], batch.qpos, batch.qvel), axis=1),
+                    batch.qacc_warmstart.copy(),
+                )
+                spent += seconds(step, action)
+                met.append((*state, np.repeat((walk.standing + action).numpy()[:, None], robot.SUBSTEPS, axis=1)))
+            states, warm, controls = (np.concatenate(part).astype(np.float64) for part in zip(*met, strict=True))
+            bare = seconds(
+                lambda a=states, b=controls, c=warm: pool.rollout(walk.model, data, a, b, initial_warmstart=c)
+            )
+            rates["ours"].append(worlds * steps / spent)
+            rates["rollout"].append(worlds * steps / bare)
+    ours, theirs = map(median, rates.values())
+    return {"threads": threads, "ours_per_s": ours, "rollout_per_s": theirs, "share": ours / theirs}
+
+
+def overlap(iterations=300):
+    """The walking recipe, whose two sides have similar work. For their times alone, they take turns in one process."""
+    keys = {"algo.max_iterations": iterations, "training.device": "cpu", "training.threads": 2}
+    request = TrainRequest(
+        "g1_walk_flat", "fastsac", None, keys | {"training.no_play": True, "training.export_onnx": False}
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        run, descriptor = run_directory.settle(request, Path(folder), "mujoco", gpu=False), shared_memory.create()
+        collector = Collector(run.config(), route(run.config(), "cpu"), 1, descriptor)
+        learner = Learner(run, collector.spec(), torch.device("cpu"), descriptor, Path(folder))
+
+        def learn():
+            learner.train()
+            learner.commit()
+            learner.channel.publish_weights(learner.iteration)
+
+        turns = [
+            (seconds(collector.collect, k + 1, learner.random_until, False), seconds(learn)) for k in range(iterations)
+        ]
+        mpstrain("train", *request.argv(), f"training.log_dir={folder}")
+        whole = median(point["time/iteration_ms"] for point in list(scalars.read_points(Path(folder)).values())[100:])
+    collecting, learning = (1000 * median(side) for side in zip(*turns[100:], strict=True))
+    return {
+        "collector_ms": collecting,
+        "learner_ms": learning,
+        "iteration_ms": whole,
+        "ratio": whole / max(collecting, learning),
+    }
+
+
+def replay_tick():
+    return [replay.measure("cpu", rows, 32_768, 2048, 50) for rows in (102_400, 1_048_576)]

@@ -1,0 +1,120 @@
+"""The operator on the testbed. Its runs are suspended, so that each gets a Job and none gets a pod."""
+
+import asyncio
+import contextlib
+import json
+import secrets
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from mpstrain_operator.api import Api
+from mpstrain_operator.objects import RUNS
+from tests.cluster.lab import Lab, tiny
+from tests.cluster.operators import Operators
+from tests.testbed import lifecycle
+from tests.testbed.cache import REPOSITORY
+from tests.testbed.commands import wait_until
+from tests.testbed.node import layout
+
+FINISHED = json.loads((REPOSITORY / "tests/formats/1/resource.json").read_text())
+
+
+@contextlib.contextmanager
+def fresh_lab(cluster):
+    lab = Lab(cluster, f"bench-{secrets.token_hex(3)}")
+    cluster.add_namespace(lab.namespace)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Operators(lab, Path(folder), relist_seconds=60, relayed=False) as operators,
+    ):
+        yield lab, operators
+    cluster.kubectl("delete", "--raw", RUNS.path(lab.namespace))
+    cluster.kubectl("delete", "namespace", lab.namespace, "--timeout=10m")
+
+
+def create_at_once(lab, runs):
+    """A run that has a status gets that too."""
+
+    async def create_all():
+        api, waiting = await Api.connect(str(layout.KUBECONFIG)), iter(runs)
+
+        async def sender():
+            for run in waiting:
+                await api.create(RUNS.path(lab.namespace), run)
+                if "status" in run:
+                    await api.patch(
+                        f"{RUNS.path(lab.namespace, run['metadata']['name'])}/status", {"status": run["status"]}
+                    )
+
+        await asyncio.gather(*(sender() for _ in range(16)))
+        await api.close()
+
+    asyncio.run(create_all())
+
+
+def seconds_until_each_has_its_job(lab, count):
+    batch = secrets.token_hex(3)
+    runs = [tiny(f"{batch}-{i}", suspend=True, storage={"ephemeral": True}) for i in range(count)]
+    shown = '-ojsonpath={.metadata.name} {.status.job.uid}{"\\n"}'
+    command = ["kubectl", "get", "cmt", "-n", lab.namespace, "--watch-only", shown]
+    with subprocess.Popen(command, env=lab.cluster.environment, stdout=subprocess.PIPE, text=True) as watch:
+        time.sleep(3)
+        started, done = time.perf_counter(), set()
+        create_at_once(lab, runs)
+        while len(done) < count:
+            name, _, job = watch.stdout.readline().strip().partition(" ")
+            done |= {name} if job and name.startswith(batch) else set()
+        watch.kill()
+    return time.perf_counter() - started
+
+
+def burst():
+    times = {"ours": [], "textbook": []}
+    with lifecycle.running() as cluster:
+        for name in [*times] * 3:
+            with fresh_lab(cluster) as (lab, operators):
+                if name == "ours":
+                    operators.keep(1)
+                else:
+                    # It writes to the run itself, which our service account may not.
+                    (operators.folder / "kubeconfig").write_text(layout.INNER_KUBECONFIG.read_text())
+                    operators.start("-m", "tests.benchmarks.textbook_operator", operators.folder / "settings.json")
+                seconds_until_each_has_its_job(lab, 1)
+                times[name].append(seconds_until_each_has_its_job(lab, 500))
+    return {"seconds": times, "ratio": median(times["textbook"]) / median(times["ours"])}
+
+
+def scale():
+    figures = {}
+    with lifecycle.running() as cluster, fresh_lab(cluster) as (lab, operators):
+
+        def measure(label, count):
+            process = psutil.Process(operators.keep(1)[0].pid)
+            operators.wait_until_ready()
+            settle(process)
+            spent = seconds_until_each_has_its_job(lab, count)
+            settle(process)
+            writes = len(cluster.audit(lab.namespace))
+            time.sleep(5)
+            figures[label] = {
+                "ms_per_run": 1000 * spent / count,
+                "rss_mib": process.memory_info().rss / 2**20,
+                "writes_when_settled": len(cluster.audit(lab.namespace)) - writes,
+            }
+
+        measure("100", 100)
+        measure("1,000", 900)
+        operators.running[0].kill()
+        wait_until(lambda: not operators.running, "the operator to end")
+        create_at_once(lab, (FINISHED | {"metadata": {"name": f"finished-{i}"}} for i in range(10_000)))
+        measure("100 more, beside 10,000 finished", 100)
+    return figures
+
+
+def settle(process):
+    wait_until(lambda: process.cpu_percent(interval=2) < 2, "the operator to be idle", 600)

@@ -1,0 +1,80 @@
+"""One namespace of the cluster, as a researcher uses it."""
+
+import json
+
+from mpstrain.contract.resource import API_VERSION, KIND
+from tests.programs import TINY
+from tests.testbed import images
+from tests.testbed.cluster import manifest
+from tests.testbed.commands import wait_until
+
+FINAL = ("Succeeded", "Failed")
+_SMALL = {key: value for key, value in TINY.items() if key != "algo.max_iterations"}
+
+
+def run(name, labels=None, **spec):
+    return manifest(API_VERSION, KIND, name, labels, spec=spec)
+
+
+def tiny(name, overrides=None, **spec):
+    """Real training on the CPU, at a few hundred iterations a second."""
+    return run(
+        name, **{"task": "pendulum", "device": "cpu", "iterations": 25, "overrides": _SMALL | (overrides or {})} | spec
+    )
+
+
+def refused(name, labels=None, **spec):
+    """The quickest pod there is: the trainer refuses a key that only it can check, before it imports torch."""
+    fields = {"task": "pendulum", "device": "cpu", "overrides": {"env.typo": 1}, "storage": {"ephemeral": True}}
+    return run(name, labels, **fields | spec)
+
+
+def verdict(found, kind):
+    condition = next(c for c in found["status"]["conditions"] if c["type"] == kind)
+    return condition["status"], condition["reason"]
+
+
+class Lab:
+    def __init__(self, cluster, namespace):
+        self.cluster, self.namespace = cluster, namespace
+
+    def kubectl(self, *words, **options):
+        return self.cluster.kubectl("-n", self.namespace, *words, **options)
+
+    def apply(self, *manifests, **options):
+        return self.cluster.apply(*manifests, namespace=self.namespace, **options)
+
+    def get(self, *words):
+        return self.cluster.get("-n", self.namespace, *words)
+
+    def items(self, *words):
+        return self.cluster.items("-n", self.namespace, *words)
+
+    def pods(self, name):
+        return self.items("pods", "-l", f"mpstrain.dev/run={name}")
+
+    def patch(self, name, kind="cmt", **spec):
+        self.kubectl("patch", kind, name, "--type=merge", "-p", json.dumps({"spec": spec}))
+
+    def image(self, name):
+        return images.reference(name, self.cluster.tag)
+
+    def until(self, name, holds=None, timeout=240, **fields):
+        """The run, once its status has these fields and `holds` is true of it."""
+
+        def look():
+            found = self.get("cmt", name)
+            status = found.get("status", {})
+            if status and fields.items() <= status.items() and (holds is None or holds(status)):
+                return found
+            assert status.get("phase") not in FINAL, f"it ended otherwise than with {fields}:\n{self._story(name)}"
+            return None
+
+        return wait_until(look, f"{name} to have {fields}", timeout, 0.4, lambda: self._story(name))
+
+    def ended(self, name):
+        return self.until(name, lambda status: status["phase"] in FINAL)
+
+    def _story(self, name):
+        logs = self.kubectl("logs", "-l", f"mpstrain.dev/run={name}", "--all-containers", check=False).stdout
+        return f"{json.dumps(self.get('cmt', name).get('status'))}\n{logs}\n{self.cluster.operator_log()[-2000:]}"

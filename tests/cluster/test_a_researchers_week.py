@@ -1,0 +1,88 @@
+import hashlib
+import json
+import random
+import shutil
+import subprocess
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from tests.cluster.lab import tiny
+from tests.programs import mpstrain, summary
+from tests.testbed.commands import wait_until
+from tests.testbed.demo import EXAMPLES
+
+pytestmark = pytest.mark.cluster
+
+HELPERS = ("pods,jobs", "-l", "mpstrain.dev/helper")
+
+
+def plugin(lab, *words, code=0):
+    done = lab.cluster.kubectl("mpstrain", *words, "-n", lab.namespace, check=False)
+    assert done.returncode == code, done.stdout + done.stderr
+    return done
+
+
+@pytest.fixture
+def project(tmp_path):
+    folder = shutil.copytree(EXAMPLES / "reach", tmp_path / "project")
+    (folder / "mesh.stl").write_bytes(random.Random(0).randbytes(30_000_000))
+    (folder / "notes.log").write_text("ignored")
+    (folder / ".gitignore").write_text("*.log\n")
+    return "submit", "-f", EXAMPLES / "reach.yaml", "--code", folder
+
+
+def test_own_code_in_and_a_deployable_policy_out(lab, project, tmp_path):
+    assert "Did you mean env.effort_cost?" in plugin(lab, *project, "env.efort_cost=1", code=2).stderr
+    assert not lab.items("cmt,pvc,jobs")
+
+    sweep = json.loads(plugin(lab, *project, "--sweep", "env.effort_cost=0,0.05", "--json").stdout)
+    assert plugin(lab, "watch", "-l", sweep["selector"]).stdout.count("400/400  Succeeded  scores") == 2
+    first = lab.get("cmt", sweep["names"][0])
+    shipped = lab.cluster.results(first).parent / "code" / first["spec"]["code"]["sha256"]
+    assert {path.name for path in shipped.iterdir()} - {"__pycache__"} == {".gitignore", "mesh.stl", "reach_task.py"}
+    assert (
+        hashlib.md5((shipped / "mesh.stl").read_bytes()).digest()
+        == hashlib.md5((project[-1] / "mesh.stl").read_bytes()).digest()
+    )
+
+    lab.kubectl("delete", "cmt", sweep["names"][1])
+    plugin(lab, "fetch", "-l", sweep["selector"], "-o", tmp_path / "runs")
+    runs = sorted((tmp_path / "runs").iterdir())
+    assert len(runs) == 2
+    assert not list(tmp_path.glob("runs/**/replay.bin"))
+    assert summary(runs[0])["evaluation"]["mean_return"] == first["status"]["evaluation"]["meanReturn"]
+    mpstrain("report", *runs, "-o", tmp_path / "report.html")
+    assert "env.effort_cost" in (tmp_path / "report.html").read_text()
+
+    tuned = plugin(lab, *project, "--from", sweep["names"][0], "iterations=5", "training.export_onnx=no").stdout.strip()
+    plugin(lab, "watch", tuned)
+    assert lab.get("cmt", tuned)["status"]["output"]["policySha256"] == first["status"]["output"]["policySha256"]
+
+    policy = onnxruntime.InferenceSession(runs[0] / "policy.onnx")
+    (actions,) = policy.run(None, {"observation": np.float32([[0.8, -0.8], [-0.8, 0.8]])})
+    assert np.sign(actions).tolist() == [[-1, 1], [1, -1]], "it heads for the origin"
+    assert not lab.items(*HELPERS)
+
+
+def test_an_interrupted_upload_or_fetch_leaves_nothing_and_a_live_run_can_be_fetched(lab, project, tmp_path):
+    def interrupt(*words):
+        command = ["kubectl", "mpstrain", *map(str, words), "-n", lab.namespace]
+        with subprocess.Popen(command, env=lab.cluster.environment) as process:
+            wait_until(lambda: lab.items("pods", *HELPERS[1:]), "the helper pod", interval=0.02)
+            process.terminate()
+        assert process.returncode == 143
+        assert not lab.items(*HELPERS)
+
+    interrupt(*project)
+    wait_until(lambda: not lab.items("cmt,pvc"), "the run and its claim to go")
+    lab.apply(tiny("live", {"algo.save_interval": 20}, iterations=10**6))
+    lab.until("live", lambda status: status.get("output", {}).get("lastCheckpoint"))
+    interrupt("fetch", "live", "-o", tmp_path / "runs")
+    assert not list((tmp_path / "runs").iterdir())
+    plugin(lab, "fetch", "live", "--replay", "-o", tmp_path / "runs")
+    whole = {frozenset(path.name for path in folder.iterdir()) for folder in tmp_path.glob("runs/*/checkpoints/*")}
+    assert whole == {frozenset({"manifest.json", "policy.safetensors", "replay.bin", "state.safetensors"})}
+    lab.patch("live", activeDeadlineSeconds=1)
+    assert "DeadlineExceeded" in plugin(lab, "watch", "live", code=1).stderr

@@ -1,0 +1,99 @@
+"""An administrator's work: rights, upgrades and removal."""
+
+import shutil
+
+import pytest
+import yaml
+
+from tests.cluster.lab import refused, tiny
+from tests.testbed.cluster import CHART, SYSTEM
+from tests.testbed.commands import wait_until
+
+pytestmark = pytest.mark.cluster
+
+OPERATOR = f"system:serviceaccount:{SYSTEM}:mpstrain"
+
+
+def can(cluster, who, namespace, request):
+    return (
+        cluster.kubectl("auth", "can-i", *request.split(), f"--as={who}", "-n", namespace, check=False).returncode == 0
+    )
+
+
+def test_the_operator_cannot_read_secrets_or_exec_and_users_cannot_write_evidence(lab):
+    assert can(lab.cluster, OPERATOR, lab.namespace, "create jobs")
+    for request in (
+        "get secrets",
+        "list secrets",
+        "create pods --subresource=exec",
+        "get pods --subresource=log",
+        "create pods",
+        "create rolebindings",
+        "delete pvc",
+    ):
+        assert not can(lab.cluster, OPERATOR, lab.namespace, request), request
+    for role in ("view", "edit"):
+        lab.kubectl("create", "rolebinding", role, f"--clusterrole={role}", f"--user={role}")
+        rights = [
+            can(lab.cluster, role, lab.namespace, r)
+            for r in ("list cmt", "create cmt", "patch cmt --subresource=status")
+        ]
+        assert rights == [True, role == "edit", False]
+
+
+def test_the_operator_serves_its_health_and_metrics(lab):
+    lab.apply(refused("counted", suspend=True))
+    lab.until("counted", phase="Suspended")
+    (pod,) = lab.cluster.items("pods", "-n", SYSTEM, "-l", "app.kubernetes.io/name=mpstrain-operator")
+    text = lab.cluster.kubectl(
+        "get", "--raw", f"/api/v1/namespaces/{SYSTEM}/pods/{pod['metadata']['name']}:8080/proxy/metrics"
+    ).stdout
+    assert "mpstrain_operator_watches_healthy 1.0" in text
+    assert 'mpstrain_operator_runs{phase="Suspended"} 1.0' in text
+
+
+def test_the_values_reach_the_manifests_and_a_bad_one_is_refused(cluster):
+    def render(*settings):
+        return cluster.helm("template", "mpstrain", CHART, *(f"--set={setting}" for setting in settings), check=False)
+
+    digest = "sha256:" + "a" * 64
+    extras = ("podMonitor.enabled=true", "networkPolicy.enabled=true", "operator.namespaces={a,b}", "crd.install=false")
+    text = render("image.registry=registry.invalid/team", f"image.trainer.digest={digest}", *extras).stdout
+    kinds = [document["kind"] for document in yaml.safe_load_all(text) if document]
+    assert [kinds.count(kind) for kind in ("PodMonitor", "NetworkPolicy", "CustomResourceDefinition")] == [2, 3, 0]
+    assert f"registry.invalid/team/mpstrain-trainer@{digest}" in text
+    assert "set image.registry" in render().stderr
+    for bad in ("gpu.allocation=shared", "gpu.alocation=dra", "runDefaults.runAsUser=0"):
+        assert "schema" in render("image.registry=x", bad).stderr
+
+
+@pytest.mark.parametrize("major", [3, 4])
+def test_an_upgrade_keeps_a_new_status_field_and_touches_no_job_and_an_uninstall_blocks_nothing(
+    reinstalled, lab, tmp_path, major
+):
+    cluster = reinstalled
+    cluster.helm("uninstall", "mpstrain", "-n", SYSTEM, "--wait")
+    cluster.kubectl("delete", "crd", "cudampstrainings.mpstrain.dev")
+    limited = (f"operator.namespaces={{{lab.namespace}}}", "networkPolicy.enabled=true")
+    cluster.install(*limited, major=major)
+    assert [can(cluster, OPERATOR, namespace, "list jobs") for namespace in (lab.namespace, "default")] == [True, False]
+    lab.apply(tiny("long", iterations=10**6))
+    before = lab.until("long", phase="Running")["status"]["pod"]
+
+    newer = shutil.copytree(CHART, tmp_path / "chart")
+    definition = yaml.safe_load((newer / "crd.yaml").read_text())
+    definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["status"]["properties"]["later"] = {
+        "type": "string"
+    }
+    (newer / "crd.yaml").write_text(yaml.safe_dump(definition))
+    cluster.install(*limited, "runDefaults.shmSize=2Gi", major=major, chart=newer)
+    lab.kubectl("patch", "cmt/long", "--subresource=status", "--type=merge", "-p", '{"status": {"later": "kept"}}')
+    done = lab.get("cmt", "long")["status"].get("progress", {}).get("iteration", 0)
+    after = lab.until("long", lambda status: status.get("progress", {}).get("iteration", 0) > done)["status"]
+    assert (after["later"], after["pod"], lab.get("job", "long")["metadata"]["generation"]) == ("kept", before, 1)
+
+    cluster.helm("uninstall", "mpstrain", "-n", SYSTEM, major=major)
+    assert lab.get("cmt", "long"), "an uninstall keeps the runs"
+    cluster.kubectl("delete", "namespace", lab.namespace, "--wait=false")
+    wait_until(lambda: not cluster.get("namespace", lab.namespace), "the namespace to go")
+    cluster.kubectl("delete", "crd", "cudampstrainings.mpstrain.dev")

@@ -1,0 +1,116 @@
+"""Each way to give two containers one GPU. The two GPUs are simulated."""
+
+import pytest
+
+from tests.cluster.lab import run, verdict
+from tests.testbed import demo
+from tests.testbed.cluster import DEVICE_CLASS, RUNTIME_CLASS, SYSTEM, manifest
+from tests.testbed.commands import wait_until
+from tests.testbed.node import layout
+
+pytestmark = pytest.mark.cluster
+
+# On the trainer's path, it keeps a probe that has passed from exiting, so that its pod holds the GPU.
+HOLD = """
+import atexit, os, sys, time
+if sys.orig_argv[2:3] == ["probe"]:
+    atexit.register(lambda: (os.write(1, b"holding\\n"), [time.sleep(0.1) for _ in iter(lambda: os.path.exists("/tmp/go"), True)]))
+"""
+HOLDING = {
+    "env": [{"name": "PYTHONPATH", "value": "/hold"}],
+    "mounts": [{"configMapName": "hold", "mountPath": "/hold"}],
+}
+
+
+def test_the_demos_three_runs(lab, capsys):
+    demo.train_on_the_cpu(lab.cluster, lab.namespace)
+    demo.probe_the_simulated_gpu(lab.cluster, lab.namespace)
+    assert "SIMULATED" in capsys.readouterr().out
+    assert {"JobCreated", "Validated", "Completed"} <= {event["reason"] for event in lab.items("events")}
+    columns = lab.kubectl("get", "cmt", "pendulum-cpu").stdout.split()
+    assert columns[:11] == [
+        "NAME",
+        "PHASE",
+        "REASON",
+        "MPS",
+        "PROGRESS",
+        "AGE",
+        "pendulum-cpu",
+        "Succeeded",
+        "Completed",
+        "NotRequested",
+        "1000/1000",
+    ]
+    lab.kubectl("delete", "cmt,jobs", "--all")
+    wait_until(lambda: not lab.items("pods"), "the pods to go")
+    assert len(lab.items("pvc")) == 1, "results outlive their run"
+    lab.cluster.kubectl("label", "namespace", lab.namespace, f"{layout.DRIVER_LABEL}=real")
+    demo.fail_closed(lab.cluster, lab.namespace)
+
+
+@pytest.fixture
+def without_dra(cluster):
+    cluster.apply(DEVICE_CLASS, verb="delete")
+    yield
+    cluster.apply(DEVICE_CLASS, RUNTIME_CLASS)
+
+
+def two_run_at_once_and_a_third_waits(lab, allocation, shortage):
+    lab.apply(manifest("v1", "ConfigMap", "hold", data={"sitecustomize.py": HOLD}))
+    lab.apply(*(run(name, probeOnly=True, pod=HOLDING) for name in "ab"))
+    for name in "ab":
+        lab.until(name, phase="Running", allocation=allocation)
+        wait_until(
+            lambda name=name: "holding" in lab.kubectl("logs", f"job/{name}", "-c", "trainer").stdout, "the probe"
+        )
+    lab.apply(run("c", probeOnly=True))
+    assert shortage in lab.until("c", phase="Pending", reason="Unschedulable")["status"]["message"]
+    for name in "ab":
+        lab.kubectl("exec", f"job/{name}", "-c", "trainer", "--", "touch", "/tmp/go")
+    ended = [lab.until(name, phase="Succeeded") for name in "abc"]
+    assert {verdict(found, kind)[0] for found in ended for kind in ("MpsValidated", "MpsDaemonReady")} == {"True"}
+    first, second = (found["status"]["evidence"]["cudaProcessSharing"] for found in ended[:2])
+    assert first["learnerGpuUuid"] != second["learnerGpuUuid"]
+    assert first["daemon"] != second["daemon"]
+
+
+def test_auto_takes_dra_where_the_device_class_exists(lab):
+    two_run_at_once_and_a_third_waits(lab, "dra", "cannot allocate all claims")
+
+
+def test_auto_takes_the_device_plugin_otherwise_and_a_hardened_toolkit_is_named(without_dra, lab):
+    two_run_at_once_and_a_third_waits(lab, "devicePlugin", "Insufficient nvidia.com/gpu")
+    assert lab.pods("a")[0]["spec"]["runtimeClassName"] == "nvidia"
+    lab.cluster.apply(RUNTIME_CLASS, verb="delete")
+    lab.apply(run("blind", probeOnly=True))
+    assert "inContainer" in lab.until("blind", phase="Failed", reason="SidecarSeesNoGpu")["status"]["message"]
+    wait_until(lambda: not lab.pods("blind"), "the GPU to be freed")
+
+
+def test_in_container_needs_no_sidecar_and_helm_test_proves_it(reinstalled, lab):
+    reinstalled.install("gpu.allocation=inContainer")
+    two_run_at_once_and_a_third_waits(lab, "inContainer", "Insufficient nvidia.com/gpu")
+    assert "initContainers" not in lab.pods("a")[0]["spec"]
+    reinstalled.helm("test", "mpstrain", "-n", SYSTEM)
+    assert '"validated": true' in reinstalled.kubectl("logs", "-n", SYSTEM, "mpstrain-test").stdout
+
+
+def test_a_node_that_runs_mps_itself_is_kept_off_and_a_dra_quota_is_named(lab):
+    node = ("label", "node", layout.NAME)
+    lab.cluster.kubectl(*node, "nvidia.com/mps.capable=true")
+    try:
+        lab.apply(run("kept-off", probeOnly=True))
+        assert "node affinity" in lab.until("kept-off", reason="Unschedulable")["status"]["message"]
+        lab.kubectl("delete", "cmt", "kept-off")
+        lab.apply(
+            manifest(
+                "v1",
+                "ResourceQuota",
+                "gpus",
+                spec={"hard": {f"{layout.DRA_DRIVER}.deviceclass.resource.k8s.io/devices": 0}},
+            )
+        )
+        lab.apply(run("over-quota", probeOnly=True))
+        lab.until("over-quota", reason="QuotaExceeded")
+    finally:
+        lab.cluster.kubectl(*node, "nvidia.com/mps.capable-")

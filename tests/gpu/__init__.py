@@ -1,0 +1,1 @@
+"""`make gpu-check`: the checks that need a real GPU."""
