@@ -118,10 +118,11 @@ class Watches:
             private_key_path=configuration.key_file,
         )
 
-    async def _on_event(self, *, event: Any, param: Any, **_: Any) -> None:
+    async def _on_event(self, **given: Any) -> None:
+        event, kind = given["event"], given["param"]
         item = event["object"]
-        key = key_of(param, item)
-        watch = param, key[0] if self._settings.namespaces else None
+        key = key_of(kind, item)
+        watch = kind, key[0] if self._settings.namespaces else None
         self._delivered[watch] = max(self._delivered.get(watch, 0), version_of(item))
-        if self._cache.put(param, item, gone=event["type"] == "DELETED"):
+        if self._cache.put(kind, item, gone=event["type"] == "DELETED"):
             self._queue.add(key)

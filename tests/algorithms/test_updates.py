@@ -1,5 +1,7 @@
 """What can be shown of the GPU path with no GPU."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -12,7 +14,7 @@ from tests.algorithms.agents import LAYOUT, ROWS, rows, updater
 @torch.library.register_fake("aten::_fused_adamw_.tensor_lr")
 def _(parameters, *lists, lr, **_):
     """torch has a meta kernel only for a learning rate that is a number."""
-    assert {tensor.device.type for tensor in (lr, *parameters, *sum(lists, []))} == {"meta"}
+    assert {tensor.device.type for tensor in itertools.chain([lr], parameters, *lists)} == {"meta"}
 
 
 def weights(made):

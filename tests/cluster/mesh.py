@@ -8,9 +8,9 @@ from tests.testbed.commands import wait_until
 
 
 @contextlib.contextmanager
-def injected(lab, *, privileged):
+def injected(lab, *, as_root):
     confined = 'capabilities: Object.spec.containers.securityContext.capabilities{drop: ["ALL"]}'
-    fields = "privileged: true" if privileged else f"allowPrivilegeEscalation: false, {confined}"
+    fields = "runAsUser: 0" if as_root else f"allowPrivilegeEscalation: false, {confined}"
     security = f"Object.spec.containers.securityContext{{{fields}}}"
     value = f'Object.spec.containers{{name: "proxy", image: "{images.SANDBOX}", securityContext: {security}}}'
     rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}

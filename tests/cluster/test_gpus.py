@@ -13,8 +13,12 @@ pytestmark = pytest.mark.cluster
 # On the trainer's path, it keeps a probe that has passed from exiting, so that its pod holds the GPU.
 HOLD = """
 import atexit, os, sys, time
+def hold():
+    print("holding", flush=True)
+    while not os.path.exists("/tmp/go"):
+        time.sleep(0.1)
 if sys.orig_argv[2:3] == ["probe"]:
-    atexit.register(lambda: (os.write(1, b"holding\\n"), [time.sleep(0.1) for _ in iter(lambda: os.path.exists("/tmp/go"), True)]))
+    atexit.register(hold)
 """
 HOLDING = {
     "env": [{"name": "PYTHONPATH", "value": "/hold"}],

@@ -17,7 +17,8 @@ ODD = ['it\'s "quoted"', "two\nlines: yes", "{{ 7 * 7 }}", "$(HOME) $$ $(", "no"
 ECHO = """
 import json, os
 def task(context, **options):
-    print("GOT", json.dumps([options["text"], {k: v for k, v in os.environ.items() if k.startswith("ODD")}]), flush=True)
+    variables = {k: v for k, v in os.environ.items() if k.startswith("ODD")}
+    print("GOT", json.dumps([options["text"], variables]), flush=True)
 """
 GREEDY = """
 from mpstrain.tasks.pendulum import Pendulum
@@ -36,7 +37,7 @@ def own_module(lab, text):
 
 
 def test_an_evicted_deleted_and_suspended_run_ends_with_the_same_hash_and_no_retry(lab):
-    settings = {"iterations": 5000, "overrides": {"algo.save_interval": 0}, "backoffLimit": 0}
+    settings = {"iterations": 4000, "overrides": {"algo.save_interval": 0}, "backoffLimit": 0}
     lab.apply(tiny("cut", **settings))
 
     def training_anew(attempt):
@@ -66,7 +67,7 @@ def test_an_evicted_deleted_and_suspended_run_ends_with_the_same_hash_and_no_ret
     whole, cut = (lab.until(name, phase="Succeeded") for name in ("whole", "cut"))
     assert (cut["status"]["attempts"], cut["status"]["retries"], "lastFailure" in cut["status"]) == (4, 0, False)
     assert cut["status"]["output"]["policySha256"] == whole["status"]["output"]["policySha256"]
-    assert 0 < summary(lab.cluster.results(cut))["resumed_from_iteration"] < 5000
+    assert 0 < summary(lab.cluster.results(cut))["resumed_from_iteration"] < 4000
 
 
 def test_an_oom_kill_is_named_with_the_last_progress_and_too_large_a_replay_is_refused_up_front(lab):
@@ -122,14 +123,14 @@ def test_a_pod_refused_by_quota_or_pod_security_goes_on_once_that_is_lifted(lab)
         ("False", "QuotaExceeded"),
         True,
     )
-    with injected(lab, privileged=True):
+    with injected(lab, as_root=True):
         lab.until("held", reason="PodSecurity")
         lab.kubectl("delete", "resourcequota", "none")
     lab.until("held", phase="Failed", reason="InvalidConfig")
 
 
 def test_an_injected_container_that_never_exits_does_not_hold_the_gpu(lab):
-    with injected(lab, privileged=False):
+    with injected(lab, as_root=False):
         lab.apply(run("meshed", probeOnly=True, pod={"terminationGracePeriodSeconds": 2}))
         lab.until("meshed", phase="Running")
     assert [container["name"] for container in lab.pods("meshed")[0]["spec"]["containers"]] == ["trainer", "proxy"]

@@ -65,6 +65,8 @@ REFUSED = {
     "sets 'kind' twice": '{"kind": "CudaMpsTraining", "kind": "x"}',
     "algo.use_symmetry is set twice": CLEAN + "    algo: {use_symmetry: false}\n",
     "not valid YAML at line 6": CLEAN.replace("  task", "\ttask"),
+    "a no-break space": CLEAN.replace("kind: ", "kind:\xa0"),
+    "lower-case letters": CLEAN.replace("name: run", "name: My Run"),
     "not UTF-8 at line 1": b"# caf\xe9\n" + CLEAN.encode(),
     "control character": b"\x00\x01",
     "Did you mean spec.iterations": CLEAN.replace("iterations", "iteratons"),

@@ -5,7 +5,7 @@ import torch
 
 from mpstrain.contract.errors import InputError
 from mpstrain.env import Context, Observation
-from mpstrain.tasks.loader import build_environment, check_result
+from mpstrain.tasks.loader import build_environment, check_factory, check_result
 
 EVERY = torch.ones(2, dtype=torch.bool)
 
@@ -63,6 +63,16 @@ gymnasium.register("Camera-v0", Camera)
 def test_a_task_that_cannot_be_trained_is_refused_by_name(task, options, said):
     with pytest.raises(InputError, match=said):
         build(task, options)
+
+
+def echo(context, name: str, label="", **rest):
+    return name, label, rest
+
+
+def test_a_factorys_keys_arrive_as_values_unless_it_takes_text():
+    given = {"env.name": "007", "env.label": "no", "env.gain": "3e-4", "env.arm.left": "no", "env.mesh": "a.stl"}
+    found = check_factory(f"{__name__}:echo", given)(None)
+    assert found == ("007", "no", {"gain": 0.0003, "arm": {"left": False}, "mesh": "a.stl"})
 
 
 def test_a_result_of_the_wrong_shape_is_refused():

@@ -18,6 +18,7 @@ MAX_BYTES = 2**20
 MAX_NESTING = 32
 # With every alias spelled out.
 MAX_VALUES = 50_000
+_NOT_SPACES = {"\xa0": "a no-break space", "\n\t": "a line indented with a tab"}
 
 
 class _Loader(yaml.SafeLoader):
@@ -81,7 +82,9 @@ def read_document(source: str) -> dict[str, Any]:
         raise _refusal(source, f"cannot be read: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         place = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise _refusal(source, f"is not valid YAML{place}: {error.problem}") from None
+        odd = [name for letter, name in _NOT_SPACES.items() if letter in _decode(data)]
+        hint = f". It holds {odd[0]}, where YAML wants plain spaces" if odd else ""
+        raise _refusal(source, f"is not valid YAML{place}: {error.problem}{hint}") from None
     except yaml.YAMLError:
         raise _refusal(source, "holds a control character, so it is not YAML text") from None
     except ValueError as error:

@@ -209,6 +209,8 @@ def explain(error: ValidationError, root: type[BaseModel]) -> list[str]:
             parent = path.removesuffix(str(item["loc"][-1]))
             siblings = [parent + name for name in _field_names(root, item["loc"][:-1])]
             sentence = keys.unknown_key(path, siblings).replace("unknown key", "unknown field", 1)
+        elif path == "metadata.name":
+            sentence = f"{path} cannot be {item['input']!r:.80}: use up to 63 lower-case letters, digits and dashes."
         elif path.endswith((".constrained-int", ".constrained-str")):
             path = path.rpartition(".")[0]
             sentence = f"{path} cannot be {item['input']!r:.80}: use a quantity, such as 2, 500m or 20Gi."

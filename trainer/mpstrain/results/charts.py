@@ -28,6 +28,9 @@ def curve(runs: Sequence[Points], tag: str) -> bytes:
         axes = _axes(2.3)
         for index, points in enumerate(runs):
             found = [(scalars["env_steps"], scalars[tag]) for scalars in points.values() if tag in scalars]
+            if tag.startswith("time/"):
+                # Before the first update a run is many times faster, which would flatten the rest.
+                found = found[sum("learner/critic" not in scalars for scalars in points.values()) + 1 :]
             style = {"linestyle": ("-", "--", ":")[index // 10 % 3], "marker": "." if len(found) == 1 else ""}
             axes.plot([x for x, _ in found], [y for _, y in found], color=color(index), linewidth=1.3, **style)  # type: ignore[arg-type]
         axes.set_xlabel("environment steps")

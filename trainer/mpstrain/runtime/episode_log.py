@@ -9,12 +9,12 @@ from torch import Tensor
 from mpstrain.replay.ingress import Rows
 from mpstrain.replay.layout import ENDED, GOES_ON, RowLayout
 
-_RECENT = 100
-
 
 class EpisodeLog:
     def __init__(self, layout: RowLayout, num_envs: int) -> None:
         self._layout = layout
+        # A few worlds take long to end 100 episodes, and their mean would trail far behind the policy.
+        self._window = min(max(num_envs, 10), 100)
         # Each holds a return and a length in every row.
         self._running = np.zeros((num_envs, 2))
         self._recent = np.zeros((0, 2))
@@ -25,7 +25,7 @@ class EpisodeLog:
             self._running[:, 1] += 1
             fate = step[:, self._layout.fate]
             if fate.any():
-                self._recent = np.concatenate((self._recent, self._running[fate == ENDED]))[-_RECENT:]
+                self._recent = np.concatenate((self._recent, self._running[fate == ENDED]))[-self._window :]
                 self._running[fate != GOES_ON] = 0
 
     def means(self) -> dict[str, float]:

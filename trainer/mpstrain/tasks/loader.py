@@ -5,6 +5,7 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -41,7 +42,7 @@ def build_environment(task: str, given: Mapping[str, object], context: Context) 
         factory = check_factory(task, given)
     except ModuleNotFoundError as error:
         raise _refusal(task, f"needs the module {error.name}. Install it, or put its folder on PYTHONPATH.") from None
-    environment = factory(context, **keyword_arguments(given))
+    environment = factory(context)
     if not isinstance(environment, Environment) or not isinstance(getattr(environment, "spec", None), EnvSpec):
         raise _refusal(task, f"returned {environment!r:.80}. It must return an Environment that has a spec.")
     _check_spec(task, environment.spec)
@@ -67,14 +68,18 @@ def check_result(task: str, spec: EnvSpec, num_envs: int, result: Observation | 
             raise _refusal(task, f"gave {name} as {what}. It must be a {kind} tensor, {(num_envs, *shape)}.")
 
 
-def check_factory(task: str, given: Mapping[str, object]) -> Callable[..., object]:
-    """Imports `module:factory`, and checks that it takes these keys. A failed import is left to the caller."""
+def check_factory(task: str, given: Mapping[str, object]) -> Callable[[Context], object]:
+    """Imports `module:factory`, and binds these keys to it. A failed import is left to the caller."""
     module_name, _, name = task.partition(":")
     factory: Callable[..., object] | None = getattr(importlib.import_module(module_name), name, None)
     if not callable(factory):
         raise _refusal(task, f"names no function or class: {module_name} has no callable {name}.")
-    _check_keys(task, factory, keyword_arguments(given))
-    return factory
+    # A mesh called 007 is a name, where the factory says that it takes text.
+    parameters = inspect.signature(factory).parameters.values()
+    texts = [f"env.{p.name}" for p in parameters if p.annotation in (str, "str") or isinstance(p.default, str)]
+    arguments = keyword_arguments(given, texts)
+    _check_keys(task, factory, arguments)
+    return partial(factory, **arguments)
 
 
 def _check_keys(task: str, factory: Callable[..., object], arguments: Mapping[str, object]) -> None:

@@ -1,6 +1,6 @@
 """The `env.*` keys of the built-in tasks. It imports no torch, so that a typo is refused at once."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, create_model
@@ -88,8 +88,8 @@ def built_in_options(task: str, given: Mapping[str, object]) -> Any:
     return keys.build(OPTIONS[task], given, "env.") if task in OPTIONS else None
 
 
-def keyword_arguments(given: Mapping[str, object]) -> dict[str, Any]:
-    """For a task of someone else's: `env.a.b=1` becomes `a={"b": 1}`."""
+def keyword_arguments(given: Mapping[str, object], texts: Collection[str] = ()) -> dict[str, Any]:
+    """For a task of someone else's: `env.a.b=1` becomes `a={"b": 1}`. The keys in `texts` stay as typed."""
     tree: dict[str, Any] = {}
     for key, value in sorted(given.items()):
         *groups, name = key.removeprefix("env.").split(".")
@@ -98,5 +98,5 @@ def keyword_arguments(given: Mapping[str, object]) -> dict[str, Any]:
             node = node.setdefault(group, {})
             if not isinstance(node, dict):
                 raise keys.invalid(f"{key} lies inside {group}, which is given a value too. Keep one.")
-        node[name] = keys.parse_value(value) if isinstance(value, str) else value
+        node[name] = keys.parse_value(value) if isinstance(value, str) and key not in texts else value
     return tree
