@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from mpstrain.algorithms import updater as updating
+from mpstrain.algorithms.products import choose_products
 from mpstrain.contract.algo_params import PARAMS
 from mpstrain.replay.sampler import Sampling
 from tests.algorithms.agents import LAYOUT, ROWS, rows, updater
@@ -83,6 +84,14 @@ def test_a_fast_path_that_fails_is_left_with_a_word_unless_it_was_asked_for(aske
         "RuntimeError: capture failed",
     )
     assert "run eagerly" in caplog.text
+
+
+def test_the_faster_float32_products_of_large_networks_are_still_float32():
+    a, b = torch.randn(2, 2, 256, 256)
+    choose_products(torch.device("cpu"), 10**9)
+    found = a @ b
+    choose_products(torch.device("cpu"), 0)
+    assert torch.allclose(found.double(), a.double() @ b.double(), atol=1e-3)
 
 
 def test_symmetry_adds_the_mirror_of_each_row():

@@ -26,7 +26,6 @@ LIKE_THE_PEER = {
     "algo.max_iterations": 800,
     "algo.tau": 0.005,
     "algo.algo_params.actor_every": 1,
-    "algo.algo_params.precision": "float32",
 }
 
 
@@ -51,14 +50,17 @@ def thread_counts():
 
 
 def sac_updates():
-    rates, theirs = [], {threads: [] for threads in thread_counts()}
+    """In float32 as the peer is, and in the precision that we would choose on this machine."""
+    rates, theirs = {"float32": [], "auto": []}, {threads: [] for threads in thread_counts()}
     for seed in SEEDS:
-        with tempfile.TemporaryDirectory() as run:
-            ours(run, LIKE_THE_PEER | {"algo.seed": seed})
-            rates.append(scalars.mean_timings(scalars.read_points(Path(run)), 600)["steps_per_s"])
+        for precision, found in rates.items():
+            with tempfile.TemporaryDirectory() as run:
+                ours(run, LIKE_THE_PEER | {"algo.seed": seed, "algo.algo_params.precision": precision})
+                found.append(scalars.mean_timings(scalars.read_points(Path(run)), 600)["steps_per_s"])
         for threads, found in theirs.items():
             found.append(peer("rate", threads, seed))
-    return {"ours_per_s": rates, "peer_per_s": theirs, "ratio": median(rates) / max(map(median, theirs.values()))}
+    best = max(map(median, theirs.values()))
+    return {"ours_per_s": rates, "peer_per_s": theirs, "ratio": {name: median(r) / best for name, r in rates.items()}}
 
 
 def our_seconds(seed):

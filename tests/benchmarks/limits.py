@@ -68,6 +68,7 @@ def walk_steps(worlds=128, steps=100):
     walk.reset(torch.ones(worlds, dtype=torch.bool))
     batch, data = walk.simulator._batch, [mujoco.MjData(walk.model) for _ in range(threads)]
 
+    @torch.no_grad()
     def step(action):
         result = walk.step(action)
         if (ended := result.terminated | result.truncated).any():

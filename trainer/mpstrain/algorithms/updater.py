@@ -11,6 +11,7 @@ from torch import Tensor
 from mpstrain.algorithms.adam import Losses
 from mpstrain.algorithms.base import Agent
 from mpstrain.algorithms.graphs import Graphed
+from mpstrain.algorithms.products import choose_products, has_bfloat16
 from mpstrain.contract.evidence import Execution
 from mpstrain.contract.keys import invalid
 from mpstrain.env import EnvSpec
@@ -34,9 +35,8 @@ class Updater:
         self._fallback: str | None = None
 
         params, on_cuda = self._algo.algo_params, device.type == "cuda"
-        self._bfloat16 = _has_bfloat16(device) if params.precision == "auto" else params.precision == "bfloat16"
-        if on_cuda:
-            torch.set_float32_matmul_precision("high")
+        self._bfloat16 = has_bfloat16(device) if params.precision == "auto" else params.precision == "bfloat16"
+        choose_products(device, rows * sum(parameter.numel() for parameter in agent.critics.parameters()))
         self._prepare(fast=on_cuda if params.use_compile is None else params.use_compile)
 
     def train(self, rows: Tensor, iteration: int) -> None:
@@ -103,10 +103,3 @@ class Updater:
         mirror = self._layout.mirror(spec.symmetry)
         index = torch.tensor(mirror.index, device=self._device)
         return index, torch.tensor(mirror.sign, dtype=torch.float32, device=self._device)
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    """In hardware. Emulated, it is slower than float32."""
-    if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))

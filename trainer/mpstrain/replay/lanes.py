@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,9 +14,16 @@ class Lane:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def staging(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    def staging(self, *shape: int) -> Tensor:
         """Host memory that the device can copy from while the host goes on."""
-        return torch.empty(shape, dtype=dtype, pin_memory=self.device.type == "cuda")
+        if self.device.type == "cuda":
+            return torch.empty(shape, pin_memory=True)
+        # As for the ring: numpy asks for huge pages.
+        return torch.from_numpy(np.empty(shape, np.float32))
+
+    def memory(self, *shape: int) -> Tensor:
+        """The device's own."""
+        return self.staging(*shape) if self.device.type == "cpu" else torch.empty(shape, device=self.device)
 
     def free_bytes(self) -> int | None:
         """None where the device has no memory of its own."""

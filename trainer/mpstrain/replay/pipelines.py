@@ -101,10 +101,10 @@ class Resident(Pipeline):
 
     def __init__(self, shape: Shape, sampling: Sampling, seed: int, lane: Lane) -> None:
         super().__init__(shape, sampling, seed, lane)
-        self._copy = torch.empty(self.ring.steps.shape, device=lane.device)
+        self._copy = lane.memory(*self.ring.steps.shape)
         self._copied = 0
         self._staged = lane.staging(*shape.chunk)
-        self._batches = [torch.empty(shape.batch_rows, shape.layout.width, device=lane.device) for _ in "ab"]
+        self._batches = [lane.memory(shape.batch_rows, shape.layout.width) for _ in range(2)]
 
     def _fill(self, slot: int, iteration: int) -> None:
         self._catch_up()

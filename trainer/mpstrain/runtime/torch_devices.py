@@ -4,6 +4,7 @@ import torch
 
 from mpstrain.contract.errors import InputError
 from mpstrain.contract.reasons import Reason
+from mpstrain.host.allocator import keep_freed_memory
 
 
 def available() -> set[str]:
@@ -16,6 +17,7 @@ def use_device(name: str, *, threads: int) -> torch.device:
     torch.set_num_threads(threads)
     # Adam's moments decay into denormals, which slow a CPU down many times.
     torch.set_flush_denormal(True)
+    keep_freed_memory()
     try:
         device = torch.device(name)
         if device.type == "cuda":

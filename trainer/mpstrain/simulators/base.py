@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import mujoco
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
@@ -12,10 +13,19 @@ from torch import Tensor
 Variations = Mapping[str, NDArray[np.float64]]
 
 
+class Scene(NamedTuple):
+    model: mujoco.MjModel
+    substeps: int
+    variations: Variations
+    # Without it, `xpos` and `xquat` are one physics step old and mean nothing after `place`, and the fields
+    # after them may be empty. That spares the simulator a pass.
+    current_poses: bool
+
+
 class State(NamedTuple):
     """MjData's fields as float32, with the worlds along the first axis. Read it before the next call.
 
-    Poses and velocities match `qpos` and `qvel`. Sensors are those of the last physics step.
+    Sensors are those of the last physics step.
     """
 
     qpos: Tensor

@@ -1,17 +1,15 @@
 """Opens a simulator by name, and imports only that one."""
 
-import mujoco
-
 from mpstrain.contract.errors import InputError
 from mpstrain.contract.reasons import Reason
 from mpstrain.env import Context
-from mpstrain.simulators.base import Simulator, Variations
+from mpstrain.simulators.base import Scene, Simulator
 from mpstrain.simulators.host import HostSimulator
 
 
-def open_simulator(model: mujoco.MjModel, substeps: int, variations: Variations, context: Context) -> Simulator:
+def open_simulator(scene: Scene, context: Context) -> Simulator:
     if context.simulator == "mujoco":
-        return HostSimulator(model, substeps, variations, context)
+        return HostSimulator(scene, context)
     try:
         from mpstrain.simulators.mjwarp import WarpSimulator
     except ModuleNotFoundError as error:
@@ -19,4 +17,4 @@ def open_simulator(model: mujoco.MjModel, substeps: int, variations: Variations,
             Reason.INVALID_TASK,
             f"simulator mjwarp needs {error.name}, which is not installed. Install the mjwarp extra.",
         ) from None
-    return WarpSimulator(model, substeps, variations, context)
+    return WarpSimulator(scene, context)

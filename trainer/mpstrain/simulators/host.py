@@ -9,44 +9,48 @@ from mujoco.batch import Batch, SimulationError
 from torch import Tensor
 
 from mpstrain.env import Context
-from mpstrain.simulators.base import Simulator, State, Variations
+from mpstrain.simulators.base import Scene, Simulator, State
 
-_POSES_AND_VELOCITIES = mujoco.mjtStage.mjSTAGE_VEL.value
+_NOTHING, _POSES_AND_VELOCITIES = mujoco.mjtStage.mjSTAGE_NONE.value, mujoco.mjtStage.mjSTAGE_VEL.value
 
 
 class HostSimulator(Simulator):
-    def __init__(self, model: mujoco.MjModel, substeps: int, variations: Variations, context: Context) -> None:
-        model = copy.copy(model)
+    def __init__(self, scene: Scene, context: Context) -> None:
+        model = copy.copy(scene.model)
         # Left on, MuJoCo would hide a world that blew up by putting it back at the start.
         model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_AUTORESET
-        self._batch = Batch(model, context.num_envs, context.threads, persistent=True)
-        self._substeps = substeps
+        self._batch = Batch(model, context.num_envs, context.threads)
+        self._substeps = scene.substeps
+        self._stage = _POSES_AND_VELOCITIES if scene.current_poses else _NOTHING
         self._device = context.device
-        for name, values in variations.items():
+        for name, values in scene.variations.items():
             self._batch.expand(name)[:] = values
-        if variations:
+        if scene.variations:
             self._batch.set_const()
-        self._fields = [self._batch.bind(name) for name in State._fields]
+        self._fields = [self._batch.bind(name) for name in State._fields[: None if scene.current_poses else 4]]
+        self._left_out = [torch.empty(0)] * (len(State._fields) - len(self._fields))
+        self._qpos, self._qvel, self._ctrl = (self._batch.bind(name) for name in ("qpos", "qvel", "ctrl"))
 
     def step(self, ctrl: Tensor, kick: Tensor | None = None) -> State:
         batch = self._batch
-        batch.ctrl[:] = ctrl.numpy(force=True)
+        self._ctrl[:] = ctrl.numpy(force=True)
         if kick is not None:
-            batch.qvel[:, :2] += kick.numpy(force=True)
+            self._qvel[:, :2] += kick.numpy(force=True)
         try:
-            batch.step(nstep=self._substeps, stage=_POSES_AND_VELOCITIES)
+            batch.step(nstep=self._substeps, stage=self._stage)
         except SimulationError as error:
             # One world that blew up is the NaN guard's business, and no reason to lose the others.
-            batch.qpos[error.ids] = np.nan
+            self._qpos[error.ids] = np.nan
         return self._state()
 
     def place(self, mask: Tensor, qpos: Tensor, qvel: Tensor) -> State:
         batch, worlds = self._batch, np.flatnonzero(mask.numpy(force=True))
         if worlds.size:
-            batch.reset(worlds, stage=mujoco.mjtStage.mjSTAGE_NONE.value)
-            batch.qpos[worlds] = qpos.numpy(force=True)[worlds]
-            batch.qvel[worlds] = qvel.numpy(force=True)[worlds]
-            batch.forward(worlds, stage=_POSES_AND_VELOCITIES)
+            batch.reset(worlds, stage=_NOTHING)
+            self._qpos[worlds] = qpos.numpy(force=True)[worlds]
+            self._qvel[worlds] = qvel.numpy(force=True)[worlds]
+            if self._stage != _NOTHING:
+                batch.forward(worlds, stage=self._stage)
         return self._state()
 
     def save(self) -> Tensor:
@@ -56,4 +60,5 @@ class HostSimulator(Simulator):
         self._batch.state[:] = saved.numpy()
 
     def _state(self) -> State:
-        return State(*(torch.from_numpy(field.astype(np.float32)).to(self._device) for field in self._fields))
+        copies = (torch.from_numpy(field.astype(np.float32)).to(self._device) for field in self._fields)
+        return State(*copies, *self._left_out)

@@ -3,22 +3,21 @@
 import gc
 from collections.abc import Callable
 
-import mujoco
 import mujoco_warp as mjw
 import torch
 import warp as wp
 from torch import Tensor
 
 from mpstrain.env import Context
-from mpstrain.simulators.base import Simulator, State, Variations
+from mpstrain.simulators.base import Scene, Simulator, State
 
 # For each world, sized for the G1 lying on the floor.
 _MAX_CONTACTS, _MAX_CONSTRAINTS = 128, 256
 
 
 class WarpSimulator(Simulator):
-    def __init__(self, model: mujoco.MjModel, substeps: int, variations: Variations, context: Context) -> None:
-        self._substeps = substeps
+    def __init__(self, scene: Scene, context: Context) -> None:
+        model, self._substeps, variations, self._current_poses = scene
         self._stream = None
         if context.device.type == "cuda":
             # One stream for torch and Warp keeps their kernels in order with no wait. It is Warp's,
@@ -38,7 +37,7 @@ class WarpSimulator(Simulator):
         self._ctrl = wp.to_torch(self._data.ctrl)
         self._integrated = (self._state.qpos, self._state.qvel, wp.to_torch(self._data.qacc_warmstart))
         self._advance = self._as_graph(self._physics)
-        self._refresh = self._as_graph(self._kinematics)
+        self._refresh = self._as_graph(self._kinematics) if scene.current_poses else lambda: None
 
     def step(self, ctrl: Tensor, kick: Tensor | None = None) -> State:
         self._ctrl.copy_(ctrl)
@@ -64,7 +63,8 @@ class WarpSimulator(Simulator):
     def _physics(self) -> None:
         for _ in range(self._substeps):
             mjw.step(self._model, self._data)
-        self._kinematics()
+        if self._current_poses:
+            self._kinematics()
 
     def _kinematics(self) -> None:
         for stage in (mjw.kinematics, mjw.com_pos, mjw.com_vel):

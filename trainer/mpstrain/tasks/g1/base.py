@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mpstrain.env import Context, EnvSpec, Symmetry
-from mpstrain.simulators.base import State
+from mpstrain.simulators.base import Scene, State
 from mpstrain.simulators.choice import open_simulator
 from mpstrain.tasks.episodes import Episodic
 from mpstrain.tasks.g1 import robot
@@ -21,12 +21,13 @@ _PUSH_CHANCE = 1 / (5 * robot.CONTROL_HZ)
 
 class G1(Episodic):
     action_scale: float
+    observes_bodies: bool
 
     def __init__(self, context: Context, options: G1Options, model: mujoco.MjModel) -> None:
         super().__init__(context)
         self.model, self._options = model, options
         variations = draw_variations(model, options.randomize, context)
-        self.simulator = open_simulator(model, robot.SUBSTEPS, variations, context)
+        self.simulator = open_simulator(Scene(model, robot.SUBSTEPS, variations, self.observes_bodies), context)
         self.standing = self.constant(robot.STANDING_POSE)
         weights = options.rewards.model_dump()
         self._terms, self.weights = list(weights), self.constant(list(weights.values()))

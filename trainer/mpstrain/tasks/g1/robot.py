@@ -59,7 +59,6 @@ def build_model(model_file: str | None, *, count_contacts: bool = False, visible
     spec.option.timestep = 1 / (CONTROL_HZ * SUBSTEPS)
     spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
     spec.option.iterations, spec.option.ls_iterations = 10, 20
-    spec.memory = 2**21
     for geom in list(spec.geoms):
         if geom.type == mujoco.mjtGeom.mjGEOM_PLANE:
             spec.delete(geom)

@@ -49,6 +49,7 @@ class _Pose(NamedTuple):
 
 class Tracking(G1):
     action_scale = 2.0
+    observes_bodies = True
 
     def __init__(self, context: Context, options: TrackingOptions) -> None:
         model = robot.build_model(options.model_file, count_contacts=True)

@@ -35,6 +35,7 @@ _OBSERVED = (
 
 class Walk(G1):
     action_scale = 1.0
+    observes_bodies = False
 
     def __init__(self, context: Context, options: WalkOptions) -> None:
         super().__init__(context, options, robot.build_model(options.model_file))
@@ -52,6 +53,8 @@ class Walk(G1):
         )
         self._scale = self.constant([scale for _, mirror, scale, _ in _OBSERVED for _ in mirror.sign])
         self._noise = self.constant([scale * noise for _, m, scale, noise in _OBSERVED for _ in m.sign])
+        # Gravity and velocity, as a robot that has just been placed sees them.
+        self._at_rest = self.constant([[0, 0, -1], [0, 0, 0]])[:, None].expand(-1, self.num_envs, -1)
         self._feet = self.body_ids(robot.FEET)
         self._pose_weights = self.constant(_POSE_WEIGHTS)
         self._command_middle, self._command_reach = self.constant([[0.2, 0, 0], [0.8, 0.4, 0.8]])
@@ -77,13 +80,14 @@ class Walk(G1):
             command=command,
             phase=torch.stack((phase, phase % 2 - 1), 1),
         )
-        return self._observe(state, *_base_frame(state))
+        return self._observe(state, *self._at_rest)
 
     def step(self, action: Tensor) -> Step:
         state, action_change = self.actuate(action)
         kept = self.kept
         kept["phase"] = (kept["phase"] + (1 + 2 * _GAIT_HZ / robot.CONTROL_HZ)) % 2 - 1
-        gravity, velocity = _base_frame(state)
+        quat = state.qpos[:, 3:7]
+        gravity, velocity = rotations.gravity(quat), rotations.rotate(rotations.inverse(quat), state.qvel[:, :3])
         spin, command = state.qvel[:, 3:6], kept["command"]
         swing = _SWING_HEIGHT * (math.pi * kept["phase"]).sin().clamp(min=0).square()
         lift = state.xpos[:, :, 2].index_select(1, self._feet) - _ANKLE_HEIGHT
@@ -126,9 +130,3 @@ class Walk(G1):
         clean = torch.cat((state.qvel[:, 3:6], gravity, *joints, kept["command"], kept["phase"]), 1) * self._scale
         noisy = torch.addcmul(clean, self._noise, self.uniform(len(self._noise)))
         return Observation(noisy, torch.cat((clean, 2 * velocity), dim=1))
-
-
-def _base_frame(state: State) -> tuple[Tensor, Tensor]:
-    """Gravity and the base's velocity, as the base sees them."""
-    quat = state.qpos[:, 3:7]
-    return rotations.gravity(quat), rotations.rotate(rotations.inverse(quat), state.qvel[:, :3])

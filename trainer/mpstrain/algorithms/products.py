@@ -1,0 +1,22 @@
+"""Which kernels do an update's matrix products."""
+
+import torch
+
+# Below this many multiplications in a pass through the critics, oneDNN's cost for each call outweighs its speed.
+_LARGE = 10**7
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def choose_products(device: torch.device, multiplications: int) -> None:
+    """For the float32 products of this process."""
+    if device.type == "cuda":
+        torch.set_float32_matmul_precision("high")
+    elif has_bfloat16(device) and not torch.cpu.get_capabilities().get("amx_bf16"):
+        # This moves them from MKL to oneDNN, which is twice as fast on AMD. Only with AMX would it round them.
+        torch.backends.mkldnn.matmul.fp32_precision = "bf16" if multiplications > _LARGE else "ieee"
