@@ -23,8 +23,10 @@ TINY = {
 
 
 def environment(extra=None):
+    """A real GPU is hidden, so that the tests mean the same on every machine. None unsets a variable."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("CUDA_")}
-    return inherited | {"PYTHONPATH": str(REPOSITORY)} | {name: str(value) for name, value in (extra or {}).items()}
+    variables = inherited | {"PYTHONPATH": REPOSITORY, "CUDA_VISIBLE_DEVICES": ""} | (extra or {})
+    return {name: str(value) for name, value in variables.items() if value is not None}
 
 
 def mpstrain(*words, code=0, env=None, program=MPSTRAIN, **options):

@@ -7,11 +7,10 @@ from tests.programs import mpstrain, summary
 from tests.testbed.cache import REPOSITORY
 
 WITH_IMPORTS = (sys.executable, "-X", "importtime", "-m", "mpstrain")
-NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def said_without_torch(*words, **options):
-    lines = mpstrain(*words, program=WITH_IMPORTS, env=NO_GPU, **options).stderr.splitlines()
+    lines = mpstrain(*words, program=WITH_IMPORTS, **options).stderr.splitlines()
     imported = {line.split("|")[-1].strip() for line in lines if line.startswith("import time")}
     assert "typer" in imported
     assert "torch" not in imported

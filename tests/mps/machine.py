@@ -20,6 +20,7 @@ class Machine:
             "PATH": f"{driver / 'bin'}:{Path(sys.executable).parent}:{os.environ['PATH']}",
             "LD_LIBRARY_PATH": driver / "lib64",
             "SIMULATED_GPUS": ",".join(GPUS),
+            "CUDA_VISIBLE_DEVICES": None,
             "XDG_STATE_HOME": home / "state",
             "TMPDIR": home,
         }
@@ -56,4 +57,5 @@ class Machine:
     def enter(self, monkeypatch):
         """For code that is called in this process."""
         for name, value in self.env.items():
-            monkeypatch.setenv(name, str(value))
+            if value is not None:
+                monkeypatch.setenv(name, str(value))

@@ -7,9 +7,7 @@ GPU_CHECK = (sys.executable, "-m", "tests.gpu")
 
 
 def test_with_no_gpu_it_says_so_and_fails(tmp_path):
-    assert (
-        "there is no GPU" in mpstrain(program=GPU_CHECK, env={"CUDA_VISIBLE_DEVICES": ""}, code=1, cwd=tmp_path).stderr
-    )
+    assert "there is no GPU" in mpstrain(program=GPU_CHECK, code=1, cwd=tmp_path).stderr
 
 
 def test_a_stage_writes_its_json_whether_it_passes_or_not(simulated, tmp_path):

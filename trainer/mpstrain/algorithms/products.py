@@ -19,4 +19,5 @@ def choose_products(device: torch.device, multiplications: int) -> None:
         torch.set_float32_matmul_precision("high")
     elif has_bfloat16(device) and not torch.cpu.get_capabilities().get("amx_bf16"):
         # This moves them from MKL to oneDNN, which is twice as fast on AMD. Only with AMX would it round them.
-        torch.backends.mkldnn.matmul.fp32_precision = "bf16" if multiplications > _LARGE else "ieee"
+        mode = "bf16" if multiplications > _LARGE else "ieee"
+        torch.backends.mkldnn.matmul.fp32_precision = mode  # type: ignore[attr-defined]
