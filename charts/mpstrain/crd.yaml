@@ -834,7 +834,7 @@ spec:
                 - uid
                 - creationTime
                 type: object
-                description: The newest pod.
+                description: The pod that runs, or else the last.
               attempts:
                 description: Pods seen, those after an eviction or a resume included.
                 minimum: 0

@@ -59,7 +59,10 @@ class Reconciler:
         if decided.write in _CREATIONS:
             await self._refresh(key, RUNS)
             seen, stored, decided = await self._create(key, now)
-        if decided.status.job and (decided.write or decided.status.final != stored.final):
+        before, after = stored.pod, decided.status.pod
+        # A cache that lags would lead back to an older pod too.
+        goes_back = before and after and after.uid != before.uid and after.creation_time <= before.creation_time
+        if decided.status.job and (decided.write or goes_back or decided.status.final != stored.final):
             # The Job before its pods, so that a finished Job's pod is seen finished too.
             await self._refresh(key, RUNS, JOBS, PODS)
             seen, stored, decided = self._plan(key, now)

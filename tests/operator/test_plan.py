@@ -114,6 +114,30 @@ def test_a_stored_validation_stands_for_its_own_pod_alone(replaced, expected):
     assert world.verdict("ReplayIntact")[0] == "Unknown"
 
 
+@pytest.mark.parametrize("survivor", [0, 1])
+@pytest.mark.parametrize("watched", [True, False])
+def test_of_two_pods_at_once_the_one_that_kubernetes_keeps_speaks_for_the_run(survivor, watched):
+    world = with_job()
+    for _ in range(2):
+        world.add_pod()
+        world.start_trainer()
+    kept, surplus = world.pods[survivor], world.pods[1 - survivor]
+    world.pods = [surplus]
+    world.reconcile()
+    surplus["metadata"]["deletionTimestamp"] = world.stamp()
+    world.end_trainer(143, state="interrupted")
+    world.end_pod()
+    world.pods.append(kept)
+    for _ in range(2 * watched):
+        world.reconcile()
+        assert (world.status.phase, world.status.pod.uid) == ("Running", kept["metadata"]["uid"])
+    world.end_trainer()
+    world.end_pod()
+    world.reconcile()
+    assert (world.status.phase, world.status.attempts) == ("Succeeded", 2)
+    assert world.status.evidence.pod_uid == kept["metadata"]["uid"]
+
+
 def test_live_progress_never_goes_back():
     world = with_job()
     world.add_pod()

@@ -11,6 +11,7 @@ from mpstrain_operator.plan.creation import plan_creation
 from mpstrain_operator.plan.draft import Draft
 from mpstrain_operator.plan.model import GONE, Observed, Plan, Why, Write
 from mpstrain_operator.plan.pods import Pod
+from mpstrain_operator.plan.succession import ENDS_THE_JOB, in_turn
 from mpstrain_operator.settings import Settings
 
 
@@ -54,12 +55,9 @@ def _adopt(draft: Draft, run: Object, job: Object) -> None:
 
 
 def _follow_pods(draft: Draft, seen: Observed, pods: list[Pod]) -> Pod | None:
-    """Takes in each pod from the status's own onward, and returns the newest."""
-    known, newest = draft.status.pod, None
-    # Times have whole seconds. Of two pods from one second, the one that is over came first.
-    for pod in sorted(pods, key=lambda pod: (pod.created, not pod.over, bool(known and pod.uid != known.uid))):
-        if known and pod.uid != known.uid and (pod.created, not pod.over) <= (known.creation_time, False):
-            continue
+    """Takes in each pod that is news, and returns the one that the status is now about."""
+    newest = None
+    for pod in in_turn(pods, draft.status.pod):
         newest, current = pod, draft.status.pod
         if current is None or current.uid != pod.uid:
             draft.set(attempts=draft.status.attempts + 1, pod=None)
@@ -82,7 +80,7 @@ def _go_on(draft: Draft, seen: Observed, job: Object, pod: Pod | None) -> Plan:
     has_pod = bool(live or counts.get("active") or counts.get("terminating"))
     held = suspension.judge(draft, seen.run, job, has_pod=has_pod)
     explain, wake_at = None, ending.overdue_at(live)
-    closing = true_condition(job, "FailureTarget") or (draft.status.pod and draft.status.pod.exit_code in (0, 2, 3))
+    closing = true_condition(job, "FailureTarget") or (draft.status.pod and draft.status.pod.exit_code in ENDS_THE_JOB)
     if held:
         phase, why = held
     elif (live and live.trainer_started) or (closing and draft.status.start_time):

@@ -129,7 +129,7 @@ class Status(Stored):
     process_sharing: Literal["mps", "none"] | None = Field(None, description="What the Job was built for.")
     allocation: Allocation | None = Field(None, description="How the pod gets its GPU.")
     job: JobRef | None = Field(None, description="The run's one Job.")
-    pod: PodRef | None = Field(None, description="The newest pod.")
+    pod: PodRef | None = Field(None, description="The pod that runs, or else the last.")
     attempts: Count = Field(0, description="Pods seen, those after an eviction or a resume included.")
     retries: Count = Field(0, description="Replacements counted against backoffLimit.")
     last_failure: LastFailure | None = Field(None, description="The newest fault, even if it was retried.")
