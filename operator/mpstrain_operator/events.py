@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Sized
 from datetime import datetime
 
 from mpstrain.contract import resource
@@ -13,6 +14,7 @@ from mpstrain_operator.objects import EVENTS, Object
 
 log = logging.getLogger(__name__)
 
+_GIVE_WAY_S = 1.0
 _ROUTINE = (Reason.WAITING_FOR_POD, Reason.POD_STARTING, Reason.SIDECAR_STARTING)
 _EXPECTED_WAITS = (Reason.WAITING_FOR_CODE, Reason.BACKING_OFF)
 
@@ -34,10 +36,10 @@ def transitions(old: Status, new: Status) -> list[tuple[str, str, str]]:
 
 
 class Recorder:
-    """One at a time, so that events never hold up the runs that wait for a Job."""
+    """Posts one at a time, and gives way to the runs that wait for a pass."""
 
-    def __init__(self, api: Api) -> None:
-        self._api = api
+    def __init__(self, api: Api, work: Sized) -> None:
+        self._api, self._work = api, work
         self._pending: asyncio.Queue[Object] = asyncio.Queue(4096)
 
     def record(self, run: Object, old: Status, new: Status, now: datetime) -> None:
@@ -61,6 +63,8 @@ class Recorder:
     async def keep_posting(self) -> None:
         while True:
             event = await self._pending.get()
+            if len(self._work):
+                await asyncio.sleep(_GIVE_WAY_S)
             try:
                 await self._api.create(EVENTS.path(event["involvedObject"]["namespace"]), event)
             except Exception as error:

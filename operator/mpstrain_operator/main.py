@@ -48,7 +48,7 @@ async def _operate(chosen: settings.Settings, host: str, port: int) -> int:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     api, cache, queue = await Api.connect(os.environ.get("KUBECONFIG")), Cache(), WorkQueue()
-    watches, recorder = Watches(api, cache, queue, chosen), Recorder(api)
+    watches, recorder = Watches(api, cache, queue, chosen), Recorder(api, queue)
     await _serve(watches, cache, queue, host, port)
     # A plan needs a run's Job and pods too, and kopf would watch nothing if the CRD came after it.
     while not await watches.relist() and not stop.is_set():

@@ -57,6 +57,7 @@ class Reconciler:
         now = self._clock()
         seen, stored, decided = self._plan(key, now)
         if decided.write in _CREATIONS:
+            # A lagging cache could otherwise give a run that has had its Job a second one.
             await self._refresh(key, RUNS)
             seen, stored, decided = await self._create(key, now)
         before, after = stored.pod, decided.status.pod
