@@ -33,8 +33,6 @@ def fresh_lab(cluster):
         Operators(lab, Path(folder), relist_seconds=60, relayed=False) as operators,
     ):
         yield lab, operators
-    cluster.kubectl("delete", "--raw", RUNS.path(lab.namespace))
-    cluster.kubectl("delete", "namespace", lab.namespace, "--timeout=10m")
 
 
 def create_at_once(lab, runs):
@@ -86,10 +84,14 @@ def burst():
                     operators.start("-m", "tests.benchmarks.textbook_operator", operators.folder / "settings.json")
                 seconds_until_each_has_its_job(lab, 1)
                 times[name].append(seconds_until_each_has_its_job(lab, 500))
+                cluster.kubectl("delete", "--raw", RUNS.path(lab.namespace))
+            cluster.kubectl("delete", "namespace", lab.namespace, "--timeout=10m")
     return {"seconds": times, "ratio": median(times["textbook"]) / median(times["ours"])}
 
 
 def scale():
+    """Its 11,000 runs go with the cluster: deleting them would take longer than all the rest."""
+    lifecycle.down()
     figures = {}
     with lifecycle.running() as cluster, fresh_lab(cluster) as (lab, operators):
 
