@@ -43,8 +43,8 @@ class EnsembleLinear(nn.Module):
         self.bias = nn.Parameter(torch.empty(members, 1, outputs).uniform_(-bound, bound))
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.weight.shape[-1] == 1 and x.dtype != torch.float32:
-            # A scalar Q is too coarse in bfloat16, and autocast leaves this form in float32.
+        if self.weight.shape[-1] == 1:
+            # Faster than a product with one column. And autocast leaves it in float32, as a scalar Q needs.
             return (x * self.weight.mT).sum(dim=-1, keepdim=True) + self.bias
         return torch.baddbmm(self.bias, x.expand(len(self.weight), -1, -1), self.weight)
 
