@@ -474,38 +474,37 @@ spec:
               rule: '!self.probeOnly || self.device == ''cuda'' && (!has(self.processSharing) || self.processSharing != ''none'')'
             - message: code lies on the run's claim, and with probeOnly or ephemeral storage there is none
               rule: '!has(self.code) || !self.probeOnly && !(has(self.storage) && self.storage.ephemeral)'
-            - rule: has(self.algorithm) == has(oldSelf.algorithm) && (!has(self.algorithm) || self.algorithm == oldSelf.algorithm)
+            - rule: 'has(self.algorithm) ? has(oldSelf.algorithm) && self.algorithm == oldSelf.algorithm : !has(oldSelf.algorithm)'
               message: algorithm cannot change after creation; make a new run, with initFrom to go on from this one
-            - rule: has(self.task) == has(oldSelf.task) && (!has(self.task) || self.task == oldSelf.task)
+            - rule: 'has(self.task) ? has(oldSelf.task) && self.task == oldSelf.task : !has(oldSelf.task)'
               message: task cannot change after creation; make a new run, with initFrom to go on from this one
-            - rule: has(self.simulator) == has(oldSelf.simulator) && (!has(self.simulator) || self.simulator == oldSelf.simulator)
+            - rule: 'has(self.simulator) ? has(oldSelf.simulator) && self.simulator == oldSelf.simulator : !has(oldSelf.simulator)'
               message: simulator cannot change after creation; make a new run, with initFrom to go on from this one
-            - rule: has(self.device) == has(oldSelf.device) && (!has(self.device) || self.device == oldSelf.device)
+            - rule: 'has(self.device) ? has(oldSelf.device) && self.device == oldSelf.device : !has(oldSelf.device)'
               message: device cannot change after creation; make a new run, with initFrom to go on from this one
-            - rule: has(self.processSharing) == has(oldSelf.processSharing) && (!has(self.processSharing) || self.processSharing
-                == oldSelf.processSharing)
+            - rule: 'has(self.processSharing) ? has(oldSelf.processSharing) && self.processSharing == oldSelf.processSharing
+                : !has(oldSelf.processSharing)'
               message: processSharing cannot change after creation; make a new run, with initFrom to go on from this one
-            - rule: has(self.replayPipeline) == has(oldSelf.replayPipeline) && (!has(self.replayPipeline) || self.replayPipeline
-                == oldSelf.replayPipeline)
+            - rule: 'has(self.replayPipeline) ? has(oldSelf.replayPipeline) && self.replayPipeline == oldSelf.replayPipeline
+                : !has(oldSelf.replayPipeline)'
               message: replayPipeline cannot change after creation; make a new run, with initFrom to go on from this one
-            - rule: has(self.iterations) == has(oldSelf.iterations) && (!has(self.iterations) || self.iterations == oldSelf.iterations)
+            - rule: 'has(self.iterations) ? has(oldSelf.iterations) && self.iterations == oldSelf.iterations : !has(oldSelf.iterations)'
               message: iterations cannot change after creation; make a new run, with initFrom to go on from this one
-            - rule: has(self.seed) == has(oldSelf.seed) && (!has(self.seed) || self.seed == oldSelf.seed)
+            - rule: 'has(self.seed) ? has(oldSelf.seed) && self.seed == oldSelf.seed : !has(oldSelf.seed)'
               message: seed cannot change after creation; make a new run, with initFrom to go on from this one
-            - rule: has(self.overrides) == has(oldSelf.overrides) && (!has(self.overrides) || self.overrides == oldSelf.overrides)
+            - rule: 'has(self.overrides) ? has(oldSelf.overrides) && self.overrides == oldSelf.overrides : !has(oldSelf.overrides)'
               message: overrides cannot change after creation; make a new run, with initFrom to go on from this one
-            - rule: has(self.probeOnly) == has(oldSelf.probeOnly) && (!has(self.probeOnly) || self.probeOnly == oldSelf.probeOnly)
+            - rule: 'has(self.probeOnly) ? has(oldSelf.probeOnly) && self.probeOnly == oldSelf.probeOnly : !has(oldSelf.probeOnly)'
               message: probeOnly cannot change after creation; make a new run, with initFrom to go on from this one
-            - rule: has(self.storage) == has(oldSelf.storage) && (!has(self.storage) || self.storage == oldSelf.storage)
+            - rule: 'has(self.storage) ? has(oldSelf.storage) && self.storage == oldSelf.storage : !has(oldSelf.storage)'
               message: storage cannot change after creation; make a new run, with initFrom to go on from this one
-            - rule: has(self.initFrom) == has(oldSelf.initFrom) && (!has(self.initFrom) || self.initFrom == oldSelf.initFrom)
+            - rule: 'has(self.initFrom) ? has(oldSelf.initFrom) && self.initFrom == oldSelf.initFrom : !has(oldSelf.initFrom)'
               message: initFrom cannot change after creation; make a new run, with initFrom to go on from this one
-            - rule: has(self.code) == has(oldSelf.code) && (!has(self.code) || self.code == oldSelf.code)
+            - rule: 'has(self.code) ? has(oldSelf.code) && self.code == oldSelf.code : !has(oldSelf.code)'
               message: code cannot change after creation; make a new run, with initFrom to go on from this one
-            - rule: has(self.backoffLimit) == has(oldSelf.backoffLimit) && (!has(self.backoffLimit) || self.backoffLimit ==
-                oldSelf.backoffLimit)
+            - rule: 'has(self.backoffLimit) ? has(oldSelf.backoffLimit) && self.backoffLimit == oldSelf.backoffLimit : !has(oldSelf.backoffLimit)'
               message: backoffLimit cannot change after creation; make a new run, with initFrom to go on from this one
-            - rule: has(self.pod) == has(oldSelf.pod) && (!has(self.pod) || self.pod == oldSelf.pod)
+            - rule: 'has(self.pod) ? has(oldSelf.pod) && self.pod == oldSelf.pod : !has(oldSelf.pod)'
               message: pod cannot change after creation; make a new run, with initFrom to go on from this one
             description: What to train, and where.
           status:
@@ -565,9 +564,7 @@ spec:
                   - lastTransitionTime
                   type: object
                 type: array
-                x-kubernetes-list-type: map
-                x-kubernetes-list-map-keys:
-                - type
+                x-kubernetes-list-type: atomic
               progress:
                 properties:
                   iteration:

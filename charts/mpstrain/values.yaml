@@ -42,7 +42,7 @@ runDefaults:
 operator:
   # Empty: every namespace. Otherwise the operator has rights in these alone.
   namespaces: []
-  workers: 8
+  workers: 32
   # How often a running trainer is asked for its progress.
   progressSeconds: 10
   # How often the watches are checked against a real list.

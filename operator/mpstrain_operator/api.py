@@ -3,6 +3,7 @@
 import json
 from collections.abc import AsyncIterator
 from typing import Any
+from urllib.request import getproxies
 
 from kubernetes.aio import client, config
 
@@ -29,6 +30,8 @@ class Api:
     async def connect(cls, kubeconfig: str | None = None) -> "Api":
         """By that file, or else as the pod that we are in. The user's own context is never assumed."""
         configuration = client.Configuration()
+        # aiohttp would look for a proxy on another thread, for every request.
+        configuration.client_session_kwargs = {"trust_env": "https" in getproxies()}
         try:
             if kubeconfig:
                 await config.load_kube_config(kubeconfig, client_configuration=configuration)

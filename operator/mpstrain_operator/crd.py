@@ -28,17 +28,15 @@ def definition() -> Schema:
     # On `spec`, because a rule on the field itself would let it be removed.
     spec["x-kubernetes-validations"] += [
         {
-            "rule": f"has(self.{f}) == has(oldSelf.{f}) && (!has(self.{f}) || self.{f} == oldSelf.{f})",
+            "rule": f"has(self.{f}) ? has(oldSelf.{f}) && self.{f} == oldSelf.{f} : !has(oldSelf.{f})",
             "message": f"{f} cannot change after creation; make a new run, with initFrom to go on from this one",
         }
         for f in spec["properties"]
         if f not in resource.MUTABLE_FIELDS
     ]
     status = schema_of(Status, defaults=False)
-    status["properties"]["conditions"] |= {
-        "x-kubernetes-list-type": "map",
-        "x-kubernetes-list-map-keys": ["type"],
-    }
+    # As on a Job. In a map, the API server would track an owner for each field of each condition, on every write.
+    status["properties"]["conditions"]["x-kubernetes-list-type"] = "atomic"
     name_rule = {
         "rule": f"size(self.metadata.name) <= {resource.NAME_LENGTH} && "
         f"self.metadata.name.matches('{resource.NAME_PATTERN}')",

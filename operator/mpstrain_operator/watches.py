@@ -25,6 +25,13 @@ class WatchStalled(Exception):
     pass
 
 
+class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
+    """kopf would copy each event's whole object, for update handlers that we do not have."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+
 class Watches:
     def __init__(self, api: Api, cache: Cache, queue: WorkQueue, settings: Settings) -> None:
         self._api, self._cache, self._queue, self._settings = api, cache, queue, settings
@@ -50,6 +57,7 @@ class Watches:
         options.posting.enabled = False
         options.watching.server_timeout, options.watching.client_timeout = 270, 300
         options.watching.connect_timeout, options.networking.request_timeout = 10, 30
+        options.persistence.diffbase_storage = _NoDiffs()
         options.queueing.idle_timeout = 0.5
         kopf.on.login(registry=registry)(self._login)
         for kind, selector in _SELECTORS.items():
