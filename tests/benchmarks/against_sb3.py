@@ -26,6 +26,7 @@ LIKE_THE_PEER = {
     "algo.max_iterations": 800,
     "algo.tau": 0.005,
     "algo.algo_params.actor_every": 1,
+    "algo.algo_params.precision": "float32",
 }
 
 
@@ -49,18 +50,23 @@ def thread_counts():
     return sorted({1, min(2, cpu_count()), min(4, cpu_count())})
 
 
+def our_rate(threads, seed):
+    # The learner gets half of `training.threads`. One world's collector is idle most of the time.
+    keys = {"algo.seed": seed, "training.threads": 2 * threads}
+    with tempfile.TemporaryDirectory() as run:
+        ours(run, LIKE_THE_PEER | keys)
+        return scalars.mean_timings(scalars.read_points(Path(run)), 600)["steps_per_s"]
+
+
 def sac_updates():
-    """In float32 as the peer is, and in the precision that we would choose on this machine."""
-    rates, theirs = {"float32": [], "auto": []}, {threads: [] for threads in thread_counts()}
-    for seed in SEEDS:
-        for precision, found in rates.items():
-            with tempfile.TemporaryDirectory() as run:
-                ours(run, LIKE_THE_PEER | {"algo.seed": seed, "algo.algo_params.precision": precision})
-                found.append(scalars.mean_timings(scalars.read_points(Path(run)), 600)["steps_per_s"])
-        for threads, found in theirs.items():
-            found.append(peer("rate", threads, seed))
+    """Each side at each number of threads for its updates, in turns."""
+    rates, theirs = ({threads: [] for threads in thread_counts()} for _ in range(2))
+    for seed in range(1, 6):
+        for threads in thread_counts():
+            rates[threads].append(our_rate(threads, seed))
+            theirs[threads].append(peer("rate", threads, seed))
     best = max(map(median, theirs.values()))
-    return {"ours_per_s": rates, "peer_per_s": theirs, "ratio": {name: median(r) / best for name, r in rates.items()}}
+    return {"ours_per_s": rates, "peer_per_s": theirs, "ratio": {n: median(r) / best for n, r in rates.items()}}
 
 
 def our_seconds(seed):

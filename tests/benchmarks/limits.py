@@ -30,6 +30,9 @@ from mpstrain.tasks.loader import build_environment
 from tests.benchmarks.memory import Shapes
 from tests.programs import mpstrain
 
+# Iterations that are left out of a median.
+_WARM = 40
+
 
 def seconds(work, *args):
     started = time.perf_counter()
@@ -94,12 +97,15 @@ def walk_steps(worlds=128, steps=100):
     return {"threads": threads, "ours_per_s": ours, "rollout_per_s": theirs, "share": ours / theirs}
 
 
-def overlap(iterations=300):
-    """The walking recipe, whose two sides have similar work. For their times alone, they take turns in one process."""
-    keys = {"algo.max_iterations": iterations, "training.device": "cpu", "training.threads": 2}
-    request = TrainRequest(
+def walking(worlds, iterations):
+    keys = {"algo.num_envs": worlds, "algo.max_iterations": iterations, "training.device": "cpu", "training.threads": 2}
+    return TrainRequest(
         "g1_walk_flat", "fastsac", None, keys | {"training.no_play": True, "training.export_onnx": False}
     )
+
+
+def sides_alone(request):
+    """The collector's and the learner's milliseconds for an iteration, as they take turns in one process."""
     with tempfile.TemporaryDirectory() as folder:
         run, descriptor = run_directory.settle(request, Path(folder), "mujoco", gpu=False), shared_memory.create()
         collector = Collector(run.config(), route(run.config(), "cpu"), 1, descriptor)
@@ -111,12 +117,27 @@ def overlap(iterations=300):
             learner.channel.publish_weights(learner.iteration)
 
         turns = [
-            (seconds(collector.collect, k + 1, learner.random_until, False), seconds(learn)) for k in range(iterations)
+            (seconds(collector.collect, k + 1, learner.random_until, False), seconds(learn))
+            for k in range(run.config().algo.max_iterations)
         ]
-        mpstrain("train", *request.argv(), f"training.log_dir={folder}")
-        whole = median(point["time/iteration_ms"] for point in list(scalars.read_points(Path(folder)).values())[100:])
-    collecting, learning = (1000 * median(side) for side in zip(*turns[100:], strict=True))
+    return [1000 * median(side) for side in zip(*turns[_WARM:], strict=True)]
+
+
+def overlap():
+    """The walking recipe, with as many worlds as give the collector the learner's work on this machine."""
+    worlds, rounds = 128, []
+    for _ in range(2):
+        collecting, learning = sides_alone(walking(worlds, 2 * _WARM))
+        worlds = round(worlds * learning / collecting)
+    request = walking(worlds, 4 * _WARM)
+    for _ in range(3):
+        with tempfile.TemporaryDirectory() as folder:
+            mpstrain("train", *request.argv(), f"training.log_dir={folder}")
+            points = list(scalars.read_points(Path(folder)).values())[_WARM:]
+        rounds.append((*sides_alone(request), median(point["time/iteration_ms"] for point in points)))
+    collecting, learning, whole = map(median, zip(*rounds, strict=True))
     return {
+        "worlds": worlds,
         "collector_ms": collecting,
         "learner_ms": learning,
         "iteration_ms": whole,
