@@ -68,6 +68,11 @@ def walking():
     yield train_and_play("g1_walk_flat", "fastsac", minutes=30) | untrained, "mean_length", 200
 
 
+def walking_with_the_others():
+    for algorithm in ("sac", "flashsac", "warpsac"):
+        yield train_and_play("g1_walk_flat", algorithm, minutes=15), "mean_length", 200
+
+
 def tracking():
     clip = holosoma.clip()
     still = zero_action("g1_motion_tracking", {"env.motion_file": str(clip)})
@@ -75,7 +80,10 @@ def tracking():
     yield result | {"zero_action": still.model_dump()}, "mean_return", still.mean_return
 
 
-GROUPS = {group.__name__: group for group in (pendulum, inverted_pendulum, half_cheetah, walking, tracking)}
+GROUPS = {
+    group.__name__: group
+    for group in (pendulum, inverted_pendulum, half_cheetah, walking, walking_with_the_others, tracking)
+}
 
 
 def main(names):

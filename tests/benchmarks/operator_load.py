@@ -58,15 +58,18 @@ def create_at_once(lab, runs):
 def seconds_until_each_has_its_job(lab, count):
     batch = secrets.token_hex(3)
     runs = [tiny(f"{batch}-{i}", suspend=True, storage={"ephemeral": True}) for i in range(count)]
+    for run in runs:
+        run["metadata"]["labels"] = {"batch": batch}
     shown = '-ojsonpath={.metadata.name} {.status.job.uid}{"\\n"}'
-    command = ["kubectl", "get", "cmt", "-n", lab.namespace, "--watch-only", shown]
+    # kubectl lists before it watches, and a list of every run would be part of the time.
+    command = ["kubectl", "get", "cmt", "-n", lab.namespace, "-l", f"batch={batch}", "--watch-only", shown]
     with subprocess.Popen(command, env=lab.cluster.environment, stdout=subprocess.PIPE, text=True) as watch:
         time.sleep(3)
         started, done = time.perf_counter(), set()
         create_at_once(lab, runs)
         while len(done) < count:
             name, _, job = watch.stdout.readline().strip().partition(" ")
-            done |= {name} if job and name.startswith(batch) else set()
+            done |= {name} if job else set()
         watch.kill()
     return time.perf_counter() - started
 
@@ -95,11 +98,11 @@ def scale():
     figures = {}
     with lifecycle.running() as cluster, fresh_lab(cluster) as (lab, operators):
 
-        def measure(label, count):
+        def measure(label, count, batches=1):
             process = psutil.Process(operators.keep(1)[0].pid)
             operators.wait_until_ready()
             settle(process)
-            spent = seconds_until_each_has_its_job(lab, count)
+            spent = median(seconds_until_each_has_its_job(lab, count) for _ in range(batches))
             settle(process)
             writes = len(cluster.audit(lab.namespace))
             time.sleep(5)
@@ -114,7 +117,7 @@ def scale():
         operators.running[0].kill()
         wait_until(lambda: not operators.running, "the operator to end")
         create_at_once(lab, (FINISHED | {"metadata": {"name": f"finished-{i}"}} for i in range(10_000)))
-        measure("100 more, beside 10,000 finished", 100)
+        measure("100 more, beside 10,000 finished", 100, batches=3)
     return figures
 
 
