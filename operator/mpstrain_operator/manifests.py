@@ -49,11 +49,7 @@ def output_of(run: Object, spec: Spec, settings: Settings) -> Output:
 
 def results_claim(run: Object, spec: Spec, settings: Settings) -> list[Object]:
     """None, where the run brings its own or keeps nothing."""
-    output, storage, defaults = (
-        output_of(run, spec, settings),
-        spec.storage or Storage(),
-        settings.run_defaults,
-    )
+    output, storage, defaults = output_of(run, spec, settings), spec.storage or Storage(), settings.run_defaults
     if output.claim_name is None or storage.claim_name:
         return []
     # It carries the run's labels, so that `fetch` can find it by them when the run is gone.
@@ -146,17 +142,10 @@ def _arguments(spec: Spec, output: Output, allocation: Allocation | None) -> lis
         paths: dict[str, object] = {"training.log_dir": f"{RUNS_DIR}/{output.path}"}
         if source := spec.init_from:
             root = RUNS_DIR if source.claim_name == output.claim_name else INIT_DIR
-            paths |= {
-                "training.init_from": f"{root}/{source.path}",
-                "training.init_weights_only": source.weights_only,
-            }
+            paths |= {"training.init_from": f"{root}/{source.path}", "training.init_weights_only": source.weights_only}
         words = ["train", *replace(request, overrides={**request.overrides, **paths}).argv()]
     if spec.uses_mps and allocation == "inContainer":
-        places = (
-            f"--pipe-dir={MPS_DIR}/pipe",
-            f"--log-dir={MPS_DIR}/log",
-            "--failure-file=/dev/termination-log",
-        )
+        places = (f"--pipe-dir={MPS_DIR}/pipe", f"--log-dir={MPS_DIR}/log", "--failure-file=/dev/termination-log")
         return ["mps", "run", *places, "--", "mpstrain", *words]
     return words
 

@@ -20,17 +20,10 @@ MPSTRAIN = (sys.executable, "-m", "mpstrain")
 def main():
     if reason := lifecycle.obstacle():
         print(
-            f"Cannot start a cluster here: {reason}. Training the same resource with `mpstrain train -f`.",
-            flush=True,
+            f"Cannot start a cluster here: {reason}. Training the same resource with `mpstrain train -f`.", flush=True
         )
         with tempfile.TemporaryDirectory() as folder:
-            training = [
-                *MPSTRAIN,
-                "train",
-                "-f",
-                EXAMPLES / "pendulum-cpu.yaml",
-                f"training.log_dir={folder}",
-            ]
+            training = [*MPSTRAIN, "train", "-f", EXAMPLES / "pendulum-cpu.yaml", f"training.log_dir={folder}"]
             expect(subprocess.call(training) == 0, "the training completed")
             play(folder)
         return

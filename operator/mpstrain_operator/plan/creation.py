@@ -33,10 +33,7 @@ def plan_creation(draft: Draft, seen: Observed, settings: Settings) -> Plan:
 
     write, why = Write.CREATE_JOB, Why(Reason.WAITING_FOR_POD, "the Job is being made")
     if AWAITING_CODE in metadata.get("annotations", {}):
-        write, why = (
-            Write.CREATE_CLAIM,
-            Why(Reason.WAITING_FOR_CODE, "`kubectl mpstrain submit` is uploading"),
-        )
+        write, why = Write.CREATE_CLAIM, Why(Reason.WAITING_FOR_CODE, "`kubectl mpstrain submit` is uploading")
         draft.set(output=manifests.output_of(seen.run, spec, settings))
     if seen.job:
         why = Why(Reason.NAME_TAKEN, f"another Job is called {metadata['name']}. Delete it, or rename this run.")

@@ -38,8 +38,7 @@ def train(
     report_file: ReportFile = None,
     report_id: ReportId = "",
     report_port: Annotated[
-        int | None,
-        typer.Option(envvar="MPSTRAIN_REPORT_PORT", min=1, max=65535, help="Serve /report and /metrics."),
+        int | None, typer.Option(envvar="MPSTRAIN_REPORT_PORT", min=1, max=65535, help="Serve /report and /metrics.")
     ] = None,
     report_host: Annotated[str, typer.Option(envvar="MPSTRAIN_REPORT_HOST", help="On this address.")] = "127.0.0.1",
 ) -> None:
@@ -60,10 +59,7 @@ def train(
                 raise keys.invalid("spec.initFrom names a claim, which is not here. Add training.init_from=PATH.")
             if spec.init_from and spec.init_from.weights_only:
                 overrides = {"training.init_weights_only": True} | overrides
-            if spec.process_sharing is None and str(overrides.get("training.device")).lower() in (
-                "cpu",
-                "mps",
-            ):
+            if spec.process_sharing is None and str(overrides.get("training.device")).lower() in ("cpu", "mps"):
                 # MPS was only the default of the device that has just been overridden.
                 overrides = {"training.cuda_process_sharing": None} | overrides
         elif task:

@@ -47,11 +47,7 @@ class RunConfig(Record):
 
     def same_worlds(self, other: "RunConfig") -> bool:
         """Whether the other run's simulator state means the same here."""
-        return (self.task, self.simulator, self.config().env) == (
-            other.task,
-            other.simulator,
-            other.config().env,
-        )
+        return (self.task, self.simulator, self.config().env) == (other.task, other.simulator, other.config().env)
 
 
 def checkpoint_name(iteration: int) -> str:

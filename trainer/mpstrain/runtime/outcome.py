@@ -78,11 +78,7 @@ class Outcome:
             # One bad node must not end days of work, so this exit code is one that is retried.
             return "failed", "refused", ExitCode.FAULT
         if self.error:
-            return (
-                "failed",
-                "fault" if self.error.exit_code == ExitCode.FAULT else "refused",
-                self.error.exit_code,
-            )
+            return "failed", "fault" if self.error.exit_code == ExitCode.FAULT else "refused", self.error.exit_code
         if self.signal:
             return "interrupted", "signal", 128 + self.signal
         return "completed", "normal_completion", ExitCode.COMPLETED

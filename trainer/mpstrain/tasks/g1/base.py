@@ -43,11 +43,7 @@ class G1(Episodic):
         return torch.tensor([self.model.body(name).id for name in names], device=self.device)
 
     def describe(
-        self,
-        terms: Sequence[tuple[str, int, float]],
-        critic_dim: int,
-        symmetry: Symmetry | None,
-        **more: object,
+        self, terms: Sequence[tuple[str, int, float]], critic_dim: int, symmetry: Symmetry | None, **more: object
     ) -> EnvSpec:
         """`terms` are the actor's observation in order, as name, size and scale."""
         kp, kv, torque = zip(*robot.MOTORS, strict=True)
@@ -108,12 +104,7 @@ class G1(Episodic):
         data, camera = mujoco.MjData(self._renderer.model), mujoco.MjvCamera()
         data.qpos = self._state.qpos[0].numpy(force=True)
         mujoco.mj_forward(self._renderer.model, data)
-        camera.lookat, camera.distance, camera.azimuth, camera.elevation = (
-            (*data.qpos[:2], 0.7),
-            2.5,
-            135,
-            -15,
-        )
+        camera.lookat, camera.distance, camera.azimuth, camera.elevation = (*data.qpos[:2], 0.7), 2.5, 135, -15
         self._renderer.update_scene(data, camera)
         return torch.from_numpy(self._renderer.render())
 
