@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 # Tests share a few cores with each other, and with the processes that they start.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+pytest_plugins = ["tests.mps.fixtures"]
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )

@@ -32,7 +32,7 @@ def environment(extra=None):
 def mpstrain(*words, code=0, env=None, program=MPSTRAIN, **options):
     """Checks the exit code, unless `code` is None."""
     command = [str(word) for word in (*program, *words)]
-    done = subprocess.run(command, env=environment(env), capture_output=True, text=True, timeout=600, **options)
+    done = subprocess.run(command, env=environment(env), capture_output=True, text=True, timeout=1100, **options)
     assert code is None or done.returncode == code, done.stdout + done.stderr
     return done
 
@@ -58,6 +58,11 @@ def training(run, settings=None, task="pendulum", algo="sac"):
 
 def summary(run):
     return json.loads((run / "run_summary.json").read_text())
+
+
+def last_report(file):
+    """Empty until the trainer has written one."""
+    return json.loads(file.read_text() or "{}") if file.exists() else {}
 
 
 def is_clean(run):

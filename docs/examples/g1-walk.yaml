@@ -6,7 +6,6 @@ metadata:
 spec:
   algorithm: flashsac
   task: g1_walk_flat
-  replayPipeline: gpu_resident
   iterations: 5000
   overrides:
     algo.use_symmetry: true

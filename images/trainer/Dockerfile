@@ -20,7 +20,7 @@ FROM python
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ openssl \
     && rm -rf /var/lib/apt/lists/*
-# pip prefers a build such as 2.13.0+cu126 or +cpu to the plain release, which needs driver 580.
+# pip prefers a build such as 2.14.1+cu126 or +cpu to the plain release, which needs driver 580.
 # TORCH_INDEX_URL names an index that has one; PIP_FIND_LINKS names wheels, Warp's among them.
 ARG PIP_CERT PIP_INDEX_URL PIP_FIND_LINKS TORCH_INDEX_URL
 COPY images/trainer/requirements.txt /opt/requirements.txt
@@ -28,6 +28,7 @@ COPY images/trainer/requirements.txt /opt/requirements.txt
 RUN pip install ${TORCH_INDEX_URL:+--extra-index-url "$TORCH_INDEX_URL"} --requirement /opt/requirements.txt \
     && pip install --no-deps --no-compile mjlab==1.6.1
 # GKE mounts the driver under /usr/local/nvidia; the container toolkit needs the capabilities.
+# The operator moves the kernel caches to the run's volume.
 # USER spares torch a look-up in /etc/passwd, which has no entry for the pod's UID.
 ENV HOME=/tmp USER=mpstrain PYTHONUNBUFFERED=1 \
     PATH=$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \

@@ -21,6 +21,12 @@ _NO_MESH_LABELS = {"sidecar.istio.io/inject": "false", "kuma.io/sidecar-injectio
 _NO_MESH_ANNOTATIONS = {"linkerd.io/inject": "disabled", "consul.hashicorp.com/connect-inject": "false"}
 # Argo CD and Helm take whatever has these labels for their own, and would prune it.
 _TRACKING = ("app.kubernetes.io/instance", "argocd.argoproj.io/", "helm.", "kustomize.", "applyset.")
+_KERNEL_CACHES = {
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "TRITON_CACHE_DIR": "triton",
+    "WARP_CACHE_PATH": "warp",
+    "CUDA_CACHE_PATH": "cuda",
+}
 
 
 @dataclass(frozen=True)
@@ -114,7 +120,7 @@ def workload(run: Object, spec: Spec, settings: Settings, gpu: GpuAccess) -> lis
         sidecar_resources=_resources(defaults.sidecar_resources, None, {}) | claimed,
         trainer_resources=_resources(defaults.resources, pod.resources, counted) | claimed,
         args=[_as_typed(word) for word in _arguments(spec, output, allocation)],
-        env=_environment(spec, code),
+        env=_environment(spec, output, code),
         code_directory=code,
         report_port=REPORT_PORT,
         volumes=volumes,
@@ -150,9 +156,14 @@ def _arguments(spec: Spec, output: Output, allocation: Allocation | None) -> lis
     return words
 
 
-def _environment(spec: Spec, code: str | None) -> list[dict[str, Any]]:
+def _environment(spec: Spec, output: Output, code: str | None) -> list[dict[str, Any]]:
     # For images of users' own. torch looks up USER, since the pod's UID is in no /etc/passwd.
-    variables = {name: {"name": name, "value": value} for name, value in (("HOME", "/tmp"), ("USER", "mpstrain"))}
+    defaults = {"HOME": "/tmp", "USER": "mpstrain"}
+    if output.access and output.claim_name and spec.device == "cuda":
+        # They outlive the pod. Runs that share a claim share them too, but only with their own UID, as they hold code.
+        caches = f"{RUNS_DIR}/kernel_caches_{output.access.run_as_user}"
+        defaults |= {name: f"{caches}/{folder}" for name, folder in _KERNEL_CACHES.items()}
+    variables = {name: {"name": name, "value": value} for name, value in defaults.items()}
     variables |= {variable.name: variable.manifest() for variable in spec.pod.env}
     if code:
         rest = variables.get("PYTHONPATH", {}).get("value")

@@ -33,7 +33,7 @@ def trained(algorithm):
     """After a few updates, so that targets differ from critics and no head is still zero."""
     made = updater(algorithm, learning_rate=0.05)
     for iteration in range(3):
-        made.train(rows(seed=iteration), iteration)
+        made.train(rows(seed=iteration).detach, iteration)
     return made.agent, made.agent.log_alpha.exp().item()
 
 

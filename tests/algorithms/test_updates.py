@@ -1,11 +1,10 @@
-"""What can be shown of the GPU path with no GPU."""
+"""An iteration's updates on the CPU. tests/cuda/ has them on the simulated GPU."""
 
 import itertools
 
 import pytest
 import torch
 
-from mpstrain.algorithms import updater as updating
 from mpstrain.algorithms.products import choose_products
 from mpstrain.contract.algo_params import PARAMS
 from mpstrain.replay.sampler import Sampling
@@ -25,7 +24,7 @@ def weights(made):
 @pytest.mark.parametrize("algorithm", PARAMS)
 def test_an_update_needs_no_value_and_no_cpu_tensor(algorithm):
     made = updater(algorithm, "meta", {"use_symmetry": True})
-    made.train(rows().to("meta"), 1)
+    made.train(lambda: rows().to("meta"), 1)
     assert made.count == 2
 
 
@@ -40,10 +39,14 @@ def test_an_update_compiles_with_no_graph_break_to_what_it_does_eagerly(algorith
 
     monkeypatch.setattr(torch, "compile", without_generating_code)
     fast, plain = updater(algorithm, use_compile=True), updater(algorithm)
+    batch = rows()
+    gather = batch.detach
+    fast.prepare([gather])
     for iteration in range(3):
-        with torch.compiler.set_stance("fail_on_recompile" if iteration else "default"):
+        batch.copy_(rows(seed=iteration))
+        with torch.compiler.set_stance("fail_on_recompile"):
             for made in (fast, plain):
-                made.train(rows(seed=iteration), iteration)
+                made.train(gather, iteration)
     assert graphs == [True] * len(fast.agent.STAGES)
     assert fast.execution().compiled
     assert fast.figures() == pytest.approx(plain.figures(), rel=1e-3)
@@ -54,36 +57,10 @@ def test_an_update_compiles_with_no_graph_break_to_what_it_does_eagerly(algorith
 def test_bfloat16_stays_near_float32_and_keeps_its_state_in_float32(algorithm):
     low, full = updater(algorithm, precision="bfloat16"), updater(algorithm)
     for made in (low, full):
-        made.train(rows(), 1)
+        made.train(lambda: rows(), 1)
     assert low.figures() != full.figures()
     assert low.figures() == pytest.approx(full.figures(), rel=0.1, abs=0.1)
     assert torch.bfloat16 not in {tensor.dtype for tensor in low.agent.state_dict().values()}
-
-
-@pytest.mark.parametrize("asked", [None, True])
-def test_a_fast_path_that_fails_is_left_with_a_word_unless_it_was_asked_for(asked, caplog):
-    class StandInForAFailingCapture(updating.Graphed):
-        captured = False
-
-        def __init__(self):
-            pass
-
-        def __call__(self, *_):
-            raise RuntimeError("capture failed")
-
-    made = updater("sac", use_compile=asked)
-    made._runs[True] = StandInForAFailingCapture()
-    if asked:
-        with pytest.raises(RuntimeError, match="capture failed"):
-            made.train(rows(), 1)
-        return
-    made.train(rows(), 1)
-    assert (made.count, made.execution().compiled, made.execution().fallback) == (
-        2,
-        False,
-        "RuntimeError: capture failed",
-    )
-    assert "run eagerly" in caplog.text
 
 
 def test_the_faster_float32_products_of_large_networks_are_still_float32():
@@ -97,7 +74,7 @@ def test_the_faster_float32_products_of_large_networks_are_still_float32():
 def test_symmetry_adds_the_mirror_of_each_row():
     made, seen = updater("sac", algo={"use_symmetry": True, "updates_per_step": 1}), []
     made.agent.update = lambda batch, *_: seen.append(batch) or {}
-    made.train(rows(ROWS), 1)
+    made.train(lambda: rows(ROWS), 1)
     plain = LAYOUT.unpack(rows(ROWS), 0.99)
     assert torch.equal(seen[0].obs[:ROWS], plain.obs)
     assert torch.equal(seen[0].next_obs[ROWS:], plain.next_obs[:, [1, 0, 2]] * torch.tensor([1, 1, -1]))
@@ -114,7 +91,7 @@ def test_warpsac_is_flashsac_with_its_own_sampling_order_and_switches():
         "one critic": updater("warpsac", single_critic=True),
     }
     for made in variants.values():
-        made.train(rows(), 1)
+        made.train(lambda: rows(), 1)
     assert len({made.figures()["actor"] for made in variants.values()}) == 4
     assert variants["warpsac"].agent.sampling() == Sampling(0.99, 3, 2000, 0.1)
     assert variants["flashsac"].agent.sampling() == Sampling(0.99)

@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from tests.benchmarks import against_sb3, limits, memory, operator_load
+from tests.benchmarks import against_sb3, limits, memory, null_gpu, operator_load
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -17,6 +17,9 @@ BENCHMARKS = {
         limits.replay_tick,
         memory.footprint,
         memory.checkpoint,
+        null_gpu.null_gpu_walking,
+        null_gpu.null_gpu_tracking,
+        null_gpu.slow_disk,
         operator_load.burst,
         operator_load.scale,
     )

@@ -50,11 +50,13 @@ def fastsac_update():
             "g1_walk_flat", "fastsac", None, keys | {"algo.algo_params.use_compile": compiled}
         ).config()
         updater = Updater(make_agent(config, Shapes.spec, device), Shapes.spec, device)
+        gather = rows.detach
+        updater.prepare([gather])
         if not compiled:
             with FlopCounterMode(display=False) as counter:
-                updater.train(rows, 0)
+                updater.train(gather, 0)
         # In turns, so that both meet the same machine.
-        times = [(seconds(updater.train, rows, i) / 4, seconds(torch.mm, square, square)) for i in range(25)][5:]
+        times = [(seconds(updater.train, gather, i) / 4, seconds(torch.mm, square, square)) for i in range(25)][5:]
         update, product = (median(column) for column in zip(*times, strict=True))
         rate = 2 * 1024**3 / product
         share = counter.get_total_flops() / 4 / rate / update

@@ -78,7 +78,7 @@ def checkpoint():
             file.flush()
             os.fsync(file.fileno())
 
-    writers = {"ours": lambda folder: checkpoints.write(folder, 1, {run_files.REPLAY: ring}, 2), "plain": plain}
+    writers = {"ours": lambda folder: checkpoints.write(folder, 1, {run_files.REPLAY: [ring]}), "plain": plain}
     for _ in range(5):
         for name, write in writers.items():
             with tempfile.TemporaryDirectory(dir="runs") as folder:

@@ -58,3 +58,5 @@ def test_the_replay_benchmark_times_both_pipelines():
     found = json.loads(mpstrain("bench", "replay", "--rows=64", "--sampled=8", "--new=4", "--ticks=1", "--json").stdout)
     assert found["rows"] == 64
     assert min(found["copy_ms"], found["gpu_resident_ms"], found["cpu_pinned_double_buffer_ms"]) > 0
+    for pipeline in ("gpu_resident", "cpu_pinned_double_buffer"):
+        assert min(found[f"{pipeline}_{operation}_ms"] for operation in ("store", "sample", "upload", "gather")) > 0

@@ -56,6 +56,11 @@ class Lab:
     def patch(self, name, kind="cmt", **spec):
         self.kubectl("patch", kind, name, "--type=merge", "-p", json.dumps({"spec": spec}))
 
+    def evict(self, pod):
+        eviction = json.dumps(manifest("policy/v1", "Eviction", pod))
+        path = f"/api/v1/namespaces/{self.namespace}/pods/{pod}/eviction"
+        self.cluster.kubectl("create", "--raw", path, "-f-", input=eviction)
+
     def image(self, name):
         return images.reference(name, self.cluster.tag)
 

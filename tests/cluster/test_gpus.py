@@ -1,8 +1,10 @@
 """Each way to give two containers one GPU. The two GPUs are simulated."""
 
 import pytest
+import yaml
 
 from tests.cluster.lab import run, verdict
+from tests.programs import summary
 from tests.testbed import demo
 from tests.testbed.cluster import DEVICE_CLASS, RUNTIME_CLASS, SYSTEM, manifest
 from tests.testbed.commands import wait_until
@@ -27,8 +29,8 @@ HOLDING = {
 
 
 def test_the_demos_three_runs(lab, capsys):
+    demo.train_under_mps(lab.cluster, lab.namespace)
     demo.train_on_the_cpu(lab.cluster, lab.namespace)
-    demo.probe_the_simulated_gpu(lab.cluster, lab.namespace)
     assert "SIMULATED" in capsys.readouterr().out
     assert {"JobCreated", "Validated", "Completed"} <= {event["reason"] for event in lab.items("events")}
     columns = lab.kubectl("get", "cmt", "pendulum-cpu").stdout.split()
@@ -47,9 +49,35 @@ def test_the_demos_three_runs(lab, capsys):
     ]
     lab.kubectl("delete", "cmt,jobs", "--all")
     wait_until(lambda: not lab.items("pods"), "the pods to go")
-    assert len(lab.items("pvc")) == 1, "results outlive their run"
+    assert len(lab.items("pvc")) == 2, "results outlive their run"
     lab.cluster.kubectl("label", "namespace", lab.namespace, f"{layout.DRIVER_LABEL}=real")
     demo.fail_closed(lab.cluster, lab.namespace)
+
+
+def test_the_g1_example_survives_an_eviction_on_null_kernels_and_compiles_only_once(lab):
+    walk = yaml.safe_load((demo.EXAMPLES / "g1-walk.yaml").read_text())
+    walk["spec"]["overrides"]["algo.replay_buffer_n"] = 32
+    walk["spec"]["pod"] = {"env": [{"name": "SIMULATED_KERNELS", "value": "null"}], "resources": {"limits": {"cpu": 2}}}
+    lab.apply(walk)
+    running = lab.until("g1-walk", lambda status: status.get("progress", {}).get("iteration"), timeout=900)
+    lab.evict(running["status"]["pod"]["name"])
+    results = lab.cluster.results(running)
+
+    def compiled():
+        files = (file for kind in ("cubin", "ptx") for file in results.parent.glob(f"kernel_caches_*/**/*.{kind}"))
+        return {file: file.stat().st_mtime for file in files}
+
+    before = compiled()
+    ended = lab.until("g1-walk", phase="Succeeded", timeout=600)
+    assert {verdict(ended, kind)[0] for kind in ("MpsValidated", "ReplayIntact")} == {"True"}
+    assert (ended["status"]["attempts"], ended["status"]["retries"]) == (2, 0)
+    found = summary(results)
+    execution = found["runtime_manifest"]["execution"]
+    assert all(part["compiled"] and part["cuda_graph"] for part in (execution, *execution["collector"].values()))
+    assert 0 < found["resumed_from_iteration"] < found["completed_iterations"]
+    assert (found["warnings"], (results / "policy.onnx").exists()) == ([], True)
+    assert {file.relative_to(results.parent).parts[1] for file in before} >= {"triton", "warp"}
+    assert compiled() == before
 
 
 @pytest.fixture

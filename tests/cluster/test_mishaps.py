@@ -26,7 +26,7 @@ import time
 class Greedy(Pendulum):
     def step(self, action):
         time.sleep(0.05)
-        self.hoard = [b"x" * 2**26 for _ in range(99)] if self._clock == 40 else None
+        self.hoard = [b"x" * 2**26 for _ in range(99)] if self.kept["clock"] == 40 else None
         return super().step(action)
 """
 
@@ -56,11 +56,7 @@ def test_an_evicted_deleted_and_suspended_run_ends_with_the_same_hash_and_no_ret
     assert (verdict(suspended, "Suspended")[0], verdict(suspended, "ReplayIntact")[0]) == ("True", "True")
     assert (lab.cluster.results(suspended) / suspended["status"]["output"]["lastCheckpoint"]).is_dir()
     lab.patch("cut", suspend=False)
-    pod = training_anew(2)
-    eviction = json.dumps(manifest("policy/v1", "Eviction", pod))
-    lab.cluster.kubectl(
-        "create", "--raw", f"/api/v1/namespaces/{lab.namespace}/pods/{pod}/eviction", "-f-", input=eviction
-    )
+    lab.evict(training_anew(2))
     assert "waits before" in lab.until("cut", reason="BackingOff")["status"]["message"]
     lab.kubectl("delete", "pod", training_anew(3), "--wait=false")
     lab.apply(tiny("whole", **settings))

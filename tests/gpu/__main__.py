@@ -24,12 +24,15 @@ _NEEDED = {"pynvml": "nvidia-ml-py", "yaml": "pyyaml"} | {
 OUTPUT = Path("runs/gpu-check")
 
 
-def main(names):
+def main(words):
+    """With `--quick`, each stage is so small that it shows only that it runs."""
+    quick, names = "--quick" in words, [word for word in words if word != "--quick"]
     if missing := [wheel for module, wheel in _NEEDED.items() if not find_spec(module)]:
         return f"gpu-check: first run `{sys.executable} -m pip install {' '.join(missing)}`."
     from mpstrain.contract.errors import MpstrainError
     from mpstrain.mps.serving import choose_gpu
-    from tests.gpu.stages import STAGES, Stage
+    from tests.gpu.stage import Stage
+    from tests.gpu.stages import STAGES
 
     if unknown := set(names) - STAGES.keys():
         return f"gpu-check: there is no stage {unknown.pop()}. Choose among {', '.join(STAGES)}."
@@ -39,7 +42,7 @@ def main(names):
         return f"gpu-check: there is no GPU to check. {error}"
     failed = []
     for name in names or STAGES:
-        stage, started = Stage(OUTPUT / name), time.monotonic()
+        stage, started = Stage(OUTPUT / name, quick=quick), time.monotonic()
         STAGES[name](stage)
         verdict = "skipped" if stage.skipped else "passed" if all(stage.checks.values()) else "failed"
         result = {"stage": name, "result": verdict, "gpu": str(gpu), "seconds": round(time.monotonic() - started)}

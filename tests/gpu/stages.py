@@ -1,52 +1,23 @@
 """The stages, in their order. Each starts daemons of its own, and changes none of the card's settings."""
 
 import contextlib
+import itertools
 import json
-import os
-import shutil
-import signal
-import subprocess
-import sys
-import time
+import statistics
 from functools import partial
 from importlib.util import find_spec
 
 from mpstrain.contract.algo_params import PARAMS
-from tests.programs import is_clean, summary
+from mpstrain.results import run_files, scalars
+from tests.gpu.stage import UNDER_MPS
+from tests.programs import MPSTRAIN
 
-MPSTRAIN = (sys.executable, "-m", "mpstrain")
-UNDER_MPS = (*MPSTRAIN, "mps", "run", "--")
-_STAGE_S = 460
-
-
-class Stage:
-    def __init__(self, folder):
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        self.folder, self.checks, self.measured, self.skipped = folder, {}, {}, None
-        self._commands, self._deadline = [], time.monotonic() + _STAGE_S
-
-    def run(self, *words):
-        """Its output, or None if it failed."""
-        command, left = [str(word) for word in words], self._deadline - time.monotonic()
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        with subprocess.Popen(command, process_group=0, **pipes) as process:
-            try:
-                output, said = process.communicate(timeout=max(left, 0))
-            except subprocess.TimeoutExpired:
-                os.killpg(process.pid, signal.SIGTERM)
-                output, said = process.communicate()
-                said += "\nThe stage ran out of time."
-        self._commands.append({"command": command[1:], "exit": process.returncode, "stderr": said[-4000:]})
-        return None if process.returncode else output
-
-    def record(self):
-        return {"checks": self.checks, "measured": self.measured, "commands": self._commands}
+_VARIANTS = list(itertools.product(("cpu_pinned_double_buffer", "gpu_resident"), (True, False)))
 
 
 def probe(stage):
     found = json.loads(stage.run(*UNDER_MPS, *MPSTRAIN, "probe", "--json") or "{}")
-    replies = json.loads(stage.run(*UNDER_MPS, sys.executable, "-m", "tests.gpu.replies") or "{}")
+    replies = json.loads(stage.python("tests.gpu.replies") or "{}")
     stage.measured = {"probe": found, **replies}
     stage.checks["the probe passes under a daemon"] = found.get("validated", False)
     stage.checks["both client PIDs are in the daemon's list"] = found.get("checks", {}).get("clients") == "passed"
@@ -54,50 +25,87 @@ def probe(stage):
 
 
 def pendulum(algorithm, stage):
-    for pipeline in ("cpu_pinned_double_buffer", "gpu_resident"):
-        for compiled in (False, True):
-            name = f"{pipeline}-{'compiled' if compiled else 'eager'}"
-            keys = f"training.replay_pipeline={pipeline}", f"algo.algo_params.use_compile={compiled}"
-            # In bfloat16, as the G1 recipes are.
-            keys += "algo.algo_params.precision=auto", "training.cuda_process_sharing=mps", "training.export_onnx=false"
-            run = stage.folder / name
-            done = stage.run(
-                *UNDER_MPS,
-                *MPSTRAIN,
-                "train",
-                "--task=pendulum",
-                f"--algo={algorithm}",
-                *keys,
-                f"training.log_dir={run}",
-            )
-            stage.checks[f"{name} completes with its replay intact"] = done is not None and is_clean(run)
-            if done is not None:
-                found = stage.measured[name] = summary(run)
-                stage.checks[f"{name} scores above -200"] = (found["evaluation"] or {}).get("mean_return", -1e9) > -200
-                stage.checks[f"{name} ran as asked"] = found["runtime_manifest"]["execution"]["cuda_graph"] == compiled
+    # A quick check gives each algorithm another of the variants.
+    for pipeline, fast in [_VARIANTS[list(PARAMS).index(algorithm) % len(_VARIANTS)]] if stage.quick else _VARIANTS:
+        name = f"{pipeline}-{'compiled' if fast else 'eager'}"
+        settings = {
+            "training.replay_pipeline": pipeline,
+            "algo.algo_params.use_compile": fast,
+            # In bfloat16, as the G1's recipes are.
+            "algo.algo_params.precision": "auto",
+            "algo.max_iterations": 5 if stage.quick else 1000,
+        }
+        if found := stage.train(name, "pendulum", algorithm, settings):
+            stage.expect_learning(f"{name} scores above -200", _score(found) > -200)
+            stage.checks[f"{name} used CUDA graphs as asked"] = _fast_paths(found) == {fast}
+
+
+def resume(stage):
+    run, iterations = stage.folder / "run", 200 if stage.quick else 3000
+    settings = {"algo.max_iterations": iterations, "algo.save_interval": iterations // 20}
+    stopped = stage.train("run", "pendulum", "sac", settings, stop_when=lambda: run_files.checkpoints(run))
+    if stopped and (found := stage.train("run", "pendulum", "sac", settings)):
+        stage.checks["it goes on from where it stopped, with its replay"] = (
+            0 < stopped["completed_iterations"] == found["resumed_from_iteration"] < iterations
+            and not found["replay_refilled"]
+        )
+        stage.expect_learning("it scores above -200", _score(found) > -200)
 
 
 def replay(stage):
-    stage.measured = json.loads(stage.run(*MPSTRAIN, "bench", "replay", "--device=cuda", "--json") or "{}")
+    sizes = ["--rows=64", "--sampled=8", "--new=4", "--ticks=1"] if stage.quick else []
+    stage.measured = json.loads(stage.run(*MPSTRAIN, "bench", "replay", "--device=cuda", "--json", *sizes) or "{}")
     stage.checks["both pipelines were timed"] = bool(stage.measured)
 
 
-def sharing(task, target, stage):
-    if task != "pendulum" and not find_spec("mujoco_warp"):
-        stage.skipped = "(mujoco-warp is not installed)"
+def g1_learns(stage):
+    if _skips_without_warp(stage):
         return
-    output, threshold = stage.folder / "sharing.json", [f"--threshold={target}"] if target else []
-    done = stage.run(*MPSTRAIN, "bench", "sharing", f"--task={task}", f"--output={output}", *threshold)
-    stage.checks[f"MPS gains {target}%" if target else "both arms ran"] = done is not None
+    settings = {"algo.max_iterations": 5, "training.no_play": True} if stage.quick else {}
+    if found := stage.train("walk", "g1_walk_flat", "fastsac", settings):
+        points = scalars.read_points(stage.folder / "walk").values()
+        returns = stage.measured["returns"] = [point["episode/return"] for point in points if "episode/return" in point]
+        early, late = (statistics.mean(part or [0]) for part in (returns[:10], returns[-10:]))
+        stage.expect_learning("its return at least doubles", late > 2 * abs(early))
+        stage.checks["the updates and the whole step were compiled, and used CUDA graphs"] = _fast_paths(found) == {
+            True
+        }
+
+
+def sharing(task, target, stage):
+    if task != "pendulum" and _skips_without_warp(stage):
+        return
+    output, judged = stage.folder / "sharing.json", target and not stage.quick
+    options = ["--repeats=1", "--iterations=3", "--last=1"] if stage.quick else []
+    options += [f"--threshold={target}"] if judged else []
+    done = stage.run(*MPSTRAIN, "bench", "sharing", f"--task={task}", f"--output={output}", *options, *stage.keys())
+    stage.checks[f"MPS gains {target}%" if judged else "both arms ran"] = done is not None
     with contextlib.suppress(FileNotFoundError):
         stage.measured = json.loads(output.read_text())
+
+
+def _skips_without_warp(stage):
+    stage.skipped = None if find_spec("mujoco_warp") else "(mujoco-warp is not installed)"
+    return stage.skipped
+
+
+def _score(summary):
+    return (summary["evaluation"] or {}).get("mean_return", -1e9)
+
+
+def _fast_paths(summary):
+    """Whether each part was compiled, and whether it was graphed, as a set."""
+    execution = summary["runtime_manifest"]["execution"]
+    return {part[how] for part in (execution, *execution["collector"].values()) for how in ("compiled", "cuda_graph")}
 
 
 STAGES = {
     "probe": probe,
     **{algorithm: partial(pendulum, algorithm) for algorithm in PARAMS},
+    "resume": resume,
     "replay": replay,
     "sharing": partial(sharing, "pendulum", None),
+    "g1-learns": g1_learns,
     "g1-tracking": partial(sharing, "g1_motion_tracking", 10),
     "g1-walk": partial(sharing, "g1_walk_flat", 20),
 }

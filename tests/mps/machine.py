@@ -8,8 +8,13 @@ import sys
 from pathlib import Path
 
 from tests import programs
+from tests.testbed.cache import CACHE, REPOSITORY
 from tests.testbed.commands import wait_until
 from tests.testbed.node.layout import GPUS
+
+
+def kernel_caches(folder):
+    return {name: folder / name for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "WARP_CACHE_PATH")}
 
 
 class Machine:
@@ -24,7 +29,21 @@ class Machine:
             "XDG_STATE_HOME": home / "state",
             "TMPDIR": home,
         }
+        self.state = home / "gpu"
         self.explicit = {"CUDA_MPS_PIPE_DIRECTORY": self.pipes, "CUDA_MPS_LOG_DIRECTORY": self.home}
+
+    def run_torch(self, kernels):
+        """Lets torch run on the simulated GPU. Null kernels get caches of their own, which a real GPU must not meet."""
+        self.state.mkdir()
+        self.env |= {
+            "LD_PRELOAD": self.driver / "lib64/libcuda.so.1",
+            "PYTHONPATH": f"{self.driver / 'python'}:{REPOSITORY}",
+            "SIMULATED_KERNELS": kernels,
+            "SIMULATED_STATE": self.state,
+        }
+        if kernels == "null":
+            self.env |= kernel_caches(CACHE / "null-kernels")
+        return self
 
     def mpstrain(self, *words, env=None, **options):
         return programs.mpstrain(*words, env=self.env | (env or {}), **options)

@@ -99,6 +99,21 @@ def test_a_sidecar_is_pinned_and_ready_until_it_is_stopped_or_its_server_dies(si
     assert not daemon.is_running()
 
 
+@pytest.mark.parametrize(("logs_it", "patience_s"), [("", 1000), (",server-never-logs-ready", 0.5)])
+def test_a_server_that_stays_initializing_until_its_first_client_counts_as_ready(
+    simulated, monkeypatch, logs_it, patience_s
+):
+    simulated.env["SIMULATED_FAULTS"] = f"server-waits-for-a-client{logs_it}"
+    simulated.enter(monkeypatch)
+    monkeypatch.setattr("mpstrain.mps.supervisor._INITIALIZING_S", patience_s)
+    with Supervisor(Gpu(uuids.canonical(GPUS[0]), "absent"), simulated.pipes, simulated.home) as supervisor:
+        supervisor.wait_for_daemon()
+        supervisor.start_server()
+        assert supervisor.control.ask(f"get_server_status {supervisor.server}") == "INITIALIZING"
+        simulated.mpstrain("mps", "ready", f"--pipe-dir={simulated.pipes}")
+        assert simulated.probe(simulated.explicit, code=0)["server_pid"] == supervisor.server
+
+
 def test_run_wraps_a_command_passes_on_signals_and_its_exit_code_and_cleans_up(simulated):
     assert json.loads(simulated.mpstrain("mps", "run", "--", "mpstrain", "probe", "--json").stdout)["validated"]
     script = "trap 'exit 7' TERM; echo up; while :; do sleep 0.1; done"

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from mpstrain.devices import uuids
+from mpstrain.devices.torch_build import TorchBuild
 from tests.testbed.node.layout import GPUS
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="another user's files and a PID namespace need root")
@@ -78,6 +79,23 @@ def test_a_server_that_cannot_start_is_refused_with_its_own_cause(real, cpu_torc
 def test_a_driver_older_than_torch_needs_is_refused(real, cpu_torch, tmp_path):
     (tmp_path / "torch/version.py").write_text("cuda: Optional[str] = '13.0'\n")
     assert real.probe(cpu_torch)["reason"] == "DriverTooOld"
+
+
+def test_a_gpu_too_old_for_the_installed_torch_is_refused_before_cuda_starts(simulated):
+    simulated.bare_daemon()
+    old = simulated.explicit | {"SIMULATED_FAULTS": "old-gpu"}
+    found = simulated.probe(old)
+    assert (found["reason"], found["checks"]) == ("UnsupportedGpu", {"topology": "passed", "gpu": "failed"})
+    assert "compute capability 7.0, and torch has kernels only for 7.5, 8.0" in found["message"]
+    assert "an older CUDA" in simulated.mpstrain("mps", "doctor", env=old, code=1).stdout
+
+
+@pytest.mark.parametrize(
+    ("ptx", "capability", "runs"),
+    [((), 75, True), ((), 89, True), ((), 72, False), ((), 90, False), ((80,), 120, True)],
+)
+def test_machine_code_serves_its_own_generation_and_ptx_all_later_ones(ptx, capability, runs):
+    assert TorchBuild(13, binaries=(75, 80), ptx=ptx).runs_on(capability) == runs
 
 
 def test_a_missing_a_frozen_and_a_stale_daemon_and_a_long_path_are_each_refused_before_cuda_starts(real, cpu_torch):

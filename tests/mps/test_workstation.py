@@ -2,7 +2,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 
 import pytest
 
@@ -13,7 +12,7 @@ from tests.testbed.cache import REPOSITORY
 from tests.testbed.commands import wait_until
 from tests.testbed.node.layout import GPUS
 
-CPU_LEARNER = (sys.executable, "-m", "tests.mps.cpu_learner")
+MPS = {"training.cuda_process_sharing": "mps"}
 
 
 def test_after_start_the_trainer_finds_its_daemon_with_no_variable(simulated):
@@ -79,9 +78,9 @@ def test_start_gives_the_real_servers_cause_and_leaves_no_daemon(real):
     assert not list(real.home.glob("mpstrain-*"))
 
 
-def test_a_passed_probe_and_clean_replay_are_both_in_the_manifest(simulated, tmp_path):
-    server = simulated.start()["server_pid"]
-    simulated.mpstrain(*training(tmp_path), program=CPU_LEARNER)
+def test_a_passed_probe_and_clean_replay_are_both_in_the_manifest(gpu, tmp_path):
+    server = gpu.start()["server_pid"]
+    gpu.mpstrain(*training(tmp_path, MPS))
     sharing = summary(tmp_path)["runtime_manifest"]["cuda_process_sharing"]
     assert (sharing["validated"], sharing["server_pid"], sharing["learner_gpu_uuid"]) == (
         True,
@@ -93,22 +92,22 @@ def test_a_passed_probe_and_clean_replay_are_both_in_the_manifest(simulated, tmp
 
 def test_torch_must_run_a_kernel_before_training_counts_as_under_mps(simulated, tmp_path):
     simulated.start()
-    simulated.mpstrain(*training(tmp_path, {"training.cuda_process_sharing": "mps"}), code=3)
+    simulated.mpstrain(*training(tmp_path, MPS), code=3)
     assert "cannot run a kernel on cuda:0" in summary(tmp_path)["error"]["message"]
 
 
 @pytest.mark.parametrize("mishap", ["the server is killed", "the daemon is replaced"])
-def test_losing_mps_stops_the_run_with_a_checkpoint(simulated, tmp_path, mishap):
-    daemon = simulated.start()
-    words = training(tmp_path, {"algo.max_iterations": 10**6, "algo.save_interval": 0})
-    trainer = simulated.started(*words, program=CPU_LEARNER, stderr=subprocess.DEVNULL)
+def test_losing_mps_stops_the_run_with_a_checkpoint(gpu, tmp_path, mishap):
+    daemon = gpu.start()
+    words = training(tmp_path, MPS | {"algo.max_iterations": 10**6, "algo.save_interval": 0})
+    trainer = gpu.started(*words, stderr=subprocess.DEVNULL)
     wait_until(lambda: list(tmp_path.glob("events.*")), "training")
-    assert "add --force" in simulated.mpstrain("mps", "stop", code=2).stderr
+    assert "add --force" in gpu.mpstrain("mps", "stop", code=2).stderr
     if mishap == "the server is killed":
         os.kill(daemon["server_pid"], 9)
     else:
-        simulated.bare_daemon()
-        shutil.move(simulated.pipes / "control", f"{daemon['pipe_directory']}/control")
+        gpu.bare_daemon()
+        shutil.move(gpu.pipes / "control", f"{daemon['pipe_directory']}/control")
     assert trainer.wait(60) == 1
     found = summary(tmp_path)
     assert (found["status"], found["error"]["reason"]) == ("failed", "MpsLost")

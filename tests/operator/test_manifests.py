@@ -94,6 +94,17 @@ def test_a_cpu_run_gets_no_gpu_and_a_baseline_no_daemon():
     assert {"name": "CUDA_MPS_PIPE_DIRECTORY", "value": "/mps/pipe"} in baseline["containers"][0]["env"]
 
 
+def test_a_gpu_runs_kernel_caches_lie_on_its_claim_unless_it_says_otherwise():
+    def cache_of(**spec):
+        variables = pod_of(resource(**spec))["containers"][0]["env"]
+        return next((variable["value"] for variable in variables if variable["name"] == "WARP_CACHE_PATH"), None)
+
+    assert cache_of() == "/runs/kernel_caches_65532/warp"
+    assert cache_of(pod={"runAsUser": 7}) == "/runs/kernel_caches_7/warp"
+    assert cache_of(pod={"env": [{"name": "WARP_CACHE_PATH", "value": "/mine"}]}) == "/mine"
+    assert cache_of(device="cpu") is cache_of(probeOnly=True) is cache_of(storage={"ephemeral": True}) is None
+
+
 def test_host_pid_replaces_the_shared_pid_namespace():
     settings = SETTINGS.model_copy(update={"gpu": SETTINGS.gpu.model_copy(update={"host_pid": True})})
     both = {"hostPID", "shareProcessNamespace"}

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from mpstrain.contract.errors import InputError, MpstrainError
 from mpstrain.env import EnvSpec
-from mpstrain.replay import pipelines
-from mpstrain.replay.lanes import Lane
+from mpstrain.replay import lanes
 from mpstrain.replay.layout import DROPPED, ENDED, GOES_ON, RowLayout
 from mpstrain.replay.pipelines import Shape, open_pipeline
 from mpstrain.replay.ring import Ring
@@ -67,7 +66,7 @@ def test_both_pipelines_give_the_batches_of_a_plain_model(
         assert all(torch.equal(rows, copy) for rows, copy in held), "a batch changed while it was in use"
         if not fetch:
             continue
-        held = [(rows, rows.clone()) for rows in (pipeline.take() for pipeline in both)]
+        held = [(rows, rows.clone()) for rows in (pipeline.take()() for pipeline in both)]
         assert torch.equal(held[0][0], held[1][0])
         batch = LAYOUT.unpack(held[0][0], GAMMA)
         for row, (time, world) in enumerate(batch.obs.long().tolist()):
@@ -108,12 +107,8 @@ def test_restarted_episodes_end_every_chain():
 
 
 def test_a_resident_copy_that_would_not_fit_the_device_is_refused_with_its_bytes(monkeypatch):
-    class StandInForASmallGpu(Lane):
-        def free_bytes(self):
-            return 150 * 2**20
-
-    monkeypatch.setattr(pipelines, "open_lane", StandInForASmallGpu)
+    monkeypatch.setattr(lanes, "free_bytes", lambda _: 150 * 2**20)
     shape = Shape(LAYOUT, 1024, 1024, 1, 16)
     assert open_pipeline(NAMES[0], shape, Sampling(GAMMA), 0, CPU).ring.steps.nbytes == 32 * 2**20
-    with pytest.raises(InputError, match=r"167,773,184 bytes.*157,286,400 are free.*cpu_pinned_double_buffer"):
+    with pytest.raises(InputError, match=r"167,772,672 bytes.*157,286,400 are free.*cpu_pinned_double_buffer"):
         open_pipeline(NAMES[1], shape, Sampling(GAMMA), 0, CPU)

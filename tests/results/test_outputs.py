@@ -100,3 +100,21 @@ def test_the_sharing_benchmark_takes_only_runs_whose_evidence_fits_their_arm(wal
     (tmp_path / "run_summary.json").write_text(json.dumps(ambient))
     with pytest.raises(MpstrainError, match="ran under the MPS daemon at /elsewhere"):
         sharing.read_run(tmp_path, "default", 10)
+
+
+@pytest.mark.parametrize(
+    ("block", "change", "said"),
+    [
+        ("replay_ingress", {"dropped_batches": 2}, "2 batches were dropped"),
+        ("replay_ingress", {"early_returns": 1}, "1 writes were abandoned"),
+        ("replay_ingress", {"occupancy": 1}, "1 chunks were left waiting"),
+        ("replay_ingress", {"release_sequence": 24}, "25 chunks were published and 24 used, of 25"),
+        ("shutdown", {"cleanup_errors": ["TimeoutError: stuck"]}, "clean-up failed with TimeoutError: stuck"),
+    ],
+)
+def test_the_sharing_benchmark_refuses_a_run_that_is_not_sound(walker, tmp_path, block, change, said):
+    spoiled = summary(walker)
+    spoiled["runtime_manifest"][block] |= change
+    (tmp_path / "run_summary.json").write_text(json.dumps(spoiled))
+    with pytest.raises(MpstrainError, match=said):
+        sharing.read_run(tmp_path, "default", 10)

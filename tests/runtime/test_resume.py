@@ -4,6 +4,7 @@ import resource
 import shutil
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
@@ -14,7 +15,7 @@ from mpstrain.contract.config import TrainRequest
 from mpstrain.contract.errors import InputError
 from mpstrain.results import run_files, scalars, snapshot
 from mpstrain.runtime import checkpoints, run_directory
-from tests.programs import TINY, is_clean, mpstrain, started, summary, training
+from tests.programs import TINY, is_clean, last_report, mpstrain, started, summary, training
 from tests.testbed.cache import REPOSITORY
 from tests.testbed.commands import wait_until
 
@@ -46,6 +47,36 @@ def test_a_run_stopped_five_times_ends_as_one_never_stopped_with_either_pipeline
     for name in ("policy_sha256", "final_mean_reward", "total_env_steps"):
         assert summary(cut)[name] == summary(whole)[name]
     assert [path.name for path in run_files.checkpoints(cut)] == ["iteration-000000450", "iteration-000000448"]
+
+
+def test_a_stop_whose_grace_period_cannot_hold_the_replay_keeps_the_networks_and_refills(tmp_path):
+    # The replay takes this disk over ten seconds, and the rest a fraction of one.
+    settings = {"algo.num_envs": 2000, "algo.replay_buffer_n": 200, "algo.save_interval": 0, "algo.learning_starts": 5}
+    slow_disk, report = (sys.executable, "-m", "tests.runtime.slow_disk", 10**6), tmp_path / "report"
+    words = training(tmp_path, settings | {"algo.max_iterations": 10**6})
+    with started(*words, f"--report-file={report}", program=slow_disk, stderr=subprocess.DEVNULL) as trainer:
+        wait_until(lambda: last_report(report).get("progress", {}).get("iteration", 0) > 200, "a full ring")
+        trainer.terminate()
+        wait_until(lambda: "last_checkpoint" in last_report(report), "the networks", interval=0.01)
+        trainer.kill()
+    stopped = newest(tmp_path)
+
+    def go_on_for(iterations):
+        mpstrain(*training(tmp_path, settings | {"algo.max_iterations": stopped + iterations}))
+        checkpoint = run_files.checkpoints(tmp_path)[0]
+        updates = safetensors.torch.load_file(checkpoint / "state.safetensors")["agent/critic_optimizer.step"]
+        return summary(tmp_path), updates, (checkpoint / "replay.bin").stat().st_size // (2000 * 10 * 4)
+
+    found, updates, replay_steps = go_on_for(8)
+    assert (found["resumed_from_iteration"], found["replay_refilled"]) == (stopped, True)
+    assert "refills its replay" in found["warnings"][0]
+    assert (updates, replay_steps, found["total_env_steps"]) == (stopped - 5 + 3, 8, (stopped + 8) * 2000)
+    assert is_clean(tmp_path)
+    found, updates, replay_steps = go_on_for(12)
+    assert (found["replay_refilled"], updates, replay_steps) == (False, stopped - 5 + 7, 12)
+    clock = found["wall_clock"]
+    assert clock["steps_per_second"] == pytest.approx(4 * 2000 / clock["seconds"], rel=0.01)
+    assert 0 < clock["start_up_seconds"] + clock["checkpoint_seconds"] <= clock["seconds"]
 
 
 @pytest.fixture
@@ -88,7 +119,7 @@ def test_a_damaged_newest_checkpoint_falls_back_with_a_warning_and_is_kept(store
 
 def test_a_run_with_no_usable_checkpoint_is_never_started_over(stored):
     first, second = run_files.checkpoints(stored)
-    (first / "manifest.json").write_text('{"schema_version": 2}')
+    (first / "manifest.json").write_text('{"schema_version": 99}')
     with pytest.raises(InputError, match="newer mpstrain"):
         checkpoints.resume_point(stored)
     (first / "manifest.json").unlink()

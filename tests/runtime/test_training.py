@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from mpstrain.replay.layout import RowLayout
 from mpstrain.results import snapshot
-from tests.programs import is_clean, mpstrain, started, summary, training
+from tests.programs import is_clean, last_report, mpstrain, started, summary, training
 from tests.runtime.toy_tasks import Counter
 from tests.testbed.cache import REPOSITORY
 from tests.testbed.commands import wait_until
@@ -125,7 +125,7 @@ def test_a_live_run_reports_refuses_a_second_writer_and_leaves_nothing_when_kill
     words = [*training(tmp_path / "run", ENDLESS), f"--report-port={port}", f"--report-file={report}", "--report-id=me"]
     with started(*words, stderr=its_end, env={"TERM": "xterm"}) as trainer:
         wait_until(
-            lambda: report.exists() and json.loads(report.read_text() or "{}").get("progress", {}).get("iteration"),
+            lambda: last_report(report).get("progress", {}).get("iteration"),
             "progress",
         )
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -55,7 +55,7 @@ def test_from_one_state_and_action_both_simulators_agree(task, varied):
     host, device = (build(task, simulator, **varied) for simulator in ("mujoco", "mjwarp"))
     for action in actions(8):
         assert (play(host, [action]) - play(device, [action])).abs().max() < 5e-3
-        qpos, qvel = host._state.qpos, host._state.qvel
+        qpos, qvel = host.simulator.state().qpos, host.simulator.state().qvel
         for environment in (host, device):
             environment.simulator.place(EVERY, qpos, qvel)
 
@@ -72,6 +72,19 @@ def test_it_trains_a_few_iterations(tmp_path, task, algorithm, simulator):
     settings = {"algo.max_iterations": 6, "algo.use_symmetry": task == "g1_walk_flat", "training.device": "cpu"}
     mpstrain(*training(tmp_path, settings, task, algorithm), f"--sim={simulator}")
     assert is_clean(tmp_path)
+    assert summary(tmp_path)["contact_overflows"] == (0 if simulator == "mjwarp" else None)
+
+
+@on_warp
+def test_contacts_that_find_no_room_are_counted_reported_and_kept_across_a_resume(tmp_path):
+    counted = []
+    for iterations in (6, 8):
+        settings = {"algo.max_iterations": iterations, "env.max_contacts": 1, "training.device": "cpu"}
+        mpstrain(*training(tmp_path, settings, "g1_walk_flat"), "--sim=mjwarp")
+        counted.append(summary(tmp_path)["contact_overflows"])
+    assert 8 < counted[0] < counted[1] <= 8 * WORLDS
+    (warning,) = summary(tmp_path)["warnings"]
+    assert "raise env.max_contacts" in warning
 
 
 def test_unilabs_command_runs_as_written_and_wraps_the_ring(tmp_path):
@@ -102,7 +115,7 @@ def test_each_randomisation_changes_the_worlds(task, name):
     plain, varied = build(task, worlds=32), build(task, worlds=32, **{name: VARIED[name]})
     for environment in (plain, varied):
         play(environment, actions(20, 32))
-    assert (plain._state.qpos - varied._state.qpos).abs().max() > 1e-3
+    assert (plain.simulator.state().qpos - varied.simulator.state().qpos).abs().max() > 1e-3
 
 
 def test_the_mirror_of_a_walk_is_the_walk_of_the_mirror():
@@ -111,7 +124,7 @@ def test_the_mirror_of_a_walk_is_the_walk_of_the_mirror():
     def mirrored(mirror, vector):
         return vector[:, list(mirror.index)] * torch.tensor(mirror.sign)
 
-    symmetry, qpos = left.spec.symmetry, left._state.qpos + torch.eye(1, 36).roll(2)
+    symmetry, qpos = left.spec.symmetry, left.simulator.state().qpos + torch.eye(1, 36).roll(2)
     root = qpos[:, :7] * torch.tensor([1, -1, 1, 1, -1, 1, -1])
     left.simulator.place(EVERY, qpos, torch.zeros(WORLDS, 35))
     right.simulator.place(
@@ -126,7 +139,7 @@ def test_the_mirror_of_a_walk_is_the_walk_of_the_mirror():
 
 def test_a_robot_placed_on_the_clip_is_exactly_on_it():
     tracking = build("g1_motion_tracking")
-    found, wanted = tracking._pose(tracking._state), tracking._reference(tracking.kept["frame"])
+    found, wanted = tracking._pose(tracking.simulator.state()), tracking._reference(tracking.kept["frame"])
     assert all(torch.allclose(a, b, atol=1e-4) for a, b in zip(found, wanted, strict=True))
 
 

@@ -2,19 +2,18 @@
 
 import json
 import subprocess
-import sys
 import tempfile
 import time
 
 import yaml
 
+from tests.programs import MPSTRAIN, summary
 from tests.testbed import lifecycle
 from tests.testbed.cache import REPOSITORY
 from tests.testbed.commands import TestbedError, run, wait_until
 from tests.testbed.node import layout
 
 EXAMPLES = REPOSITORY / "docs/examples"
-MPSTRAIN = (sys.executable, "-m", "mpstrain")
 
 
 def main():
@@ -33,8 +32,8 @@ def main():
             for name, labels in namespaces.items():
                 cluster.add_namespace(name, labels)
             print("\nBoth namespaces enforce the `restricted` Pod Security profile.")
+            train_under_mps(cluster, "demo")
             train_on_the_cpu(cluster, "demo")
-            probe_the_simulated_gpu(cluster, "demo")
             fail_closed(cluster, "demo-real-daemon")
             print("\n$ kubectl get cmt --all-namespaces -o wide")
             print(cluster.kubectl("get", "cmt", "--all-namespaces", "-owide").stdout)
@@ -43,26 +42,33 @@ def main():
     print("All three went as they should. No real GPU took part.")
 
 
-def train_on_the_cpu(cluster, namespace):
-    print("\n1. Training on the CPU, for real.")
-    ended, seen = follow(cluster, namespace, "pendulum-cpu")
-    expect(ended["status"]["phase"] == "Succeeded", "it succeeded")
-    expect(condition(ended, "ReplayIntact")["status"] == "True", "ReplayIntact is True")
-    progress = [status["progress"] for status in seen if status["phase"] == "Running" and "progress" in status]
-    expect(any(0 < p["iteration"] < p["total"] for p in progress), "its progress showed while it ran")
-    play(cluster.results(ended))
-
-
-def probe_the_simulated_gpu(cluster, namespace):
-    print("\n2. The probe, on a SIMULATED GPU: the driver and the MPS daemon are stand-ins.")
-    ended, _ = follow(cluster, namespace, "probe")
-    expect(ended["status"]["phase"] == "Succeeded", "it succeeded")
+def train_under_mps(cluster, namespace):
+    print("\n1. Training under MPS, on a SIMULATED GPU. The driver and the MPS daemon are stand-ins.")
+    print("   The image's own CUDA build of torch runs on them, and the CPU computes its results.")
+    ended = train(cluster, namespace, "pendulum-mps")
     expect(condition(ended, "MpsValidated")["status"] == "True", "MpsValidated is True")
     evidence = ended["status"]["evidence"]["cudaProcessSharing"]
     print(yaml.safe_dump({"status.evidence.cudaProcessSharing (simulated GPU)": evidence}, indent=6))
     expect(evidence["learnerGpuUuid"] == evidence["collectorGpuUuid"], "both processes had one GPU")
     pids = {evidence[name] for name in ("serverPid", "learnerPid", "collectorPid")}
     expect(len(pids) == 3, "the server and both clients have their PIDs in the status")
+    execution = summary(cluster.results(ended))["runtime_manifest"]["execution"]
+    expect(execution["cuda_graph"] and execution["collector"]["task"]["cuda_graph"], "both replayed CUDA graphs")
+
+
+def train_on_the_cpu(cluster, namespace):
+    print("\n2. Training on the CPU, with no stand-in.")
+    train(cluster, namespace, "pendulum-cpu")
+
+
+def train(cluster, namespace, name):
+    ended, seen = follow(cluster, namespace, name)
+    expect(ended["status"]["phase"] == "Succeeded", "it succeeded")
+    expect(condition(ended, "ReplayIntact")["status"] == "True", "ReplayIntact is True")
+    progress = [status["progress"] for status in seen if status["phase"] == "Running" and "progress" in status]
+    expect(any(0 < p["iteration"] < p["total"] for p in progress), "its progress showed while it ran")
+    play(cluster.results(ended))
+    return ended
 
 
 def fail_closed(cluster, namespace):

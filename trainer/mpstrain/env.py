@@ -100,6 +100,10 @@ class Environment(ABC):
     """
 
     spec: EnvSpec
+    # True lets the trainer compile `step` and `reset` and replay them as a CUDA graph, which runs none of their Python.
+    # They must then use only torch operations on `context.device`, change their state in place (`copy_`, `add_`),
+    # never read a tensor's value on the host, and draw from torch's default generator, which the trainer seeds.
+    capturable: bool = False
 
     @abstractmethod
     def reset(self, mask: Tensor) -> Observation:

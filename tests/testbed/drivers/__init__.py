@@ -1,16 +1,22 @@
 """Two stand-ins for a GPU, as folders with `bin/` and `lib64/` that enter by PATH and library path.
 
-`simulated_driver` is all stubs: a server gets ready and clients attach, but no kernel runs.
-`real_driver` is NVIDIA's own daemon, server and libcuda behind the stub NVML: the daemon answers
-and every server dies. Both show the GPUs listed in `SIMULATED_GPUS` (comma-separated `GPU-...`
-UUIDs). `SIMULATED_FAULTS` lists faults for the stubs to act out:
+`real_driver` is NVIDIA's own daemon, server and libcuda behind a stub NVML: the daemon answers and every server
+dies. `simulated_driver` is all ours: a server gets ready, clients attach, and a CUDA build of torch runs on it
+once its libcuda is preloaded and Python imports its `python/`. Variables tell both what to be:
 
-    mig, unlike-gpus, nvml-hangs                            NVML
-    cuda-12.2, cuda-hangs, bypasses-mps, ignores-visibility libcuda
-    server-exits                                            the MPS server
+    SIMULATED_GPUS      comma-separated `GPU-...` UUIDs
+    SIMULATED_KERNELS   values, the default: results are computed on the CPU
+                        null: launches are only checked and counted, and results are zero
+    SIMULATED_COMPILER  nvrtc: with null kernels, Warp really compiles
+                        trace: with values, torch.compile really traces
+    SIMULATED_STATE     a folder where each process with a context keeps its counts
+    SIMULATED_FAULTS    mig, unlike-gpus, old-gpu, nvml-hangs                             NVML
+                        cuda-12.2, cuda-hangs, bypasses-mps, ignores-visibility           libcuda
+                        server-exits, server-waits-for-a-client, server-never-logs-ready  the MPS server
 """
 
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 from tests.testbed import debian
@@ -26,9 +32,11 @@ def simulated_driver() -> Path:
     def build(folder):
         programs = {part: _SOURCES / f"{part}.py" for part in ("control", "server")}
         _assemble(folder, programs)
-        _compile("cuda.c", folder / "lib64" / "libcuda.so.1")
+        _compile(folder / "lib64/libcuda.so.1", "driver.c", "device.cpp", "runtime.cpp", "libraries.cpp")
+        shutil.copytree(_SOURCES / "python", folder / "python")
 
-    return cached(f"drivers/simulated-{digest(*sorted(_SOURCES.glob('*.*')))}", build)
+    sources = sorted(path for path in _SOURCES.rglob("*.*") if path.suffix != ".pyc")
+    return cached(f"drivers/simulated-{digest(*sources)}", build)
 
 
 def real_driver(version: int) -> Path:
@@ -58,7 +66,7 @@ def _assemble(folder, programs):
         directory.chmod(0o755)
     for part, source in programs.items():
         _install(source, folder / "bin" / f"nvidia-cuda-mps-{part}")
-    _compile("nvml.c", folder / "lib64" / "libnvidia-ml.so.1")
+    _compile(folder / "lib64/libnvidia-ml.so.1", "nvml.c")
 
 
 def _install(source, target):
@@ -66,6 +74,14 @@ def _install(source, target):
     target.chmod(0o755)
 
 
-def _compile(source, library):
-    run("cc", "-shared", "-fPIC", "-O1", f"-Wl,-soname,{library.name}", "-o", library, _SOURCES / source)
+def _compile(library, *sources):
+    options = ["-shared", "-fPIC", "-O1", f"-Wl,-soname,{library.name}", "-o", library]
+    with_runtime = [f"-I{_cuda_headers()}", "-lstdc++"] if "runtime.cpp" in sources else []
+    run("cc", *options, *(_SOURCES / source for source in sources), *with_runtime)
     library.chmod(0o755)
+
+
+def _cuda_headers():
+    if not (triton := find_spec("triton")):
+        raise Unavailable("it needs a CUDA build of torch, which brings CUDA's headers")
+    return Path(triton.origin).parent / "backends/nvidia/include"

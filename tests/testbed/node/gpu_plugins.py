@@ -10,13 +10,12 @@ from pathlib import Path
 
 import grpc
 
-from tests.testbed import drivers
 from tests.testbed.commands import run, wait_until
 from tests.testbed.node import layout
+from tests.testbed.node.gpu_access import grant
 
 _KUBELET = Path("/var/lib/kubelet")
 _CDI_KIND = "testbed.invalid/gpu"
-DRIVER_PATH = "/usr/local/nvidia"
 
 
 def message(*fields):
@@ -88,23 +87,29 @@ def list_devices(*_):
 def allocate(request, _):
     answers = []
     for container in field(request, 1):
-        gpus = ",".join(gpu.decode() for gpu in field(container, 1))
+        variables, mounts = grant([gpu.decode() for gpu in field(container, 1)])
         read_only = bytes([3 << 3, 1])
-        mount = message((1, DRIVER_PATH), (2, str(drivers.simulated_driver()))) + read_only
-        answers.append((1, message((1, message((1, "SIMULATED_GPUS"), (2, gpus))), (2, mount))))
+        fields = [(1, message((1, name), (2, value))) for name, value in variables.items()]
+        fields += [(2, message((1, inside), (2, outside)) + read_only) for inside, outside in mounts.items()]
+        answers.append((1, message(*fields)))
     return message(*answers)
+
+
+def _cdi_edits(gpu, driver):
+    variables, mounts = grant([gpu], driver)
+    return {
+        "env": [f"{name}={value}" for name, value in variables.items()],
+        "mounts": [
+            {"hostPath": outside, "containerPath": inside, "options": ["ro", "bind"]}
+            for inside, outside in mounts.items()
+        ],
+    }
 
 
 def write_cdi_devices():
     devices = [
-        {
-            "name": f"{name}-gpu-{index}",
-            "containerEdits": {
-                "env": [f"SIMULATED_GPUS={gpu}"],
-                "mounts": [{"hostPath": str(folder), "containerPath": DRIVER_PATH, "options": ["ro", "bind"]}],
-            },
-        }
-        for name, folder in (("simulated", drivers.simulated_driver()), ("real", drivers.real_driver(550)))
+        {"name": f"{driver}-gpu-{index}", "containerEdits": _cdi_edits(gpu, driver)}
+        for driver in ("simulated", "real")
         for index, gpu in enumerate(layout.GPUS)
     ]
     Path("/run/cdi").mkdir(exist_ok=True)

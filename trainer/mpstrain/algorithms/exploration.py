@@ -18,12 +18,11 @@ class Noise(nn.Module):
         self.register_buffer("held", torch.zeros(num_envs, action_dim))
         self.register_buffer("steps_left", torch.zeros(num_envs, 1, dtype=torch.int64))
 
-    def forward(self, random: torch.Generator) -> Tensor:
+    def forward(self, random: torch.Generator | None) -> Tensor:
         fresh = torch.empty_like(self.held).normal_(generator=random)
         if len(self.odds_up_to) == 1:
             return fresh
         luck = torch.rand(self.steps_left.shape, generator=random, device=fresh.device)
         due = self.steps_left == 0
-        self.steps_left = torch.where(due, torch.bucketize(luck, self.odds_up_to[:-1]), self.steps_left - 1)
-        self.held = torch.where(due, fresh, self.held)
-        return self.held
+        self.steps_left.copy_(torch.where(due, torch.bucketize(luck, self.odds_up_to[:-1]), self.steps_left - 1))
+        return self.held.copy_(torch.where(due, fresh, self.held))

@@ -1,7 +1,7 @@
-"""Runs an agent's updates on a gathered batch, as fast as the device allows."""
+"""Runs an iteration's updates, as fast as the device allows. On CUDA they are one graph, with the batch's gather."""
 
-import logging
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,15 +10,18 @@ from torch import Tensor
 
 from mpstrain.algorithms.adam import Losses
 from mpstrain.algorithms.base import Agent
-from mpstrain.algorithms.graphs import Graphed
 from mpstrain.algorithms.products import choose_products, has_bfloat16
-from mpstrain.contract.evidence import Execution
+from mpstrain.contract.evidence import Execution, HowItRan
 from mpstrain.contract.keys import invalid
 from mpstrain.env import EnvSpec
+from mpstrain.execution.compiler import compile_whole
+from mpstrain.execution.fast_path import accelerate
 from mpstrain.host.seeds import derive
 from mpstrain.replay.layout import RowLayout
+from mpstrain.replay.pipelines import Gather
 
-log = logging.getLogger(__name__)
+# For each update of an iteration, whether the actor is trained too.
+ActorTurns = tuple[bool, ...]
 
 
 class Updater:
@@ -32,21 +35,46 @@ class Updater:
         self._noise = torch.zeros(self._algo.updates_per_step, 2, rows, spec.action_dim, device=device)
         self._random = torch.Generator("cpu" if device.type == "meta" else device)
         self._figures: Losses = {}
-        self._fallback: str | None = None
+        self._figure_buffers: Losses = {}
+        self._prepared: dict[tuple[Gather, ActorTurns], Callable[[], Losses]] = {}
+        self._how = HowItRan()
 
-        params, on_cuda = self._algo.algo_params, device.type == "cuda"
-        self._bfloat16 = has_bfloat16(device) if params.precision == "auto" else params.precision == "bfloat16"
+        precision = self._algo.algo_params.precision
+        self._bfloat16 = has_bfloat16(device) if precision == "auto" else precision == "bfloat16"
         choose_products(device, rows * sum(parameter.numel() for parameter in agent.critics.parameters()))
-        self._prepare(fast=on_cuda if params.use_compile is None else params.use_compile)
+        self._wrap_stages(compiled=False)
 
-    def train(self, rows: Tensor, iteration: int) -> None:
-        """Queues `updates_per_step` updates, each on its own slice of `rows`."""
+    def prepare(self, gathers: Sequence[Gather]) -> None:
+        """Compiles and captures each kind of iteration that `train` can meet, and leaves the agent as it was.
+
+        It needs no data, so it runs while the collector compiles its own step.
+        """
+        asked, on_cuda = self._algo.algo_params.use_compile, self._device.type == "cuda"
+        if not (on_cuda if asked is None else asked):
+            return
+        steps = range(self._algo.algo_params.actor_every)
+        all_turns = {self._actor_turns(step * self._algo.updates_per_step + self.count) for step in steps}
+        kinds = list(itertools.product(gathers, sorted(all_turns)))
+        before = {name: tensor.clone() for name, tensor in self.agent.state_dict().items()}
+
+        def build(compiled: bool) -> list[Callable[[], Losses]]:
+            self._wrap_stages(compiled=compiled)
+            return [partial(self._iterate, *kind) for kind in kinds]
+
+        def undo() -> None:
+            self.agent.load_state_dict(before)
+
+        functions, self._how = accelerate(build, undo, compiled=True, graphed=on_cuda, required=bool(asked))
+        self._prepared = dict(zip(kinds, functions, strict=True))
+
+    def train(self, gather: Gather, iteration: int) -> None:
+        """Queues `updates_per_step` updates, each on its own slice of the gathered rows."""
         self._random.manual_seed(derive(self._algo.seed, "updates", iteration))
         self._noise.normal_(generator=self._random)
         self.agent.schedule(iteration / self._algo.max_iterations)
-        for part, noise in zip(rows.split(self._algo.batch_size), self._noise, strict=True):
-            self._figures |= self._attempt(part, noise, self.count % self._algo.algo_params.actor_every == 0)
-            self.count += 1
+        turns = self._actor_turns(self.count)
+        self._figures |= self._prepared[gather, turns]() if self._prepared else self._iterate(gather, turns)
+        self.count += len(turns)
 
     def figures(self) -> dict[str, float]:
         """Of the latest update. This waits for the device."""
@@ -56,40 +84,30 @@ class Updater:
         return dict(zip(figures, torch.stack(list(figures.values())).tolist(), strict=True))
 
     def execution(self) -> Execution:
-        return Execution(
-            compiled=self.compiles and self.count > 0,
-            cuda_graph=any(isinstance(run, Graphed) and run.captured for run in self._runs.values()),
-            precision="bfloat16" if self._bfloat16 else "float32",
-            fallback=self._fallback,
-        )
+        return Execution(**dict(self._how), precision="bfloat16" if self._bfloat16 else "float32")
 
-    def _attempt(self, rows: Tensor, noise: Tensor, with_actor: bool) -> Losses:
-        run = self._runs[with_actor]
-        on_trial = isinstance(run, Graphed) and not run.captured and self._algo.algo_params.use_compile is None
-        try:
-            return run(rows, noise)
-        except Exception as error:
-            if not on_trial:
-                raise
-            self._fallback = f"{type(error).__name__}: {error}"[:300]
-        log.warning("the compiled update failed, so updates run eagerly, and slower. %s", self._fallback)
-        self._prepare(fast=False)
-        return self._runs[with_actor](rows, noise)
+    def _actor_turns(self, count: int) -> ActorTurns:
+        every = self._algo.algo_params.actor_every
+        return tuple((count + update) % every == 0 for update in range(self._algo.updates_per_step))
 
-    def _prepare(self, *, fast: bool) -> None:
-        self.compiles = fast
+    def _wrap_stages(self, *, compiled: bool) -> None:
         for name in self.agent.STAGES:
             stage = getattr(type(self.agent), name).__get__(self.agent)
-            if fast:
-                stage = torch.compile(stage, fullgraph=True, dynamic=False)
+            if compiled:
+                stage = compile_whole(stage)
             if self._bfloat16:
                 # A cached cast would be left out of a CUDA graph.
                 stage = torch.autocast(self._device.type, torch.bfloat16, cache_enabled=False)(stage)
             setattr(self.agent, name, stage)
-        self._runs: dict[bool, Callable[[Tensor, Tensor], Losses]] = {}
-        for with_actor in (False, True):
-            run = partial(self._update, with_actor=with_actor)
-            self._runs[with_actor] = Graphed(run) if fast and self._device.type == "cuda" else run
+
+    def _iterate(self, gather: Gather, turns: ActorTurns) -> Losses:
+        figures: Losses = {}
+        for rows, noise, with_actor in zip(gather().split(self._algo.batch_size), self._noise, turns, strict=True):
+            figures |= self._update(rows, noise, with_actor)
+        # Out of the graphs' shared memory, where the next kind of iteration would overwrite them.
+        for name in figures.keys() - self._figure_buffers.keys():
+            self._figure_buffers[name] = torch.empty_like(figures[name])
+        return {name: self._figure_buffers[name].copy_(figure) for name, figure in figures.items()}
 
     def _update(self, rows: Tensor, noise: Tensor, with_actor: bool) -> Losses:
         if self._mirror:

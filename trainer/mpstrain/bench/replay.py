@@ -23,6 +23,9 @@ from mpstrain.runtime.torch_devices import use_device
 _SPEC = EnvSpec(obs_dim=98, critic_obs_dim=101, action_low=[-1] * 29, action_high=[1] * 29)
 _WARM_UP = 5
 
+# Takes the number of the tick.
+Work = Callable[[int], object]
+
 
 def measure(device_name: str, rows: int, sampled: int, new: int, ticks: int) -> dict[str, object]:
     if rows < new:
@@ -31,13 +34,14 @@ def measure(device_name: str, rows: int, sampled: int, new: int, ticks: int) -> 
     shape = Shape(layout, new, rows // new, 1, sampled)
     chunk = np.random.default_rng(0).random(shape.chunk, np.float32)
     source, target = torch.ones(sampled, layout.width), torch.ones(sampled, layout.width, device=device)
-    figures = {"copy_ms": _median_ms(lambda _: target.copy_(source)[-1, -1].item(), ticks)}
+    figures = _median_ms({"copy": lambda _: target.copy_(source)}, ticks, device)
     for name in get_args(PipelineName):
         with contextlib.closing(open_pipeline(name, shape, Sampling(0.99), 0, device)) as pipeline:
             for _ in range(shape.capacity):
                 pipeline.commit(chunk)
-            figures[f"{name}_ms"] = _median_ms(partial(_tick, pipeline, chunk), ticks)
-        figures[f"{name}_over_copy"] = figures[f"{name}_ms"] / figures["copy_ms"]
+            figures |= _median_ms({name: partial(_tick, pipeline, chunk)}, ticks, device)
+            figures[f"{name}_over_copy"] = figures[f"{name}_ms"] / figures["copy_ms"]
+            figures |= _median_ms(_operations(pipeline, chunk), ticks, device)
         del pipeline
     return {
         "device": str(device),
@@ -50,13 +54,27 @@ def measure(device_name: str, rows: int, sampled: int, new: int, ticks: int) -> 
 def _tick(pipeline: Pipeline, chunk: Rows, iteration: int) -> None:
     pipeline.commit(chunk)
     pipeline.prefetch(iteration)
-    pipeline.take()
+    pipeline.take()()
 
 
-def _median_ms(work: Callable[[int], object], ticks: int) -> float:
-    times = []
+def _operations(pipeline: Pipeline, chunk: Rows) -> dict[str, Work]:
+    """A tick's parts. Training overlaps them with its updates."""
+    parts: dict[str, Work] = {
+        "store": lambda _: pipeline.commit(chunk),
+        "sample": pipeline.sample,
+        "upload": lambda _: pipeline.upload(),
+        "gather": lambda _: pipeline.gather(),
+    }
+    return {f"{pipeline.name}_{part}": work for part, work in parts.items()}
+
+
+def _median_ms(works: dict[str, Work], ticks: int, device: torch.device) -> dict[str, float]:
+    """They take turns, and each is timed until the device is done with it."""
+    times: dict[str, list[float]] = {name: [] for name in works}
     for tick in range(_WARM_UP + ticks):
-        started = time.perf_counter()
-        work(tick)
-        times.append(time.perf_counter() - started)
-    return 1000 * statistics.median(times[_WARM_UP:])
+        for name, work in works.items():
+            started = time.perf_counter()
+            work(tick)
+            torch.get_device_module(device).synchronize()
+            times[name].append(time.perf_counter() - started)
+    return {f"{name}_ms": 1000 * statistics.median(seconds[_WARM_UP:]) for name, seconds in times.items()}

@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +17,7 @@ from mpstrain.contract.errors import MpstrainError
 from mpstrain.contract.keys import invalid
 from mpstrain.contract.reasons import Reason
 from mpstrain.contract.report import Summary
-from mpstrain.devices import uuids, visibility
+from mpstrain.devices import nvml, uuids, visibility
 from mpstrain.mps.serving import choose_gpu
 from mpstrain.results import run_files, scalars
 
@@ -27,6 +28,13 @@ Run = dict[str, Any]
 _ARMS = ("default", "mps")
 _MPSTRAIN = (sys.executable, "-m", "mpstrain")
 _TIMINGS = ("steps_per_s", "iteration_ms", "learner_train_ms", "learner_wait_ms")
+# The driver may list a process for a moment after it has ended.
+_LEAVE_S = 5.0
+
+
+def published_algorithm(task: str) -> str:
+    """With its recipe, it is the work behind the figures that UniLab published."""
+    return "fastsac" if task == "g1_walk_flat" else "flashsac"
 
 
 def measure(request: TrainRequest, gpu_name: str | None, repeats: int, iterations: int, last: int) -> list[Run]:
@@ -57,27 +65,58 @@ def measure(request: TrainRequest, gpu_name: str | None, repeats: int, iteration
             ]
             # A daemon of its own, which is gone again when the baseline runs.
             wrapper = [*_MPSTRAIN, "mps", "run", "--"] if arm == "mps" else []
+            before = nvml.processes_on(gpu)
             if code := subprocess.call([*wrapper, *training], env=environment):
                 raise MpstrainError(Reason.BENCHMARK_INVALID, f"the {arm} run exited {code}. Its error is above.")
-            runs.append(read_run(Path(folder), arm, last) | {"gpu": gpu.name})
+            _refuse_leftovers(gpu, before, arm)
+            left = "unavailable" if before is None else 0
+            runs.append(read_run(Path(folder), arm, last) | {"gpu": gpu.name, "processes_left": left})
     return runs
+
+
+def _refuse_leftovers(gpu: nvml.Gpu, before: set[int] | None, arm: str) -> None:
+    """A process that a run left on the GPU would slow the next one down."""
+    deadline = time.monotonic() + _LEAVE_S
+    while before is not None and (left := (nvml.processes_on(gpu) or set()) - before):
+        if time.monotonic() > deadline:
+            raise MpstrainError(
+                Reason.BENCHMARK_INVALID,
+                f"after the {arm} run, the processes {sorted(left)} are on {gpu}, and were not before. "
+                "End them, and keep other work off the GPU during the benchmark.",
+            )
+        time.sleep(0.1)
 
 
 def read_run(path: Path, arm: str, last: int) -> Run:
     """Raises MpstrainError unless the run's own evidence shows that it belongs to that arm."""
     summary = run_files.read(Summary, path / run_files.SUMMARY)
     manifest = summary.runtime_manifest
-    sharing, ingress = manifest.cuda_process_sharing, manifest.replay_ingress
+    sharing = manifest.cuda_process_sharing
     if arm == "default" and sharing.effective:
         problem = f"ran under the MPS daemon at {sharing.control_pipe}. Stop it, and unset CUDA_MPS_PIPE_DIRECTORY"
     elif arm == "mps" and not sharing.validated:
         problem = "has no proof of MPS"
-    elif summary.status != "completed" or not ingress or ingress.occupancy or ingress.early_returns:
-        problem = "did not end with its replay intact"
+    elif faults := integrity_faults(summary):
+        problem = f"is not sound: {'; '.join(faults)}"
     else:
         timings = scalars.mean_timings(scalars.read_points(path), last)
         return {"arm": arm, **timings, "runtime_manifest": manifest.model_dump(mode="json")}
     raise MpstrainError(Reason.BENCHMARK_INVALID, f"the {arm} run {problem}.")
+
+
+def integrity_faults(summary: Summary) -> list[str]:
+    ingress, shutdown = summary.runtime_manifest.replay_ingress, summary.runtime_manifest.shutdown
+    if summary.status != "completed" or not ingress or not shutdown:
+        return [f"it did not complete (its status is {summary.status})"]
+    published, released, done = ingress.published_sequence, ingress.release_sequence, summary.completed_iterations
+    faults = (
+        (not published == released == done, f"{published} chunks were published and {released} used, of {done}"),
+        (ingress.occupancy, f"{ingress.occupancy} chunks were left waiting"),
+        (ingress.dropped_batches, f"{ingress.dropped_batches} batches were dropped"),
+        (ingress.early_returns, f"{ingress.early_returns} writes were abandoned"),
+        (shutdown.cleanup_errors, f"its clean-up failed with {', '.join(shutdown.cleanup_errors)}"),
+    )
+    return [description for found, description in faults if found]
 
 
 def compare(runs: Sequence[Run], threshold: float | None) -> dict[str, Any]:

@@ -18,7 +18,7 @@ app = new_app("Measure this machine.")
 def sharing(
     settings: Settings = None,
     task: Annotated[str, typer.Option(help="As for train.")] = "g1_motion_tracking",
-    algo: Annotated[str, typer.Option(help="As for train.")] = "flashsac",
+    algo: Annotated[str | None, typer.Option(help="Unset: fastsac for walking, and otherwise flashsac.")] = None,
     sim: Annotated[str | None, typer.Option(help="As for train.")] = None,
     gpu: Annotated[str | None, typer.Option(help="A UUID, or an index in `nvidia-smi -L`.")] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Runs in each arm.")] = 2,
@@ -30,7 +30,7 @@ def sharing(
     """Compare training speed with and without MPS."""
     from mpstrain.bench import sharing
 
-    request = TrainRequest(task, algo, sim, keys.parse_assignments(settings or ()))
+    request = TrainRequest(task, algo or sharing.published_algorithm(task), sim, keys.parse_assignments(settings or ()))
     if last > iterations:
         raise keys.invalid(f"--last {last} is more than --iterations {iterations}. Lower it.")
     if not output.parent.is_dir():
@@ -50,7 +50,7 @@ def replay(
     ticks: Annotated[int, typer.Option(min=1, help="Ticks to take the median of.")] = 50,
     as_json: Json = False,
 ) -> None:
-    """Time a tick of each replay pipeline, against a straight copy of the batch."""
+    """Time a tick of each replay pipeline and its operations, against a straight copy of the batch."""
     from mpstrain.bench import replay
 
     show(replay.measure(device, rows, sampled, new, ticks), as_json)

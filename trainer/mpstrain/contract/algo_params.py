@@ -13,7 +13,7 @@ Layers = Annotated[tuple[Width, ...], Field(min_length=1, max_length=16)]
 
 class AlgoParams(Settings):
     use_compile: bool | None = Field(
-        None, description="Compile the update. Unset: try it on CUDA, and run eagerly if that fails."
+        None, description="Compile, and on CUDA replay graphs. Unset: try that on CUDA, and fall back where it fails."
     )
     precision: Literal["auto", "float32", "bfloat16"] = Field(
         "auto", description="Of the update's matrix products. auto: bfloat16 where the hardware has it."

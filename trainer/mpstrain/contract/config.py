@@ -107,7 +107,10 @@ class Algo(Settings):
     updates_per_step: Positive = Field(1, description="Updates in an iteration.")
     max_iterations: Positive = Field(1000, description="Iterations to train for.")
     save_interval: int = Field(
-        1000, ge=0, description="Iterations between checkpoints. 0: only at the end or on a signal."
+        1000, ge=0, description="Iterations between checkpoints. 0: none by count. The end and a signal always save."
+    )
+    save_interval_s: float | None = Field(
+        None, gt=0, le=10**6, description="Seconds between checkpoints, or more if they would cost over 1% of the time."
     )
     use_symmetry: bool = Field(False, description="Also train on the left-right mirror of each batch.")
     gamma: float = Field(0.99, ge=0, lt=1, description="The discount.")

@@ -11,6 +11,8 @@ CheckResult = Literal["passed", "failed", "unavailable"]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 GpuUuid = Annotated[str, Field(pattern=r"^[0-9A-F]{32}$")]
 
+NOT_CAPTURABLE = "The task's `capturable` is False."
+
 
 class Record(BaseModel):
     """Stored or sent data. Unknown fields are skipped, so that a later release may add some."""
@@ -53,13 +55,25 @@ class Shutdown(Record):
     cleanup_errors: list[str] = Field([], description="What went wrong while it ended.")
 
 
-class Execution(Record):
-    """How the learner's updates really ran."""
-
+class HowItRan(Record):
     compiled: bool = False
     cuda_graph: bool = False
+    fallback: str | None = Field(None, description="Why a faster way was passed over, or tried and left.")
+
+    def remarks(self) -> str:
+        return f"{'compiled' if self.compiled else 'eagerly'}, {'in a' if self.cuda_graph else 'with no'} CUDA graph"
+
+
+class CollectorExecution(Record):
+    actor: HowItRan = Field(HowItRan(), description="The exploration noise and the policy.")
+    task: HowItRan = Field(HowItRan(), description="Physics, rewards, observations, the NaN guard and resets.")
+
+
+class Execution(HowItRan):
+    """How the learner's updates really ran, and the collector's steps."""
+
     precision: Literal["float32", "bfloat16"] = "float32"
-    fallback: str | None = Field(None, description="Why the fast path was tried and left.")
+    collector: CollectorExecution | None = None
 
 
 class RuntimeManifest(Record):

@@ -17,6 +17,7 @@ class Reason(StrEnum):
     NO_GPU = "NoGpu"
     GPU_MISMATCH = "GpuMismatch"
     DRIVER_TOO_OLD = "DriverTooOld"
+    UNSUPPORTED_GPU = "UnsupportedGpu"
     NO_LIVE_DAEMON = "NoLiveDaemon"
     AMBIGUOUS_DAEMON = "AmbiguousDaemon"
     CONTROL_PIPE_MISSING = "ControlPipeMissing"

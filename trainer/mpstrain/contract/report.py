@@ -17,6 +17,9 @@ from mpstrain.contract.evidence import (
 # A pod's containers share 12 KiB of termination messages, injected containers included.
 REPORT_BYTES = 2000
 
+# The metric by which a task reports how often its simulator has lost contacts so far.
+CONTACT_OVERFLOWS = "simulator/contact_overflows"
+
 Outcome = Literal["completed", "interrupted", "failed"]
 
 
@@ -50,6 +53,15 @@ class Evaluation(Record):
     mean_length: float = Field(description="Their mean length in steps.")
 
 
+class WallClock(Record):
+    """The latest attempt, from its start to its summary."""
+
+    seconds: float
+    start_up_seconds: float = Field(description="Until the first iteration: imports, the probe, compiling.")
+    checkpoint_seconds: float = Field(description="How long the run stood still for checkpoints.")
+    steps_per_second: float = Field(description="The attempt's environment steps, over all of its seconds.")
+
+
 class Summary(Record):
     """`run_summary.json`."""
 
@@ -60,7 +72,10 @@ class Summary(Record):
     final_mean_reward: float | None = None
     policy_sha256: str | None = None
     resumed_from_iteration: Count | None = None
+    replay_refilled: bool = Field(False, description="Whether it resumed from a checkpoint that had no replay.")
     dropped_transitions: Count = 0
+    contact_overflows: Count | None = Field(None, description="Steps of one world that lost contacts, on mjwarp.")
+    wall_clock: WallClock | None = None
     evaluation: Evaluation | None = None
     warnings: tuple[str, ...] = ()
     error: Failure | None = None

@@ -88,7 +88,7 @@ class Spec(Strict):
         None, description="mps: prove CUDA MPS or fail. Unset: mps on cuda, none on cpu."
     )
     replay_pipeline: Pipeline | None = Field(
-        None, description="How batches reach the device. Unset: cpu_pinned_double_buffer."
+        None, description="How batches reach the device. Unset: the task's recipe, or cpu_pinned_double_buffer."
     )
     iterations: Positive | None = Field(None, description="Iterations to train for. Unset: the task's recipe.")
     seed: Natural | None = Field(None, description="Seeds everything.")

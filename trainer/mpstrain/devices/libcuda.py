@@ -1,7 +1,7 @@
-"""The few CUDA driver calls that show which GPU a process really got, and whether through MPS."""
+"""The few CUDA driver calls that we make ourselves. Most show which GPU a process got, and whether through MPS."""
 
 import os
-from ctypes import CDLL, byref, c_char_p, c_int, c_void_p, create_string_buffer
+from ctypes import CDLL, byref, c_char_p, c_int, c_size_t, c_void_p, create_string_buffer
 from dataclasses import dataclass
 
 from mpstrain.devices import uuids
@@ -66,6 +66,15 @@ def has_started() -> bool:
     except OSError:
         return False
     return bool(library.cuDeviceGetCount(byref(c_int())) != _NOT_INITIALIZED)
+
+
+def pin(address: int, size: int) -> None:
+    """Page-locks host memory for this thread's context. Unlike the runtime's call, a failure leaves no error behind."""
+    _call("cuMemHostRegister_v2", c_void_p(address), c_size_t(size), 0)
+
+
+def unpin(address: int) -> None:
+    _call("cuMemHostUnregister", c_void_p(address))
 
 
 def _call(name: str, *args: object) -> None:

@@ -1,6 +1,9 @@
 """Lists GPUs without starting CUDA, which would fix this process inside or outside MPS for good."""
 
+import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import pynvml
 
@@ -12,12 +15,16 @@ from mpstrain.devices.deadline import within
 # Without persistence mode, NVML wakes each GPU first, which takes seconds.
 _DEADLINE_S = 30.0
 
+Answer = TypeVar("Answer")
+
 
 @dataclass(frozen=True)
 class Gpu:
     uuid: str
     name: str
     mig: bool = False
+    # The compute capability, as in sm_90. None where NVML does not say.
+    capability: int | None = None
 
     def __str__(self) -> str:
         return f"{uuids.display(self.uuid)} ({self.name})"
@@ -26,7 +33,7 @@ class Gpu:
 def list_gpus() -> list[Gpu]:
     """At least one GPU, in PCI bus order. Raises InputError."""
     try:
-        if gpus := within(_DEADLINE_S, _ask):
+        if gpus := _ask(lambda: [_describe(index) for index in range(pynvml.nvmlDeviceGetCount())]):
             return gpus
         found = "NVML lists no GPU"
     except pynvml.NVMLError as error:
@@ -39,18 +46,35 @@ def list_gpus() -> list[Gpu]:
     )
 
 
-def _ask() -> list[Gpu]:
-    pynvml.nvmlInit()
+def processes_on(gpu: Gpu) -> set[int] | None:
+    """The PIDs of its CUDA processes, which in a container may be the host's. None where NVML does not say."""
+
+    def look() -> set[int]:
+        handle = pynvml.nvmlDeviceGetHandleByUUID(uuids.display(gpu.uuid))
+        return {process.pid for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)}
+
     try:
-        return [_describe(index) for index in range(pynvml.nvmlDeviceGetCount())]
-    finally:
-        pynvml.nvmlShutdown()
+        return _ask(look)
+    except (pynvml.NVMLError, TimeoutError):
+        return None
+
+
+def _ask(question: Callable[[], Answer]) -> Answer:
+    def session() -> Answer:
+        pynvml.nvmlInit()
+        try:
+            return question()
+        finally:
+            pynvml.nvmlShutdown()
+
+    return within(_DEADLINE_S, session)
 
 
 def _describe(index: int) -> Gpu:
-    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-    try:
+    handle, mig, capability = pynvml.nvmlDeviceGetHandleByIndex(index), False, None
+    with contextlib.suppress(pynvml.NVMLError_NotSupported):
         mig = pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE
-    except pynvml.NVMLError_NotSupported:
-        mig = False
-    return Gpu(uuids.canonical(pynvml.nvmlDeviceGetUUID(handle)), pynvml.nvmlDeviceGetName(handle), mig)
+    with contextlib.suppress(pynvml.NVMLError_NotSupported):
+        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+        capability = 10 * major + minor
+    return Gpu(uuids.canonical(pynvml.nvmlDeviceGetUUID(handle)), pynvml.nvmlDeviceGetName(handle), mig, capability)

@@ -39,6 +39,8 @@ def _bind_warp(route: Route) -> None:
             Reason.INVALID_TASK,
             f"simulator {route.simulator} needs NVIDIA Warp, which is not installed. Install the mjwarp extra.",
         ) from None
+    # Otherwise it prints a banner, and a line for each of some fifty modules that it loads.
+    warp.config.log_level = warp.LOG_WARNING
     warp.set_device(route.collector_device)
 
 

@@ -10,15 +10,27 @@ from pathlib import Path
 class TorchBuild:
     cuda_major: int | None = None
     rocm: bool = False
+    # The compute capabilities, as in sm_90, for which it has machine code, and for which it has PTX.
+    binaries: tuple[int, ...] = ()
+    ptx: tuple[int, ...] = ()
+
+    def runs_on(self, capability: int) -> bool:
+        """Machine code runs on later GPUs of its own generation, and PTX on all later ones. True if unknown."""
+        native = any(built // 10 == capability // 10 and built <= capability for built in self.binaries)
+        return native or any(built <= capability for built in self.ptx) or not (self.binaries or self.ptx)
 
 
 def torch_build() -> TorchBuild:
+    majors = dict(re.findall(r"""^(cuda|hip)\b[^=\n]*=\s*['"](\d+)""", _read("version.py"), re.MULTILINE))
+    nvcc_flags = _read("include/ATen/cuda/CUDAConfig.h")
+    binaries, ptx = (tuple(map(int, re.findall(rf"code={kind}_(\d+)", nvcc_flags))) for kind in ("sm", "compute"))
+    return TorchBuild(int(majors["cuda"]) if "cuda" in majors else None, "hip" in majors, binaries, ptx)
+
+
+def _read(name: str) -> str:
+    """Empty where there is no torch, or no such file in it."""
     spec = find_spec("torch")
-    if spec is None or spec.origin is None:
-        return TorchBuild()
     try:
-        text = Path(spec.origin).with_name("version.py").read_text()
+        return (Path(spec.origin).parent / name).read_text() if spec and spec.origin else ""
     except OSError:
-        return TorchBuild()
-    majors = dict(re.findall(r"""^(cuda|hip)\b[^=\n]*=\s*['"](\d+)""", text, re.MULTILINE))
-    return TorchBuild(int(majors["cuda"]) if "cuda" in majors else None, "hip" in majors)
+        return ""

@@ -5,11 +5,11 @@ from typing import Literal, NamedTuple
 
 from mpstrain.contract.errors import MpstrainError
 from mpstrain.contract.reasons import Reason
-from mpstrain.devices import libcuda
+from mpstrain.devices import libcuda, nvml
 from mpstrain.devices.torch_build import torch_build
 from mpstrain.mps import pipes
 from mpstrain.mps.control import CONTROL_PROGRAM, SERVER_PROGRAM, find_program
-from mpstrain.mps.probe import check_driver, check_platform
+from mpstrain.mps.probe import check_capability, check_driver, check_platform
 from mpstrain.mps.serving import choose_gpu
 
 
@@ -38,7 +38,7 @@ def examine(gpu_name: str | None) -> list[Finding]:
     check("platform", _platform)
     check("programs", lambda: ", ".join(map(find_program, (CONTROL_PROGRAM, SERVER_PROGRAM))))
     check("torch", _torch)
-    check("gpu", lambda: choose_gpu(gpu_name), needs="platform")
+    check("gpu", lambda: _gpu(gpu_name), needs="platform")
     check("driver", _driver, needs="gpu")
     check("daemon", lambda: daemon().control.directory, needs="gpu")
     check("server", lambda: _server(daemon()), needs="daemon")
@@ -54,6 +54,12 @@ def _torch() -> str:
     if major := torch_build().cuda_major:
         return f"built for CUDA {major}"
     raise MpstrainError(Reason.NO_GPU, "torch is not a CUDA build, so it cannot train on a GPU. Install one.")
+
+
+def _gpu(name: str | None) -> nvml.Gpu:
+    gpu = choose_gpu(name)
+    check_capability(gpu)
+    return gpu
 
 
 def _driver() -> str:

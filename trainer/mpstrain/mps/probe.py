@@ -45,6 +45,7 @@ def prove(training: Training, simulator: str | None, spawn: Callable[[], Worker]
     with seen.check("gpu"):
         gpu = visibility.resolve(nvml.list_gpus(), ranks.cuda_ordinal(training), os.environ)
         check_driver()
+        check_capability(gpu)
     with seen.check("daemon"):
         daemon = pipes.find_daemon(gpu.uuid)
         seen.values.update(control_pipe=str(daemon.control.socket), daemon=daemon.identity)
@@ -107,6 +108,20 @@ def check_driver() -> None:
             f"the driver supports CUDA {version[0]}.{version[1]}, and torch is built for CUDA {needed}. "
             "Upgrade the driver (CUDA 13 needs 580), or install a torch built for an older CUDA.",
         )
+
+
+def check_capability(gpu: nvml.Gpu) -> None:
+    """The probe runs no kernel, so it would otherwise pass on a GPU that cannot train."""
+    build = torch_build()
+    if gpu.capability is None or build.runs_on(gpu.capability):
+        return
+    built = sorted({*build.binaries, *build.ptx})
+    age = "an older" if gpu.capability < built[-1] else "a newer"
+    raise MpstrainError(
+        Reason.UNSUPPORTED_GPU,
+        f"{gpu} has compute capability {gpu.capability / 10}, and torch has kernels only for "
+        f"{', '.join(str(number / 10) for number in built)}. Use such a GPU, or a torch that is built for {age} CUDA.",
+    )
 
 
 def _check_topology(training: Training, simulator: str | None) -> None:

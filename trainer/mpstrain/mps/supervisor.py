@@ -35,6 +35,9 @@ START_S = 90.0
 _READY_FILE = "mpstrain-ready.json"
 # A server that is about to die is listed too. Where the driver has no status to ask for, we wait it out.
 _SETTLE_S = 3.0
+# A server may stay INITIALIZING until its first client, and in a pod no client starts before we are ready.
+# One that is still alive by then counts as ready. The trainer's probe has the last word.
+_INITIALIZING_S = 15.0
 _QUIT_S = 5
 _MAX_LOG_BYTES = 2**20
 
@@ -107,7 +110,10 @@ class Supervisor:
                 self.server = server
                 listed_for = time.monotonic() - first_seen.setdefault(self.server, time.monotonic())
                 status = self.control.ask(f"get_server_status {self.server}")
-                return status == "ACTIVE" or (status not in ("INITIALIZING", "FAULT") and listed_for > _SETTLE_S)
+                if status == "INITIALIZING":
+                    logged = any(f"NEW SERVER {server}: Ready" in line for line in list(self._lines))
+                    return logged or listed_for > _INITIALIZING_S
+                return status == "ACTIVE" or (status != "FAULT" and listed_for > _SETTLE_S)
             return False
 
         self._wait("no MPS server got ready", settled, Reason.SERVER_UNAVAILABLE)

@@ -14,29 +14,23 @@ class Lane:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def staging(self, *shape: int) -> Tensor:
-        """Host memory that the device can copy from while the host goes on."""
+    def staging(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Zeros in host memory that the device can copy from while the host goes on."""
         if self.device.type == "cuda":
-            return torch.empty(shape, pin_memory=True)
+            return torch.zeros(shape, dtype=dtype, pin_memory=True)
         # As for the ring: numpy asks for huge pages.
-        return torch.from_numpy(np.empty(shape, np.float32))
+        return torch.from_numpy(np.zeros((*shape, dtype.itemsize), np.uint8)).view(dtype).view(shape)
 
     def memory(self, *shape: int) -> Tensor:
-        """The device's own."""
-        return self.staging(*shape) if self.device.type == "cpu" else torch.empty(shape, device=self.device)
-
-    def free_bytes(self) -> int | None:
-        """None where the device has no memory of its own."""
-        return None
+        """Zeros in the device's own."""
+        return self.staging(*shape) if self.device.type == "cpu" else torch.zeros(shape, device=self.device)
 
     def submit(self, job: Callable[[], None]) -> None:
+        """Starts a job. The one before must have been waited for."""
         job()
 
-    def drain(self) -> None:
-        """For a job: waits for the copies that it has started, so that it may reuse their staging."""
-
     def wait(self) -> None:
-        """Returns once the job and its copies are done."""
+        """Returns once the job and its copies are done, so that the host may change what they read."""
 
     def fence(self) -> None:
         """Keeps later jobs behind the work that the learner has queued so far."""
@@ -45,31 +39,24 @@ class Lane:
         self.wait()
 
 
-class MetalLane(Lane):
-    """Metal has no public streams, and is unsafe to submit to from a second thread. One queue keeps order."""
+class InOrderLane(Lane):
+    """The learner's own thread queues a job's copies behind its updates, and that keeps their order."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._done = torch.mps.event.Event()
+        self._done = torch.cuda.Event() if device.type == "cuda" else torch.mps.event.Event()
         self._done.record()
-
-    def free_bytes(self) -> int:
-        return torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
 
     def submit(self, job: Callable[[], None]) -> None:
         job()
         self._done.record()
 
-    def drain(self) -> None:
-        self._done.record()
-        self.wait()
-
     def wait(self) -> None:
         self._done.synchronize()
 
 
-class CudaLane(Lane):
-    """A background thread submits to a side stream, beside the learner's kernels."""
+class SideLane(Lane):
+    """A background thread submits to a CUDA stream of its own, beside the learner's kernels."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -77,19 +64,13 @@ class CudaLane(Lane):
         self._thread = ThreadPoolExecutor(1, "replay", torch.cuda.set_device, (device,))
         self._job: Future[None] | None = None
 
-    def free_bytes(self) -> int:
-        return torch.cuda.mem_get_info(self.device)[0]
-
     def submit(self, job: Callable[[], None]) -> None:
         def run() -> None:
             with torch.cuda.stream(self._stream):
                 job()
-            self.drain()
+            self._stream.synchronize()
 
         self._job = self._thread.submit(run)
-
-    def drain(self) -> None:
-        self._stream.synchronize()
 
     def wait(self) -> None:
         job, self._job = self._job, None
@@ -104,5 +85,17 @@ class CudaLane(Lane):
         self.wait()
 
 
-def open_lane(device: torch.device) -> Lane:
-    return {"cuda": CudaLane, "mps": MetalLane}.get(device.type, Lane)(device)
+def open_lane(device: torch.device, *, long_jobs: bool) -> Lane:
+    """Only CUDA can do long jobs on the side: Metal has no public streams, and is unsafe from a second thread."""
+    if device.type == "cpu":
+        return Lane(device)
+    return SideLane(device) if long_jobs and device.type == "cuda" else InOrderLane(device)
+
+
+def free_bytes(device: torch.device) -> int | None:
+    """None where the device has no memory of its own."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
+    return None

@@ -1,22 +1,32 @@
 """The two ways from the ring to a batch on the learner's device. They differ in speed only."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from mpstrain.contract.config import Pipeline as PipelineName
 from mpstrain.contract.errors import InputError
 from mpstrain.contract.reasons import Reason
+from mpstrain.execution.pinning import pin
 from mpstrain.host import limits
+from mpstrain.replay import lanes
 from mpstrain.replay.ingress import Ingress, Rows
-from mpstrain.replay.lanes import Lane, open_lane
 from mpstrain.replay.layout import RowLayout
 from mpstrain.replay.ring import Ring
 from mpstrain.replay.sampler import Sampler, Sampling
 
-# Left for the networks, the optimisers and the libraries that load later.
+# Gives an iteration's rows. It only queues device work on fixed buffers, so a CUDA graph can hold it.
+Gather = Callable[[], Tensor]
+
+# The least that is left for the networks, the optimisers and the libraries that load later.
 _HEADROOM_BYTES = 128 * 2**20
+# What a run at the G1's GPU recipes may still allocate on the GPU once its replay is there.
+_ROOM_TO_TRAIN_BYTES = 4 * 2**30
 
 
 @dataclass(frozen=True)
@@ -36,107 +46,151 @@ class Shape:
     def ring_bytes(self) -> int:
         return self.capacity * self.num_envs * self.layout.width * 4
 
+    @property
+    def batch_bytes(self) -> int:
+        return self.batch_rows * self.layout.width * 4
+
 
 class Pipeline(ABC):
-    """Each iteration calls `take`, queues its updates, and then calls `commit` and `prefetch`.
+    """Each iteration calls `take`, queues its updates, and then calls `commit` and `prefetch`."""
 
-    So no replay thread is at work between `take` and `prefetch`, which is when a CUDA graph is captured.
-    """
+    name: ClassVar[PipelineName]
+    # All that `take` can return.
+    gathers: Sequence[Gather]
 
-    def __init__(self, shape: Shape, sampling: Sampling, seed: int, lane: Lane) -> None:
+    def __init__(self, shape: Shape, sampling: Sampling, seed: int, lane: lanes.Lane) -> None:
         self.ring = Ring(shape.layout, shape.capacity, shape.num_envs)
         self._shape = shape
         self._lane = lane
         self._sampler = Sampler(self.ring, sampling, seed)
         self._slot = 0
-        self._batches: list[Tensor] = []
+        # The rows that were chosen and, for n-step returns, the last row of each chain with the chain's totals.
+        self._choice = [lane.staging(shape.batch_rows, dtype=torch.int64)]
+        if sampling.n_step > 1:
+            self._choice += [lane.staging(shape.batch_rows, dtype=torch.int64), lane.staging(shape.batch_rows, 2)]
 
     def commit(self, chunk: Rows) -> None:
         self._lane.wait()
         self.ring.append(chunk)
 
     def prefetch(self, iteration: int) -> None:
-        """Starts to prepare this iteration's batch, in the slot that the learner is not using."""
-        self._slot ^= 1
-        self._lane.submit(lambda: self._fill(self._slot, iteration))
+        """Starts to prepare this iteration's batch. What the learner has taken stays as it is."""
+        self._slot = (self._slot + 1) % len(self.gathers)
+        self._lane.submit(lambda: self._prepare(iteration))
 
-    def take(self) -> Tensor:
-        """The prefetched rows. They stay as they are until the next `take`."""
+    def take(self) -> Gather:
+        """For the prefetched rows. Call it before the next `prefetch`."""
         self._lane.wait()
         self._lane.fence()
-        return self._batches[self._slot]
+        return self.gathers[self._slot]
 
     def close(self) -> None:
         self._lane.close()
 
-    @abstractmethod
-    def _fill(self, slot: int, iteration: int) -> None: ...
+    def sample(self, iteration: int) -> None:
+        first = self._sampler.pick(self._shape.batch_rows, iteration)
+        for buffer, values in zip(self._choice, (first, *(self._sampler.chain(first) or ())), strict=True):
+            buffer.numpy()[:] = values
 
-    def _gather(self, source: Tensor, out: Tensor, iteration: int) -> None:
-        layout = self._shape.layout
-        first = self._sampler.pick(len(out), iteration)
-        torch.index_select(source, 0, torch.from_numpy(first).to(out.device), out=out)
-        if chains := self._sampler.chain(first):
-            last = torch.from_numpy(chains.last).to(out.device)
-            out[:, layout.after] = source[:, layout.after].index_select(0, last)
-            out[:, layout.reward : layout.fate] = torch.from_numpy(chains.reward_and_alive).to(out.device)
+    @abstractmethod
+    def gather(self) -> Tensor:
+        """Puts the sampled rows side by side."""
+
+    @abstractmethod
+    def upload(self) -> None:
+        """Starts to copy to the device what it needs of this iteration."""
+
+    @abstractmethod
+    def _prepare(self, iteration: int) -> None:
+        """The operations that come before `take`."""
+
+    def _select(self, rows: Tensor, choice: Sequence[Tensor], out: Tensor) -> Tensor:
+        layout, (first, *chains) = self._shape.layout, choice
+        torch.index_select(rows, 0, first, out=out)
+        if chains:
+            last, reward_and_alive = chains
+            out[:, layout.after] = rows[last, layout.after]
+            out[:, layout.reward : layout.fate] = reward_and_alive
+        return out
 
 
 class DoubleBuffer(Pipeline):
     """Gathers on the host into one of two pinned slots, and uploads it while the other is in use."""
 
-    def __init__(self, shape: Shape, sampling: Sampling, seed: int, lane: Lane) -> None:
-        super().__init__(shape, sampling, seed, lane)
-        self._staged = [lane.staging(shape.batch_rows, shape.layout.width) for _ in range(2)]
-        self._batches = [staged.to(lane.device) for staged in self._staged]
-        self._source = torch.from_numpy(self.ring.rows)
+    name = "cpu_pinned_double_buffer"
 
-    def _fill(self, slot: int, iteration: int) -> None:
-        self._gather(self._source, self._staged[slot], iteration)
-        self._batches[slot].copy_(self._staged[slot], non_blocking=True)
+    def __init__(self, shape: Shape, sampling: Sampling, seed: int, device: torch.device) -> None:
+        super().__init__(shape, sampling, seed, lanes.open_lane(device, long_jobs=True))
+        self._staged = [self._lane.staging(shape.batch_rows, shape.layout.width) for _ in range(2)]
+        self._batches = [staged.to(device) for staged in self._staged]
+        self._rows = torch.from_numpy(self.ring.rows)
+        self.gathers = [partial(self._batches.__getitem__, slot) for slot in range(2)]
+
+    def gather(self) -> Tensor:
+        return self._select(self._rows, self._choice, self._staged[self._slot])
+
+    def upload(self) -> None:
+        self._batches[self._slot].copy_(self._staged[self._slot], non_blocking=True)
+
+    def _prepare(self, iteration: int) -> None:
+        self.sample(iteration)
+        self.gather()
+        self.upload()
 
 
 class Resident(Pipeline):
-    """Uploads only the new steps, to a full copy of the ring on the device, and gathers there."""
+    """Uploads only the new steps and the chosen indices. The learner gathers from a copy of the ring on the device."""
 
-    def __init__(self, shape: Shape, sampling: Sampling, seed: int, lane: Lane) -> None:
-        super().__init__(shape, sampling, seed, lane)
-        self._copy = lane.memory(*self.ring.steps.shape)
+    name = "gpu_resident"
+
+    def __init__(self, shape: Shape, sampling: Sampling, seed: int, device: torch.device) -> None:
+        super().__init__(shape, sampling, seed, lanes.open_lane(device, long_jobs=False))
+        pin(self.ring.steps, device)
+        self._steps = torch.from_numpy(self.ring.steps)
+        self._copy = self._lane.memory(*self.ring.steps.shape)
         self._copied = 0
-        self._staged = lane.staging(*shape.chunk)
-        self._batches = [lane.memory(shape.batch_rows, shape.layout.width) for _ in range(2)]
+        self._choice_on_device = [buffer.to(device) for buffer in self._choice]
+        self._batch = self._lane.memory(shape.batch_rows, shape.layout.width)
+        self.gathers = [self.gather]
 
-    def _fill(self, slot: int, iteration: int) -> None:
-        self._catch_up()
-        self._gather(self._copy.flatten(0, 1), self._batches[slot], iteration)
+    def gather(self) -> Tensor:
+        return self._select(self._copy.flatten(0, 1), self._choice_on_device, self._batch)
 
-    def _catch_up(self) -> None:
+    def upload(self) -> None:
         ring = self.ring
         self._copied = max(self._copied, ring.written - ring.capacity)
         while self._copied < ring.written:
             start = self._copied % ring.capacity
-            count = min(ring.written - self._copied, ring.capacity - start, len(self._staged))
-            self._staged[:count] = torch.from_numpy(ring.steps[start : start + count])
-            self._copy[start : start + count].copy_(self._staged[:count], non_blocking=True)
-            self._copied += count
-            if self._copied < ring.written:
-                self._lane.drain()
+            stop = min(start + ring.written - self._copied, ring.capacity)
+            self._copy[start:stop].copy_(self._steps[start:stop], non_blocking=True)
+            self._copied += stop - start
+        for on_device, buffer in zip(self._choice_on_device, self._choice, strict=True):
+            on_device.copy_(buffer, non_blocking=True)
+
+    def _prepare(self, iteration: int) -> None:
+        self.sample(iteration)
+        self.upload()
+
+
+def leaves_room_to_train(shape: Shape, device: torch.device) -> bool:
+    """Whether a resident copy of the ring would, for a run that did not ask for one."""
+    free = lanes.free_bytes(device)
+    return free is not None and shape.ring_bytes + shape.batch_bytes + _ROOM_TO_TRAIN_BYTES <= free
 
 
 def open_pipeline(name: str, shape: Shape, sampling: Sampling, seed: int, device: torch.device) -> Pipeline:
     """Raises InputError, before anything is allocated, if it would not fit."""
-    lane = open_lane(device)
-    resident = name == "gpu_resident"
+    resident = name == Resident.name
     on_host = shape.ring_bytes + Ingress.size(shape.chunk)
-    on_device = 2 * shape.batch_rows * shape.layout.width * 4 + (shape.ring_bytes if resident else 0)
-    free_on_device = lane.free_bytes()
+    on_device = shape.batch_bytes + (shape.ring_bytes if resident else shape.batch_bytes)
+    free_on_device = lanes.free_bytes(device)
     if free_on_device is not None:
-        other = ", or use training.replay_pipeline=cpu_pinned_double_buffer" if resident else ""
+        other = f", or use training.replay_pipeline={DoubleBuffer.name}" if resident else ""
         _must_fit(name, on_device, free_on_device, f"on {device}", other)
     if free_on_device is None or not resident:
         on_host += on_device
     _must_fit(name, on_host, limits.free_memory(), "of host memory", ", or raise the memory limit")
-    return (Resident if resident else DoubleBuffer)(shape, sampling, seed, lane)
+    return (Resident if resident else DoubleBuffer)(shape, sampling, seed, device)
 
 
 def _must_fit(name: str, needed: int, free: int, where: str, other_fix: str) -> None:

@@ -1,5 +1,10 @@
 """The learner's own store of recent steps, in host memory. Whatever a device holds is a copy of it."""
 
+import math
+import mmap
+import threading
+from collections.abc import Iterator
+
 import numpy as np
 
 from mpstrain.replay.ingress import Rows
@@ -13,11 +18,11 @@ class Ring:
         self.layout = layout
         self.capacity = capacity
         self.num_envs = num_envs
-        # numpy asks for huge pages, which speed up a random gather; torch does not.
-        self.steps: Rows = np.zeros((capacity, num_envs, layout.width), np.float32)
+        self.steps = _zeros_on_own_pages(capacity, num_envs, layout.width)
         self.rows = self.steps.reshape(-1, layout.width)
         self.written = 0
         self.ever_dropped = False
+        self._frozen: FrozenRing | None = None
 
     @property
     def filled(self) -> int:
@@ -25,13 +30,21 @@ class Ring:
 
     def append(self, chunk: Rows) -> None:
         for step in chunk:
-            self.steps[self.written % self.capacity] = step
+            place = self.written % self.capacity
+            if self._frozen:
+                self._frozen.rescue(place)
+            self.steps[place] = step
             self.written += 1
         self._note_dropped(chunk)
 
     def memory(self, steps: int) -> memoryview:
         """The bytes of the first `steps` places, for a checkpoint to write or fill without a copy."""
         return self.steps[:steps].reshape(-1).view(np.uint8).data
+
+    def freeze(self) -> "FrozenRing":
+        """The filled places as they are now, for another thread to read while appends go on."""
+        self._frozen = FrozenRing(self.steps[: self.filled])
+        return self._frozen
 
     def restored(self, written: int) -> None:
         self.written = written
@@ -44,3 +57,42 @@ class Ring:
 
     def _note_dropped(self, steps: Rows) -> None:
         self.ever_dropped = self.ever_dropped or bool((steps[..., self.layout.fate] == DROPPED).any())
+
+
+class FrozenRing:
+    """Copies a place only as it is read, or just before it is overwritten. So freezing takes no time.
+
+    If the reader is slow, the copies grow to the size of the ring.
+    """
+
+    def __init__(self, steps: Rows) -> None:
+        self._steps = steps
+        self._unread = range(len(steps))
+        self._rescued: dict[int, Rows] = {}
+        self._lock = threading.Lock()
+
+    def rescue(self, place: int) -> None:
+        with self._lock:
+            if place in self._unread and place not in self._rescued:
+                self._rescued[place] = self._steps[place].copy()
+
+    def __iter__(self) -> Iterator[memoryview]:
+        """The bytes of each place in turn, once."""
+        for place in self._unread:
+            self.rescue(place)
+            with self._lock:
+                step, self._unread = self._rescued.pop(place), self._unread[1:]
+            yield step.reshape(-1).view(np.uint8).data
+
+    def close(self) -> None:
+        with self._lock:
+            self._unread = range(0)
+            self._rescued.clear()
+
+
+def _zeros_on_own_pages(*shape: int) -> Rows:
+    """They can be pinned without touching other data. numpy asks for huge pages, which speed up a random gather."""
+    size = 4 * math.prod(shape)
+    memory = np.zeros(size + 2 * mmap.PAGESIZE, np.uint8)
+    start = -memory.ctypes.data % mmap.PAGESIZE
+    return memory[start : start + size].view(np.float32).reshape(shape)

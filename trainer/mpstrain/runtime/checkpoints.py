@@ -4,8 +4,9 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -14,18 +15,27 @@ import xxhash
 from mpstrain.contract.errors import InputError, MpstrainError
 from mpstrain.contract.evidence import Record
 from mpstrain.contract.reasons import Reason
-from mpstrain.host.files import sync_directory
+from mpstrain.host.files import sync_directory, write_atomically
 from mpstrain.results import run_files
 
 log = logging.getLogger(__name__)
 
+# A file's bytes, in order.
+Parts = Iterable[bytes | memoryview]
+# Called between the blocks of a long write. It ends the write by raising.
+GoOn = Callable[[], None]
+
 MANIFEST = "manifest.json"
 STATE = "state.safetensors"
+_SCRATCH = ".partial"
 _BLOCK_BYTES = 2**24
+# The most that waits in the page cache. A write that is given up must not hold back the one that follows it.
+_UNSYNCED_BYTES = 2**28
 
 
 class Manifest(Record):
-    schema_version: Literal[1] = 1
+    # From version 2 on, the replay may be missing, or may have been begun after the run's start.
+    schema_version: Literal[1, 2] = 2
     # XXH3-128, by file name.
     checksums: dict[str, str]
 
@@ -34,34 +44,34 @@ class _Damaged(Exception):
     pass
 
 
-def write(run: Path, iteration: int, files: Mapping[str, bytes | memoryview], keep: int) -> Path:
-    """Older ones go only once the new one is safely on the disk."""
+def write(run: Path, iteration: int, files: Mapping[str, Parts], go_on: GoOn = lambda: None) -> Path:
     folder = run / run_files.CHECKPOINTS
-    path, scratch = folder / run_files.checkpoint_name(iteration), folder / ".partial"
-    try:
-        shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir(parents=True)
-        with ThreadPoolExecutor(1) as helper:
-            checksums = {name: helper.submit(xxhash.xxh3_128_hexdigest, data) for name, data in files.items()}
-            for name, data in files.items():
-                _write_synced(scratch / name, data)
-        manifest = Manifest(checksums={name: job.result() for name, job in checksums.items()})
-        _write_synced(scratch / MANIFEST, manifest.model_dump_json(indent=1).encode())
-        sync_directory(scratch)
+    path = folder / run_files.checkpoint_name(iteration)
+    with _scratch_folder(run) as scratch:
+        checksums = {name: _write_synced(scratch / name, parts, go_on) for name, parts in files.items()}
+        _write_manifest(scratch, checksums)
         scratch.rename(path)
         sync_directory(folder)
         sync_directory(run)
-        for old in run_files.checkpoints(run)[keep:]:
-            shutil.rmtree(old.rename(scratch))
-    except OSError as error:
-        shutil.rmtree(scratch, ignore_errors=True)
-        last = "".join(f" {kept.name} is intact." for kept in run_files.checkpoints(run)[:1])
-        raise MpstrainError(
-            Reason.STORAGE_FAILED,
-            f"could not write a checkpoint of {sum(map(len, files.values())):,} bytes to {folder}: "
-            f"{error.strerror}.{last} Make room for {keep + 1} checkpoints, or lower training.keep_checkpoints.",
-        ) from None
     return path
+
+
+def add(checkpoint: Path, name: str, parts: Parts, go_on: GoOn) -> None:
+    """One more file. Until it is whole, the checkpoint is sound without it."""
+    with _scratch_folder(checkpoint.parents[1]) as scratch:
+        checksum = _write_synced(scratch / name, parts, go_on)
+        (scratch / name).rename(checkpoint / name)
+        _write_manifest(checkpoint, run_files.read(Manifest, checkpoint / MANIFEST).checksums | {name: checksum})
+
+
+def prune(run: Path, keep: int) -> None:
+    for old in run_files.checkpoints(run)[keep:]:
+        with _scratch_folder(run) as scratch:
+            old.rename(scratch / old.name)
+
+
+def has_replay(checkpoint: Path) -> bool:
+    return run_files.REPLAY in run_files.read(Manifest, checkpoint / MANIFEST).checksums
 
 
 def resume_point(run: Path) -> Path | None:
@@ -107,7 +117,8 @@ def _verify(path: Path, need_replay: bool) -> Path:
         if run_files.NEWER in error.message:
             raise
         raise _Damaged(f"{MANIFEST} is missing or damaged") from None
-    for name in (STATE, run_files.POLICY, *([run_files.REPLAY] if need_replay else [])):
+    with_replay = need_replay and run_files.REPLAY in manifest.checksums
+    for name in (STATE, run_files.POLICY, *([run_files.REPLAY] if with_replay else [])):
         digest = xxhash.xxh3_128()
         try:
             with (path / name).open("rb") as file:
@@ -120,8 +131,43 @@ def _verify(path: Path, need_replay: bool) -> Path:
     return path
 
 
-def _write_synced(path: Path, data: bytes | memoryview) -> None:
-    with path.open("wb") as file:
-        file.write(data)
+@contextmanager
+def _scratch_folder(run: Path) -> Iterator[Path]:
+    """Empty at first, and gone afterwards. What a kill leaves in it is never read."""
+    scratch = run / run_files.CHECKPOINTS / _SCRATCH
+    try:
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir(parents=True)
+        yield scratch
+    except OSError as error:
+        last = "".join(f" {kept.name} is intact." for kept in run_files.checkpoints(run)[:1])
+        raise MpstrainError(
+            Reason.STORAGE_FAILED,
+            f"could not write a checkpoint to {scratch.parent}: {error.strerror}.{last} "
+            "Make room for one more checkpoint than training.keep_checkpoints, or lower that.",
+        ) from None
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _write_manifest(folder: Path, checksums: dict[str, str]) -> None:
+    write_atomically(folder / MANIFEST, Manifest(checksums=checksums).model_dump_json(indent=1).encode())
+
+
+def _write_synced(path: Path, parts: Parts, go_on: GoOn) -> str:
+    """Returns the checksum, which a second thread works out meanwhile."""
+    digest, synced = xxhash.xxh3_128(), 0
+    with path.open("wb") as file, ThreadPoolExecutor(1) as helper:
+        for part in parts:
+            for start in range(0, len(part), _BLOCK_BYTES):
+                go_on()
+                block = memoryview(part)[start : start + _BLOCK_BYTES]
+                hashing = helper.submit(digest.update, block)
+                file.write(block)
+                if file.tell() - synced >= _UNSYNCED_BYTES:
+                    os.fsync(file.fileno())
+                    synced = file.tell()
+                hashing.result()
         file.flush()
         os.fsync(file.fileno())
+    return digest.hexdigest()

@@ -1,5 +1,6 @@
 """The learner's side of a run: the agent and its replay, and their way into and out of a checkpoint."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,36 +14,52 @@ from mpstrain.contract.errors import InputError, MpstrainError
 from mpstrain.contract.reasons import Reason
 from mpstrain.env import EnvSpec
 from mpstrain.replay.layout import GOES_ON, RowLayout
-from mpstrain.replay.pipelines import Shape, open_pipeline
+from mpstrain.replay.pipelines import DoubleBuffer, Resident, Shape, leaves_room_to_train, open_pipeline
 from mpstrain.results import run_files, snapshot
 from mpstrain.results.run_files import RunConfig
 from mpstrain.runtime import checkpoints, tensors
 from mpstrain.runtime.channel import Channel
 from mpstrain.runtime.nan_guard import NanGuard
 
+log = logging.getLogger(__name__)
+
 _SAMPLED_OBSERVATIONS = 32
+_PIPELINE_KEY = "training.replay_pipeline"
 # A whole state fits only a replay of the same shape.
 _REPLAY_KEYS = ("algo.num_envs", "algo.replay_buffer_n", "training.env_steps_per_sync")
 
 
 class Learner:
     def __init__(self, run: RunConfig, spec: EnvSpec, device: torch.device, descriptor: int, path: Path) -> None:
-        self._run, self._spec, self._layout = run, spec, RowLayout(spec)
+        self._spec, self._layout = spec, RowLayout(spec)
         config = run.config()
         algo, steps = config.algo, config.training.env_steps_per_sync
         self.iteration = 0
-        # The first iteration that has enough steps behind it to train.
-        self.first_update = -(-max(algo.learning_starts, 1) // steps) + 1
+        # The iteration after which the ring was last empty.
+        self._replay_start = 0
+        self._iterations_to_fill = -(-max(algo.learning_starts, 1) // steps)
         # Actions are uniform before this vector step.
         self.random_until = algo.learning_starts
+        self.refilled = False
         agent = make_agent(config, spec, device)
         self.updater = Updater(agent, spec, device)
         capacity = min(algo.replay_buffer_n, algo.max_iterations * steps)
         shape = Shape(self._layout, algo.num_envs, capacity, steps, algo.batch_size * algo.updates_per_step)
-        self.pipeline = open_pipeline(config.training.replay_pipeline, shape, agent.sampling(), algo.seed, device)
+        self.run = _with_a_pipeline_that_fits(run, shape, device)
+        self.pipeline = open_pipeline(self.run.values[_PIPELINE_KEY], shape, agent.sampling(), algo.seed, device)
         self.channel = Channel(descriptor, shape.chunk, agent.policy)
         self.guard = NanGuard(self._layout, config.training.nan_guard.max_fraction, path)
         self._publish_both()
+
+    @property
+    def first_update(self) -> int:
+        """The first iteration that has enough steps behind it to train."""
+        return self._replay_start + self._iterations_to_fill + 1
+
+    @property
+    def env_steps(self) -> int:
+        steps: int = self.run.values["training.env_steps_per_sync"]
+        return self.iteration * steps * self.pipeline.ring.num_envs
 
     def train(self) -> None:
         """Starts the next iteration's updates. On a GPU they run on while `commit` does."""
@@ -65,7 +82,7 @@ class Learner:
         weights, ring = tensors.host_copy(self.updater.agent.policy.state_dict()), self.pipeline.ring
         rows = ring.rows[torch.linspace(0, ring.filled * ring.num_envs - 1, _SAMPLED_OBSERVATIONS).long().numpy()]
         header = snapshot.Header(
-            run=self._run,
+            run=self.run,
             spec=self._spec,
             iteration=self.iteration,
             mean_return=mean_return,
@@ -73,12 +90,13 @@ class Learner:
         )
         return snapshot.Snapshot(header, weights, torch.tensor(rows[:, : self._spec.obs_dim]))
 
-    def files(self, policy: snapshot.Snapshot, collector: bytes) -> dict[str, bytes | memoryview]:
-        """A checkpoint's contents. The ring is not copied."""
+    def files(self, policy: snapshot.Snapshot, collector: bytes) -> dict[str, bytes]:
+        """A checkpoint's contents, but for the replay."""
         counters = {
             "updates": self.updater.count,
             "dropped": self.guard.dropped,
             "random_until": self.random_until,
+            "replay_start": self._replay_start,
         }
         loop = {name: torch.tensor(count) for name, count in counters.items()} | {"lagged": self.channel.weights}
         state = tensors.join(
@@ -90,16 +108,12 @@ class Learner:
         )
         if not all(tensor.isfinite().all() for tensor in tensors.group(state, "agent").values()):
             raise diverged(self.iteration)
-        return {
-            checkpoints.STATE: safetensors.torch.save(state),
-            run_files.POLICY: policy.encode(),
-            run_files.REPLAY: self.pipeline.ring.memory(self.pipeline.ring.filled),
-        }
+        return {checkpoints.STATE: safetensors.torch.save(state), run_files.POLICY: policy.encode()}
 
     def restore(self, checkpoint: Path) -> tuple[snapshot.Header, bytes]:
         """Returns what the checkpoint says of itself, and the collector's part."""
         header, state = self._open(checkpoint, _REPLAY_KEYS)
-        if header.iteration > (planned := self._run.values["algo.max_iterations"]):
+        if header.iteration > (planned := self.run.values["algo.max_iterations"]):
             raise InputError(
                 Reason.CONFIG_MISMATCH,
                 f"{checkpoint} is at iteration {header.iteration}, past algo.max_iterations={planned}. Raise that.",
@@ -110,10 +124,12 @@ class Learner:
         self.random_until = int(state["loop/random_until"])
         self.channel.weights.copy_(state["loop/lagged"])
         self.channel.ingress.start_at(self.iteration)
-        ring, written = self.pipeline.ring, self.iteration * self._run.values["training.env_steps_per_sync"]
-        with (checkpoint / run_files.REPLAY).open("rb") as file:
-            file.readinto(ring.memory(min(written, ring.capacity)))
-        ring.restored(written)
+        if checkpoints.has_replay(checkpoint):
+            # In format 1 every replay began with its run.
+            self._read_replay(checkpoint, int(state.get("loop/replay_start", 0)))
+        elif self.iteration < planned:
+            log.warning("%s has no replay, so the run refills its replay before it trains on.", checkpoint)
+            self._replay_start, self.refilled = self.iteration, True
         return header, safetensors.torch.save(tensors.group(state, "collector"))
 
     def take_weights(self, checkpoint: Path) -> None:
@@ -123,12 +139,19 @@ class Learner:
         self.random_until = 0
         self._publish_both()
 
+    def _read_replay(self, checkpoint: Path, start: int) -> None:
+        self._replay_start = start
+        ring, written = self.pipeline.ring, (self.iteration - start) * self.run.values["training.env_steps_per_sync"]
+        with (checkpoint / run_files.REPLAY).open("rb") as file:
+            file.readinto(ring.memory(min(written, ring.capacity)))
+        ring.restored(written)
+
     def _open(self, checkpoint: Path, same_keys: tuple[str, ...]) -> tuple[snapshot.Header, dict[str, Tensor]]:
         header = snapshot.load(checkpoint / run_files.POLICY).header
-        pairs = {"the algorithm": (header.run.algorithm, self._run.algorithm)}
+        pairs = {"the algorithm": (header.run.algorithm, self.run.algorithm)}
         for size in ("obs_dim", "critic_obs_dim", "action_dim"):
             pairs[f"the task's {size}"] = getattr(header.spec, size), getattr(self._spec, size)
-        pairs |= {key: (header.run.values[key], self._run.values[key]) for key in same_keys}
+        pairs |= {key: (header.run.values[key], self.run.values[key]) for key in same_keys}
         if changes := [f"{name} was {old} and is now {new}" for name, (old, new) in pairs.items() if old != new]:
             hint = " Weights alone (training.init_weights_only) fit any replay." if same_keys else ""
             raise InputError(Reason.CONFIG_MISMATCH, f"{checkpoint} does not fit: {'; '.join(changes)}.{hint}")
@@ -147,6 +170,14 @@ class Learner:
     def _publish_both(self) -> None:
         for slot in range(2):
             self.channel.publish_weights(slot)
+
+
+def _with_a_pipeline_that_fits(run: RunConfig, shape: Shape, device: torch.device) -> RunConfig:
+    """A recipe's choice of the resident one holds only where the device has room."""
+    if run.values[_PIPELINE_KEY] != Resident.name or _PIPELINE_KEY in run.given or leaves_room_to_train(shape, device):
+        return run
+    log.info("%s has no room for a copy of the replay, so each batch is uploaded, which is slower.", device)
+    return run.model_copy(update={"values": run.values | {_PIPELINE_KEY: DoubleBuffer.name}})
 
 
 def diverged(iteration: int) -> MpstrainError:

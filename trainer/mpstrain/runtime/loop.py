@@ -11,30 +11,28 @@ from collections.abc import Callable
 from pathlib import Path
 
 from mpstrain.contract.errors import InputError
+from mpstrain.contract.evidence import NOT_CAPTURABLE, CollectorExecution, Execution
 from mpstrain.contract.reasons import Reason
-from mpstrain.host.files import write_atomically
+from mpstrain.contract.report import CONTACT_OVERFLOWS
 from mpstrain.results import run_files, snapshot
-from mpstrain.results.run_files import RunConfig
 from mpstrain.runtime import checkpoints
 from mpstrain.runtime.collector_link import CollectorLink
 from mpstrain.runtime.learner import Learner, diverged
 from mpstrain.runtime.monitor import Monitor
-from mpstrain.runtime.reporter import Reporter
+from mpstrain.runtime.saver import Contents, Saver
 
 log = logging.getLogger(__name__)
 
 
 class Loop:
-    def __init__(
-        self, run: RunConfig, path: Path, learner: Learner, collector: CollectorLink, reporter: Reporter
-    ) -> None:
-        self._run, self._config, self._path = run, run.config(), path
-        self._learner, self._collector, self._reporter = learner, collector, reporter
+    def __init__(self, path: Path, learner: Learner, collector: CollectorLink, saver: Saver) -> None:
+        self._config, self._path = learner.run.config(), path
+        self._learner, self._collector, self._saver = learner, collector, saver
         self.resumed_from: int | None = None
-        self.checkpoint: Path | None = None
         self.mean_return: float | None = None
+        self.contact_overflows: int | None = None
         self._best_return = -math.inf
-        self._unsaved_best: snapshot.Snapshot | None = None
+        self._best: snapshot.Snapshot | None = None
 
     def restore(self) -> None:
         """From the run's own newest checkpoint, or else from `training.init_from`."""
@@ -53,25 +51,39 @@ class Loop:
         header, collector_state = learner.restore(source)
         if not own and header.iteration == self._config.algo.max_iterations:
             raise InputError(Reason.CONFIG_MISMATCH, f"{source} is at algo.max_iterations already. Raise that.")
-        same_task = own is not None or header.run.same_worlds(self._run)
+        same_task = own is not None or header.run.same_worlds(learner.run)
         if not self._collector.call("restore", collector_state, same_task):
             learner.pipeline.ring.cut_episodes()
         self.resumed_from, self.mean_return = header.iteration, header.mean_return
         if own:
-            self._note(own, header)
+            self._saver.note(own, header)
             self._best_return = _stored_best(self._path)
+
+    def prepare(self) -> Execution:
+        """Both processes compile and capture their work, at the same time."""
+        learner = self._learner
+        if learner.iteration == self._config.algo.max_iterations:
+            return learner.updater.execution()
+        self._collector.submit("prepare")
+        learner.updater.prepare(learner.pipeline.gathers)
+        collector: CollectorExecution = self._collector.result()
+        execution = learner.updater.execution().model_copy(update={"collector": collector})
+        for part, how in (("updates", execution), ("task", collector.task)):
+            if how.fallback:
+                # For most tasks of others this is no fault, and nothing was tried.
+                level = logging.INFO if how.fallback == NOT_CAPTURABLE else logging.WARNING
+                log.log(level, "the %s will run %s, which is slower. %s", part, how.remarks(), how.fallback)
+        return execution
 
     def run(self, monitor: Monitor, should_stop: Callable[[], object], on_iteration: Callable[[], None]) -> None:
         """Once `should_stop` is true it does one more iteration, to drain the collector, and saves."""
-        learner, collector, algo = self._learner, self._collector, self._config.algo
-        last = algo.max_iterations
-
-        def saves_at(iteration: int) -> bool:
-            return iteration == last or (algo.save_interval > 0 and iteration % algo.save_interval == 0)
+        learner, collector, saver = self._learner, self._collector, self._saver
+        last, saves = self._config.algo.max_iterations, set[int]()
 
         def request_after(chunk: int) -> None:
             # The collector serves requests in order, so its state is taken between the two chunks.
-            if chunk > learner.iteration and saves_at(chunk):
+            if chunk > learner.iteration and (chunk == last or saver.schedules(chunk)):
+                saves.add(chunk)
                 collector.submit("save")
             if chunk < last:
                 collector.submit("collect", chunk + 1, learner.random_until, monitor.logs_at(chunk + 1))
@@ -106,8 +118,9 @@ class Loop:
             )
             if monitor.logs_at(done):
                 self._log(monitor, figures)
-            if saves_at(done):
-                self._save()
+            if done in saves:
+                saves.remove(done)
+                (saver.save_last if done == last else saver.save)(self._checkpoint_contents)
                 ended = time.perf_counter()
             if done == last or monitor.is_due():
                 self._report(monitor)
@@ -125,29 +138,31 @@ class Loop:
             "replay/dropped_transitions": learner.guard.dropped,
         }
         monitor.log(learner.iteration, figures | {f"learner/{n}": value for n, value in losses.items()} | replay)
+        if CONTACT_OVERFLOWS in figures:
+            self._note_overflows(round(figures[CONTACT_OVERFLOWS]))
         if math.isfinite(score := figures.get("episode/return", math.nan)):
             self.mean_return = score
             if score > self._best_return:
-                self._best_return, self._unsaved_best = score, learner.policy_snapshot(score)
+                self._best_return, self._best = score, learner.policy_snapshot(score)
+
+    def _note_overflows(self, count: int) -> None:
+        if count and not self.contact_overflows:
+            log.warning(
+                "MuJoCo Warp had no room for some contacts, so parts passed through each other. The metric %s counts "
+                "those steps. If they are many, raise env.max_contacts and env.max_constraints.",
+                CONTACT_OVERFLOWS,
+            )
+        self.contact_overflows = count
 
     def _report(self, monitor: Monitor) -> None:
-        ingress = self._learner.channel.ingress.evidence(self._config.training.replay_pipeline, closed=False)
+        ingress = self._learner.channel.ingress.evidence(self._learner.pipeline.name, closed=False)
         monitor.report(self._learner.iteration, self.mean_return, ingress)
 
-    def _save(self) -> None:
+    def _checkpoint_contents(self) -> Contents:
         policy = self._learner.policy_snapshot(self.mean_return)
         files = self._learner.files(policy, self._collector.result())
-        keep = self._config.training.keep_checkpoints
-        self._note(checkpoints.write(self._path, self._learner.iteration, files, keep), policy.header)
         # Before any episode has ended, the latest policy is the best that we know of.
-        if best := policy if self._best_return == -math.inf else self._unsaved_best:
-            write_atomically(self._path / run_files.BEST_POLICY, best.encode())
-            self._unsaved_best = None
-
-    def _note(self, checkpoint: Path, header: snapshot.Header) -> None:
-        self.checkpoint = checkpoint
-        name = checkpoint.relative_to(self._path).as_posix()
-        self._reporter.update(last_checkpoint=name, policy_sha256=header.policy_sha256)
+        return Contents(policy.header, files, policy if self._best_return == -math.inf else self._best)
 
 
 def _stored_best(path: Path) -> float:

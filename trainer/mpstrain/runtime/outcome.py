@@ -104,4 +104,6 @@ class Outcome:
         else:
             played = self.evaluation
             score = f"; it scores {played.mean_return:.1f} over {played.episodes} episodes" if played else ""
-            log.info("completed %d iterations%s. Results: %s", summary.completed_iterations, score, self.path)
+            clock = summary.wall_clock
+            pace = f" in {clock.seconds:,.0f} s, at {clock.steps_per_second:,.0f} steps/s all told" if clock else ""
+            log.info("completed %d iterations%s%s. Results: %s", summary.completed_iterations, pace, score, self.path)

@@ -38,14 +38,17 @@ def start_processes(config: TrainConfig, spawn: Callable[[], Worker]) -> Process
         proof = probe.prove(config.training, config.simulator_for(cuda=True), spawn)
     collector = proof.collector if proof else spawn()
     collector.submit(preload, "mpstrain.runtime.collector")
+    from mpstrain.execution import compiler
     from mpstrain.runtime import torch_devices
 
+    threads = share_threads(config)[0]
+    compiler.limit_workers(threads)
     route = routing.route(config, routing.choose_learner_device(config, torch_devices.available))
     for warning in route.warnings:
         log.warning("%s", warning)
     collector.result(START_UP_S)
     try:
-        torch_devices.use_device(route.learner_device, threads=share_threads(config)[0])
+        torch_devices.use_device(route.learner_device, threads=threads)
     except MpstrainError as error:
         if proof:
             raise ProbeRefused(error.reason, error.message, proof.evidence) from None

@@ -24,6 +24,7 @@ _LEARNING = ("training.env_steps_per_sync", "training.nan_guard.enabled")
 _NOT_LEARNING = (
     "algo.max_iterations",
     "algo.save_interval",
+    "algo.save_interval_s",
     "algo.algo_params.use_compile",
     "algo.algo_params.precision",
 )
@@ -67,7 +68,11 @@ def settle(request: TrainRequest, run: Path, simulator: str, *, gpu: bool) -> Ru
         asked = {"algorithm": request.algorithm.lower(), "task": request.task, "simulator": simulator}
         _refuse_changes(run, {name: getattr(stored, name) for name in asked}, asked)
         # What the user left to the recipe stays as it was, on another device or in a later release.
-        defaults |= {key: value for key, value in stored.values.items() if key not in stored.given}
+        # Only the pipeline is chosen again, since it follows from the device and changes nothing but speed.
+        chosen_again = (*stored.given, "training.replay_pipeline")
+        defaults |= {key: value for key, value in stored.values.items() if key not in chosen_again}
+    if "algo.save_interval" in request.overrides:
+        defaults.pop("algo.save_interval_s", None)
     config = request.config(defaults)
     if stored:
         _refuse_changes(run, _learning(stored.config()), _learning(config))

@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import logging
 import os
+import time
 import traceback
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -15,6 +16,7 @@ from mpstrain.contract.errors import MpstrainError, ProbeRefused
 from mpstrain.contract.evidence import ProcessSharing
 from mpstrain.contract.keys import invalid
 from mpstrain.contract.reasons import Reason
+from mpstrain.contract.report import WallClock
 from mpstrain.host import shared_memory
 from mpstrain.host.files import write_atomically
 from mpstrain.host.worker import Worker
@@ -31,17 +33,14 @@ from mpstrain.tasks.options import built_in_options
 if TYPE_CHECKING:
     from mpstrain.runtime.learner import Learner
     from mpstrain.runtime.loop import Loop
+    from mpstrain.runtime.saver import Saver
 
 log = logging.getLogger(__name__)
 
-Start = Callable[[TrainConfig, Callable[[], Worker]], Processes]
-
 _LEAVE_S = 10.0
-# Compilation and graph capture fall into the first updates, and count as start-up.
-_SLOW_ITERATIONS = 16
 
 
-def train(request: TrainRequest, reporter: Reporter, stop: StopRequest, start: Start = start_processes) -> int:
+def train(request: TrainRequest, reporter: Reporter, stop: StopRequest) -> int:
     """Returns the exit code. Raises MpstrainError if the run is refused before it has a directory."""
     config = request.config()
     built_in_options(config.task, config.env)
@@ -49,7 +48,7 @@ def train(request: TrainRequest, reporter: Reporter, stop: StopRequest, start: S
         raise invalid("training.logger=wandb needs the package wandb. Install the wandb extra.")
     with run_directory.claimed(config) as path:
         log.info("run directory: %s", path)
-        return _Session(request, config, path, reporter, stop).run(start)
+        return _Session(request, config, path, reporter, stop).run()
 
 
 class _Session:
@@ -65,12 +64,16 @@ class _Session:
         self._link: CollectorLink | None = None
         self._learner: Learner | None = None
         self._loop: Loop | None = None
+        self._saver: Saver | None = None
+        self._started = time.monotonic()
+        # When the first iteration began, and how many steps earlier attempts had done.
+        self._began, self._earlier_steps = self._started, 0
 
-    def run(self, start: Start) -> int:
+    def run(self) -> int:
         outcome = self._outcome
         try:
             with named_failures():
-                self._processes = start(self._config, self._spawn)
+                self._processes = start_processes(self._config, self._spawn)
             self._train(self._processes)
         except Interrupted:
             outcome.signal = self._stop.signal
@@ -112,22 +115,27 @@ class _Session:
         from mpstrain.runtime.learner import Learner
         from mpstrain.runtime.loop import Loop
         from mpstrain.runtime.monitor import Monitor
+        from mpstrain.runtime.saver import Saver
 
-        learner = Learner(run, link.result(), torch.device(route.learner_device), self._descriptor, self._path)
+        device = torch.device(route.learner_device)
+        learner = Learner(run, link.result(), device, self._descriptor, self._path)
         self._on_exit(learner.pipeline.close)
-        loop = Loop(run, self._path, learner, link, self._reporter)
+        run = learner.run
+        saver = Saver(config, self._path, self._reporter, learner.pipeline.ring, overlaps=device.type == "cuda")
+        self._on_exit(lambda: saver.abandon() if outcome.signal else saver.wait())
+        loop = Loop(self._path, learner, link, saver)
         loop.restore()
-        self._learner, self._loop = learner, loop
         write_atomically(self._path / run_files.CONFIG, run.model_dump_json(indent=2).encode())
         log.info("%s on %s (%s), learner on %s", run.algorithm, run.task, run.simulator, route.learner_device)
-        begun, stall_s = learner.iteration, config.training.stall_timeout_s
-        warm = max(begun, learner.first_update) + _SLOW_ITERATIONS
+        outcome.execution = loop.prepare()
+        self._learner, self._loop, self._saver = learner, loop, saver
+        self._began, self._earlier_steps, begun = time.monotonic(), learner.env_steps, learner.iteration
 
         def on_iteration() -> None:
             self._stop.deferred = True
-            link.timeout = stall_s if learner.iteration > begun + 1 else START_UP_S
-            compiling = learner.updater.compiles and learner.iteration < warm
-            watchdog.allow(max(link.timeout, START_UP_S if compiling else 0))
+            # A task may set itself up in its first steps.
+            link.timeout = config.training.stall_timeout_s if learner.iteration > begun + 1 else START_UP_S
+            watchdog.allow(link.timeout)
 
         with contextlib.closing(Monitor(run, self._path, begun, self._reporter)) as monitor:
             loop.run(monitor, lambda: self._stop.signal or (watch and watch.lost), on_iteration)
@@ -135,9 +143,11 @@ class _Session:
             raise _mps_lost(watch.lost)
         self._stop.deferred = False
         if self._stop.signal:
+            saver.wait()
             raise Interrupted
         watchdog.stop()
-        self._finish(link, loop.checkpoint)
+        self._finish(link, saver.newest)
+        saver.conclude()
 
     def _finish(self, link: CollectorLink, checkpoint: Path | None) -> None:
         """In the collector's process, and after the checkpoint: not even a crash there costs the training."""
@@ -187,16 +197,24 @@ class _Session:
             self._outcome.error = _mps_lost(watch.lost)
 
     def _conclude(self) -> int:
-        outcome, learner = self._outcome, self._learner
-        if learner and self._loop:
-            outcome.ingress = learner.channel.ingress.evidence(self._config.training.replay_pipeline, closed=True)
-            outcome.execution = learner.updater.execution()
+        outcome, learner, loop = self._outcome, self._learner, self._loop
+        if learner and loop and self._saver:
+            seconds = time.monotonic() - self._started
+            outcome.ingress = learner.channel.ingress.evidence(learner.pipeline.name, closed=True)
             outcome.facts = {
                 "completed_iterations": learner.iteration,
-                "total_env_steps": learner.pipeline.ring.written * learner.pipeline.ring.num_envs,
-                "final_mean_reward": self._loop.mean_return,
-                "resumed_from_iteration": self._loop.resumed_from,
+                "total_env_steps": learner.env_steps,
+                "final_mean_reward": loop.mean_return,
+                "resumed_from_iteration": loop.resumed_from,
+                "replay_refilled": learner.refilled,
                 "dropped_transitions": learner.guard.dropped,
+                "contact_overflows": loop.contact_overflows,
+                "wall_clock": WallClock(
+                    seconds=round(seconds, 3),
+                    start_up_seconds=round(self._began - self._started, 3),
+                    checkpoint_seconds=round(self._saver.stood_still_s, 3),
+                    steps_per_second=round((learner.env_steps - self._earlier_steps) / seconds, 1),
+                ),
             }
         return outcome.publish()
 

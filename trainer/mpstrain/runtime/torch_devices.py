@@ -21,6 +21,7 @@ def use_device(name: str, *, threads: int) -> torch.device:
     try:
         device = torch.device(name)
         if device.type == "cuda":
+            device = torch.device("cuda", device.index or 0)
             torch.cuda.set_device(device)
         torch.ones(1, device=device).add_(1).item()
     except (RuntimeError, AssertionError, AttributeError) as error:

@@ -20,6 +20,9 @@ class Scene(NamedTuple):
     # Without it, `xpos` and `xquat` are one physics step old and mean nothing after `place`, and the fields
     # after them may be empty. That spares the simulator a pass.
     current_poses: bool
+    # For a simulator that allocates ahead, in each world.
+    max_contacts: int
+    max_constraints: int
 
 
 class State(NamedTuple):
@@ -39,6 +42,11 @@ class State(NamedTuple):
 
 
 class Simulator(ABC):
+    # Whether a CUDA graph can hold its steps.
+    capturable = False
+    # How often a world's step has lost contacts for lack of room. None where room never runs out.
+    overflows: Tensor | None = None
+
     @abstractmethod
     def step(self, ctrl: Tensor, kick: Tensor | None = None) -> State:
         """One control step. `kick` is first added to the root's velocity in the plane."""
@@ -46,6 +54,9 @@ class Simulator(ABC):
     @abstractmethod
     def place(self, mask: Tensor, qpos: Tensor, qvel: Tensor) -> State:
         """Starts the masked worlds afresh from these rows. The others are not disturbed."""
+
+    @abstractmethod
+    def state(self) -> State: ...
 
     @abstractmethod
     def save(self) -> Tensor: ...

@@ -41,7 +41,7 @@ class HostSimulator(Simulator):
         except SimulationError as error:
             # One world that blew up is the NaN guard's business, and no reason to lose the others.
             self._qpos[error.ids] = np.nan
-        return self._state()
+        return self.state()
 
     def place(self, mask: Tensor, qpos: Tensor, qvel: Tensor) -> State:
         batch, worlds = self._batch, np.flatnonzero(mask.numpy(force=True))
@@ -51,7 +51,7 @@ class HostSimulator(Simulator):
             self._qvel[worlds] = qvel.numpy(force=True)[worlds]
             if self._stage != _NOTHING:
                 batch.forward(worlds, stage=self._stage)
-        return self._state()
+        return self.state()
 
     def save(self) -> Tensor:
         return torch.tensor(self._batch.state)
@@ -59,6 +59,6 @@ class HostSimulator(Simulator):
     def restore(self, saved: Tensor) -> None:
         self._batch.state[:] = saved.numpy()
 
-    def _state(self) -> State:
+    def state(self) -> State:
         copies = (torch.from_numpy(field.astype(np.float32)).to(self._device) for field in self._fields)
         return State(*copies, *self._left_out)

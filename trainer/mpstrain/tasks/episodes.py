@@ -10,14 +10,17 @@ from mpstrain.host.seeds import derive
 
 
 class Episodic(Environment):
-    """Nothing here waits for the device: resets work on every world, and keep the result where masked."""
+    """A CUDA graph can hold its steps: state changes in place, and resets work on every world but keep the masked."""
+
+    capturable = True
 
     def __init__(self, context: Context) -> None:
         self.num_envs, self.device = context.num_envs, context.device
-        self.kept = {"age": self.zeros().long()}
+        on_cuda = self.device.type == "cuda"
+        self.kept = {"age": self.zeros().long(), "clock": torch.tensor(0, device=self.device if on_cuda else "cpu")}
         self._seed = context.seed
-        self._clock = 0
-        self._random = torch.Generator(self.device).manual_seed(self._seed)
+        # On CUDA the draws come from the default generator, which the trainer seeds.
+        self._random = None if on_cuda else torch.Generator(self.device).manual_seed(self._seed)
 
     def zeros(self, *shape: int) -> Tensor:
         return torch.zeros(self.num_envs, *shape, device=self.device)
@@ -28,18 +31,22 @@ class Episodic(Environment):
 
     def tick(self) -> None:
         """For the start of each step."""
-        self._clock += 1
-        self._random.manual_seed(derive(self._seed, "step", self._clock))
-        self.kept["age"] += 1
+        self.kept["age"].add_(1)
+        self.kept["clock"].add_(1)
+        if self._random:
+            self._random.manual_seed(derive(self._seed, "step", int(self.kept["clock"])))
+
+    def keep(self, **values: Tensor) -> None:
+        for name, value in values.items():
+            self.kept[name].copy_(value)
 
     def restart(self, mask: Tensor, **fresh: Tensor | float) -> None:
         for name, value in {"age": 0, **fresh}.items():
             old = self.kept[name]
-            self.kept[name] = torch.where(mask.view(-1, *[1] * (old.dim() - 1)), value, old)
+            old.copy_(torch.where(mask.view(-1, *[1] * (old.dim() - 1)), value, old))
 
     def state_dict(self) -> dict[str, Tensor]:
-        return self.kept | {"clock": torch.tensor(self._clock)}
+        return dict(self.kept)
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        self._clock = int(state["clock"])
-        self.kept = {name: state[name].to(self.device) for name in self.kept}
+        self.keep(**{name: state[name] for name in self.kept})

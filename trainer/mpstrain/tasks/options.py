@@ -63,6 +63,8 @@ TrackingRewards = _weights(
 
 class G1Options(Settings):
     model_file: str | None = Field(None, description="The robot's MJCF. Unset: mjlab's, or else Menagerie's.")
+    max_contacts: int = Field(128, ge=1, le=10_000, description="On mjwarp: room for contacts, for each world.")
+    max_constraints: int = Field(256, ge=1, le=10_000, description="On mjwarp: room for constraint rows in a world.")
     randomize: Randomize = Randomize()
     rewards: Settings
 

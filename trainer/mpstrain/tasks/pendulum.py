@@ -38,7 +38,7 @@ class Pendulum(Episodic):
         off_top = (angle + math.pi) % math.tau - math.pi
         cost = off_top.square() + 0.1 * speed.square() + 0.001 * torque.square()
         speed = (speed + (1.5 * _GRAVITY * angle.sin() + 3 * torque) * _DT).clamp(-_MAX_SPEED, _MAX_SPEED)
-        self.kept.update(angle=angle + speed * _DT, speed=speed)
+        self.keep(angle=angle + speed * _DT, speed=speed)
         timed_out = self.kept["age"] >= _STEPS
         return Step(observation=self._observe(), reward=-cost, terminated=self._never, truncated=timed_out)
 

@@ -12,7 +12,7 @@ def recipe(task: str, algorithm: str, simulator: str, *, gpu: bool) -> Recipe:
     family = "flashsac" if algorithm == "warpsac" else algorithm
     values = _G1[algorithm] | _G1_TASKS[task].get("all", {}) | _G1_TASKS[task].get(family, {})
     if gpu and simulator == "mjwarp":
-        return values
+        return values | _G1_ON_GPU
     return values | _G1_ON_CPU | _G1_ON_CPU_BY_ALGORITHM[algorithm]
 
 
@@ -83,6 +83,9 @@ _G1_TASKS = {
         "fastsac": _keys({"num_atoms": 501, "actor_every": 2, "initial_alpha": 0.1, "entropy_ratio": 0.5}),
     },
 }
+
+# The ring holds seconds of a GPU's work and takes longer to write, so a count of iterations is no measure here.
+_G1_ON_GPU = _keys(save_interval=0, save_interval_s=300) | {"training.replay_pipeline": "gpu_resident"}
 
 _G1_ON_CPU = _keys(
     {"n_step": 3, "learning_rate": 1e-3, "actor_every": 2, "initial_alpha": 0.003},

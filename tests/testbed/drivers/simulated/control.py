@@ -15,6 +15,7 @@ import time
 
 PIPES = os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps")
 CONTROL = f"{PIPES}/control"
+FAULTS = os.environ.get("SIMULATED_FAULTS", "")
 
 
 def log(text, who="Control"):
@@ -30,6 +31,7 @@ class Daemon:
         self.server = None
         self.gpus = b""
         self.clients = {}
+        self.initializing = "server-waits-for-a-client" in FAULTS
         self.status = 0
         self.quitting = False
 
@@ -42,11 +44,11 @@ class Daemon:
         self.server = subprocess.Popen(["nvidia-cuda-mps-server"], **pipes)
         log(f"Starting new server {self.server.pid} for user {uid}")
         self.gpus = self.server.stdout.readline().strip()
-        if self.gpus:
-            log(f"NEW SERVER {self.server.pid}: Ready")
-        else:
+        if not self.gpus:
             log(f"Failed to start : {self.server.stderr.read().decode().strip()}", "Other")
             self.server_ended()
+        elif "server-never-logs-ready" not in FAULTS:
+            log(f"NEW SERVER {self.server.pid}: Ready")
 
     def server_ended(self):
         log(f"Server {self.server.pid} exited with status {self.server.wait()}")
@@ -77,7 +79,7 @@ class Daemon:
             case ["get_client_list", _]:
                 return [str(pid) for pid in self.clients.values()]
             case ["get_server_status", _]:
-                return ["ACTIVE"]
+                return ["INITIALIZING" if self.initializing else "ACTIVE"]
             case ["terminate_client", pid, _] if pid != server:
                 return [f"Server {pid} not found", f"Server {pid} not found!", "1"]
             case ["terminate_client", _, client]:
@@ -100,6 +102,7 @@ class Daemon:
             self.start_server(uid)
             if self.server:
                 self.clients[connection] = pid
+                self.initializing = False
                 connection.send(self.gpus)
                 return
         elif request.startswith("ui "):

@@ -7,6 +7,7 @@ import mujoco
 import torch
 from torch import Tensor
 
+from mpstrain.contract.report import CONTACT_OVERFLOWS
 from mpstrain.env import Context, EnvSpec, Symmetry
 from mpstrain.simulators.base import Scene, State
 from mpstrain.simulators.choice import open_simulator
@@ -27,7 +28,10 @@ class G1(Episodic):
         super().__init__(context)
         self.model, self._options = model, options
         variations = draw_variations(model, options.randomize, context)
-        self.simulator = open_simulator(Scene(model, robot.SUBSTEPS, variations, self.observes_bodies), context)
+        limits = options.max_contacts, options.max_constraints
+        scene = Scene(model, robot.SUBSTEPS, variations, self.observes_bodies, *limits)
+        self.simulator = open_simulator(scene, context)
+        self.capturable = self.simulator.capturable
         self.standing = self.constant(robot.STANDING_POSE)
         weights = options.rewards.model_dump()
         self._terms, self.weights = list(weights), self.constant(list(weights.values()))
@@ -70,39 +74,46 @@ class G1(Episodic):
     def place(self, mask: Tensor, qpos: Tensor, qvel: Tensor, **fresh: Tensor) -> State:
         choices = self._options.randomize.action_delay + 1
         self.restart(mask, actions=0.0, delay=((self.uniform() + 1) / 2 * choices).long() % choices, **fresh)
-        self._state = self.simulator.place(mask, qpos, qvel)
-        return self._state
+        return self.simulator.place(mask, qpos, qvel)
 
     def actuate(self, action: Tensor) -> tuple[State, Tensor]:
         """Steps the simulator. Also returns the squared change of the action."""
         self.tick()
         randomize, before = self._options.randomize, self.kept["actions"]
-        actions = self.kept["actions"] = torch.cat((action[:, None], before[:, :-1]), dim=1)
+        change = (action - before[:, 0]).square().sum(dim=1)
+        actions = torch.cat((action[:, None], before[:, :-1]), dim=1)
+        self.keep(actions=actions)
         due = actions.take_along_dim(self.kept["delay"][:, None, None], dim=1)[:, 0]
         kick = None
         if randomize.push_speed:
             kick = self.uniform(2) * randomize.push_speed * (self.uniform(1).abs() < _PUSH_CHANCE)
-        self._state = self.simulator.step(self.standing + self.action_scale * due, kick)
-        return self._state, (action - before[:, 0]).square().sum(dim=1)
+        return self.simulator.step(self.standing + self.action_scale * due, kick), change
 
     def reward(self, terms: Mapping[str, Tensor], weights: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """The step's reward, and each term's part in it."""
+        """The step's reward, and the metrics: each term's part in it, and the simulator's own."""
         parts = torch.stack([terms[name] for name in self._terms]) * (weights[:, None] / robot.CONTROL_HZ)
         means = parts.nanmean(dim=1)
-        return parts.sum(dim=0), {f"reward/{n}": mean for n, mean in zip(self._terms, means, strict=True)}
+        metrics = {f"reward/{name}": mean for name, mean in zip(self._terms, means, strict=True)}
+        if self.simulator.overflows is not None:
+            metrics[CONTACT_OVERFLOWS] = self.simulator.overflows
+        return parts.sum(dim=0), metrics
 
     def state_dict(self) -> dict[str, Tensor]:
-        return super().state_dict() | {"simulator": self.simulator.save()}
+        counted = {} if self.simulator.overflows is None else {"overflows": self.simulator.overflows}
+        return super().state_dict() | {"simulator": self.simulator.save()} | counted
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         super().load_state_dict(state)
         self.simulator.restore(state["simulator"])
+        # Checkpoints of format 1 have no count.
+        if self.simulator.overflows is not None and "overflows" in state:
+            self.simulator.overflows.copy_(state["overflows"])
 
     def render(self) -> Tensor:
         if self._renderer is None:
             self._renderer = mujoco.Renderer(robot.build_model(self._options.model_file, visible=True), 480, 640)
         data, camera = mujoco.MjData(self._renderer.model), mujoco.MjvCamera()
-        data.qpos = self._state.qpos[0].numpy(force=True)
+        data.qpos = self.simulator.state().qpos[0].numpy(force=True)
         mujoco.mj_forward(self._renderer.model, data)
         camera.lookat, camera.distance, camera.azimuth, camera.elevation = (*data.qpos[:2], 0.7), 2.5, 135, -15
         self._renderer.update_scene(data, camera)

@@ -80,7 +80,7 @@ class Tracking(G1):
 
     def step(self, action: Tensor) -> Step:
         state, action_change = self.actuate(action)
-        frame = self.kept["frame"] = (self.kept["frame"] + 1).clamp(max=self._last_frame)
+        frame = self.kept["frame"].add_(1).clamp_(max=self._last_frame)
         pose, wanted = self._pose(state), self._reference(frame)
         anchor, wanted_anchor = pose.position[:, _ANCHOR], wanted.position[:, _ANCHOR]
         facing, wanted_facing = pose.quat[:, _ANCHOR], wanted.quat[:, _ANCHOR]

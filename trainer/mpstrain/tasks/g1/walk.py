@@ -85,7 +85,7 @@ class Walk(G1):
     def step(self, action: Tensor) -> Step:
         state, action_change = self.actuate(action)
         kept = self.kept
-        kept["phase"] = (kept["phase"] + (1 + 2 * _GAIT_HZ / robot.CONTROL_HZ)) % 2 - 1
+        self.keep(phase=(kept["phase"] + (1 + 2 * _GAIT_HZ / robot.CONTROL_HZ)) % 2 - 1)
         quat = state.qpos[:, 3:7]
         gravity, velocity = rotations.gravity(quat), rotations.rotate(rotations.inverse(quat), state.qvel[:, :3])
         spin, command = state.qvel[:, 3:6], kept["command"]
@@ -122,7 +122,7 @@ class Walk(G1):
         length = kept["mean_length"] + ((kept["age"] - kept["mean_length"]) * ended).mean()
         direction = (length > _LONG_EPISODE).float() - (length < _SHORT_EPISODE).float()
         scale = (kept["penalty_scale"] * (1 + 0.001 * direction)).clamp(*_PENALTY_SCALES)
-        kept.update(mean_length=length, penalty_scale=scale)
+        self.keep(mean_length=length, penalty_scale=scale)
 
     def _observe(self, state: State, gravity: Tensor, velocity: Tensor) -> Observation:
         kept = self.kept

@@ -1,3 +1,5 @@
+"""Machines with a stand-in driver, for any test."""
+
 import shutil
 import sys
 
@@ -39,3 +41,13 @@ def real(request):
 @pytest.fixture(params=["simulated", *REAL])
 def either(request):
     yield from machine_with(request.param)
+
+
+@pytest.fixture
+def gpu(simulated):
+    return simulated.run_torch("values")
+
+
+@pytest.fixture
+def null_gpu(simulated):
+    return simulated.run_torch("null")

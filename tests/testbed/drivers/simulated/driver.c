@@ -1,4 +1,4 @@
-/* A stand-in for libcuda: it attaches to the stand-in control daemon, and runs no kernel. */
+/* The part of the stand-in libcuda that says which GPU a process has, and joins the stand-in MPS daemon. */
 #include <stdio.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -7,7 +7,23 @@
 #include "gpus.h"
 
 enum { OK = 0, INVALID_VALUE = 1, NOT_INITIALIZED = 3, NO_DEVICE = 100, INVALID_DEVICE = 101 };
-enum { CONNECTION_FAILED = 805, MPS_ENABLED = 133 };
+enum { NOT_SUPPORTED = 801, CONNECTION_FAILED = 805, MPS_ENABLED = 133 };
+
+/* An H100's, by their numbers in CUdevice_attribute. */
+static const int ATTRIBUTES[256] = {
+    [1] = 1024,                                     /* threads in a block */
+    [2] = 1024,       [3] = 1024,    [4] = 64,      /* a block's size */
+    [5] = 2147483647, [6] = 65535,   [7] = 65535,   /* a grid's size */
+    [8] = 49152,      [97] = 232448, [81] = 233472, /* shared memory: a block's, its most, a multiprocessor's */
+    [10] = 32,                                      /* threads in a warp */
+    [12] = 65536,     [82] = 65536,                 /* registers: a block's, a multiprocessor's */
+    [13] = 1980000,   [36] = 2619000,               /* kHz: the cores', the memory's */
+    [16] = 132,       [39] = 2048,   [106] = 32,    /* multiprocessors, and the threads and blocks of each */
+    [37] = 5120,      [38] = 50 << 20,              /* the memory bus's bits, the L2 cache's bytes */
+    [75] = 9,                                       /* the compute capability */
+};
+
+void simulated_open_context(void);
 
 static Gpus visible;
 static int attached, current, latched = -1;
@@ -81,7 +97,20 @@ int cuDeviceGet(int *device, int ordinal) {
 }
 
 int cuDevicePrimaryCtxRetain(long *context, int device) {
+    if (device >= visible.count) return INVALID_DEVICE;
     *context = device + 1;
+    simulated_open_context();
+    return OK;
+}
+
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
+    *flags = 0;
+    *active = 1;
+    return OK;
+}
+
+int cuCtxGetCurrent(long *context) {
+    *context = current + 1;
     return OK;
 }
 
@@ -105,6 +134,12 @@ int cuDeviceGetUuid(unsigned char *bytes, int device) {
 }
 
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
-    *value = attached;
-    return attribute == MPS_ENABLED && !fault("cuda-12.2") ? OK : INVALID_VALUE;
+    *value = attribute == MPS_ENABLED ? attached : ATTRIBUTES[attribute & 255];
+    return attribute == MPS_ENABLED && fault("cuda-12.2") ? INVALID_VALUE : OK;
+}
+
+/* NVIDIA's own libraries ask for its private functions, and go on without a GPU. */
+int cuGetExportTable(void **table) {
+    *table = NULL;
+    return NOT_SUPPORTED;
 }

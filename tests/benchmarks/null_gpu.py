@@ -1,0 +1,157 @@
+"""What the G1's GPU recipes cost the host, on the simulated GPU with null kernels, beside the first release.
+
+These are counts and ceilings. Kernels and copies take no time here, so no figure is a GPU's speed.
+"""
+
+import contextlib
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from mpstrain.mps.serving import new_pipe_directory
+from mpstrain.results import scalars
+from tests.mps.machine import Machine, kernel_caches
+from tests.programs import last_report, summary
+from tests.testbed import drivers
+from tests.testbed.cache import REPOSITORY
+from tests.testbed.commands import run, wait_until
+from tests.testbed.drivers import counts
+
+RELEASE = "a18e71d"
+WORK = {"g1_walk_flat": "fastsac", "g1_motion_tracking": "flashsac"}
+_FIRST_UPDATE = 11
+_ROUNDS = 3
+
+
+class Trainer:
+    """One version of the source. If `cold`, it has empty kernel caches of its own, and Warp really compiles."""
+
+    def __init__(self, machine, source, folder, *, cold=True):
+        self.machine, self.run = machine, folder / "run"
+        self._env = {"PYTHONPATH": f"{machine.env['PYTHONPATH']}:{source}"}
+        if cold:
+            self._env |= kernel_caches(folder) | {"SIMULATED_COMPILER": "nvrtc"}
+
+    @contextlib.contextmanager
+    def training(self, task, *keys, **options):
+        shutil.rmtree(self.run, ignore_errors=True)
+        self.run.mkdir(parents=True)
+        own = f"training.log_dir={self.run}", "training.cuda_process_sharing=mps", f"--report-file={self.run}/report"
+        words = "train", f"--task={task}", f"--algo={WORK[task]}", *own, *keys
+        trainer = self.machine.started(*words, env=self._env, stderr=subprocess.DEVNULL, **options)
+        yield trainer
+        trainer.kill()
+        trainer.wait()
+
+    def iteration(self):
+        return last_report(self.run / "report").get("progress", {}).get("iteration", 0)
+
+    def seconds_to_first_update(self, task):
+        started = time.time()
+        # So short a run logs every iteration, each with its time.
+        with self.training(task, "algo.max_iterations=500") as trainer:
+            wait_until(lambda: self.iteration() >= _FIRST_UPDATE or trainer.poll() is not None, "an update", 1800)
+            time.sleep(0.2)
+        return EventAccumulator(str(self.run)).Reload().Scalars("learner/critic")[0].wall_time - started
+
+    def steady_state(self, task, *keys):
+        """Once the ring is full, and with no checkpoint."""
+        keys = "algo.max_iterations=20000", "algo.save_interval=0", *keys
+        with self.training(task, *keys):
+            wait_until(lambda: self.iteration() > 100, "training", 600)
+            first, before = self.next_report()
+            wait_until(lambda: self.iteration() > max(first + 200, 700), "a full ring", 600)
+            last, after = self.next_report()
+            time.sleep(0.2)
+        used = {name: (after[name] - before[name]) / (last - first) for name in ("launches", "uploaded_bytes")}
+        timings = scalars.mean_timings(scalars.read_points(self.run), 150)
+        return used | timings | {"device_gib": after["device_bytes"] / 2**30}
+
+    def next_report(self):
+        seen = self.iteration()
+        iteration = wait_until(lambda: self.iteration() != seen and self.iteration(), "a report", interval=0.001)
+        return iteration, counts.read(self.machine.state)
+
+
+@contextlib.contextmanager
+def _machine():
+    machine = Machine(drivers.simulated_driver(), new_pipe_directory()).run_torch("null")
+    with tempfile.TemporaryDirectory(dir="runs") as folder, machine.cleanups:
+        machine.start()
+        yield machine, Path(folder).absolute()
+    shutil.rmtree(machine.home)
+
+
+def _iteration_costs(task):
+    with _machine() as (machine, folder):
+        run("git", "archive", f"--output={folder}/release.tar", RELEASE, "trainer", cwd=REPOSITORY)
+        shutil.unpack_archive(folder / "release.tar", folder)
+        release = Trainer(machine, folder / "trainer", folder / "release")
+        ours = Trainer(machine, REPOSITORY / "trainer", folder / "ours")
+        starts = {
+            name: {caches: trainer.seconds_to_first_update(task) for caches in ("cold", "warm")}
+            for name, trainer in (("release", release), ("ours", ours))
+        }
+        figures = {"release": release.steady_state(task)}
+        # The two sides of the speed target take turns.
+        rounds = [
+            (release.steady_state(task, "training.replay_pipeline=gpu_resident"), ours.steady_state(task))
+            for _ in range(_ROUNDS)
+        ]
+    for name, side in zip(("release_resident", "ours"), zip(*rounds, strict=True), strict=True):
+        figures[name] = {key: median(found[key] for found in side) for key in side[0]}
+    return figures | {
+        "seconds_to_first_update": starts,
+        "speed_over_release_resident": figures["ours"]["steps_per_s"] / figures["release_resident"]["steps_per_s"],
+        "warm_start_over_release_cold": starts["ours"]["warm"] / starts["release"]["cold"],
+    }
+
+
+def null_gpu_walking():
+    return _iteration_costs("g1_walk_flat")
+
+
+def null_gpu_tracking():
+    return _iteration_costs("g1_motion_tracking")
+
+
+def slow_disk():
+    """Tracking, with its 3.6 GiB ring, on a stand-in for a disk of 125 MB/s, through one checkpoint and a stop.
+
+    The period is 20 s in place of 300, which changes no checkpoint's cost.
+    """
+    program = sys.executable, "-m", "tests.runtime.slow_disk", 125e6
+    with _machine() as (machine, folder):
+        ours = Trainer(machine, REPOSITORY / "trainer", folder, cold=False)
+        keys = "algo.max_iterations=1000000", "algo.save_interval_s=20"
+        with ours.training("g1_motion_tracking", *keys, program=program) as trainer:
+            marks = []
+            for done in (
+                lambda: ours.iteration() > 1000,
+                lambda: "last_checkpoint" in last_report(ours.run / "report"),
+            ):
+                wait_until(done, "training", 900)
+                marks.append((ours.next_report()[0], time.monotonic()))
+            periodic = last_report(ours.run / "report")["last_checkpoint"]
+            trainer.terminate()
+            stopped = time.monotonic()
+            wait_until(lambda: last_report(ours.run / "report")["last_checkpoint"] != periodic, "a stop", interval=0.01)
+            networks_s = time.monotonic() - stopped
+            trainer.wait()
+            replay_s = time.monotonic() - stopped
+        points = scalars.read_points(ours.run)
+        usual_ms = median(p["time/iteration_ms"] for i, p in points.items() if 1000 < i < int(periodic[-9:]))
+        (first, begun), (last, ended) = marks
+        lost_s = ended - begun - (last - first) * usual_ms / 1000
+        return {
+            "seconds_lost_to_a_checkpoint": lost_s,
+            "share_of_300_s": lost_s / 300,
+            "stop": {"networks_s": networks_s, "replay_s": replay_s},
+            "wall_clock": summary(ours.run)["wall_clock"],
+        }

@@ -1,0 +1,29 @@
+import pytest
+import torch
+
+from mpstrain.contract.config import TrainRequest
+from mpstrain.contract.errors import InputError
+from mpstrain.host import shared_memory
+from mpstrain.replay import lanes
+from mpstrain.runtime import run_directory
+from mpstrain.runtime.learner import Learner
+from tests.algorithms.agents import SPEC
+
+
+def learner_with(free_bytes, folder, monkeypatch, given=None):
+    monkeypatch.setattr(lanes, "free_bytes", lambda _: free_bytes)
+    run = run_directory.settle(TrainRequest("g1_walk_flat", overrides=given or {}), folder, "mjwarp", gpu=True)
+    return Learner(run, SPEC, torch.device("cpu"), shared_memory.create(), folder)
+
+
+@pytest.mark.parametrize(("free_gib", "expected"), [(8, "gpu_resident"), (2, "cpu_pinned_double_buffer")])
+def test_a_recipe_keeps_replay_on_the_gpu_only_where_that_leaves_room(tmp_path, monkeypatch, free_gib, expected):
+    made = learner_with(free_gib * 2**30, tmp_path, monkeypatch)
+    assert made.pipeline.name == made.run.values["training.replay_pipeline"] == expected
+
+
+def test_a_pipeline_that_the_user_named_is_used_or_refused(tmp_path, monkeypatch):
+    named = {"training.replay_pipeline": "gpu_resident"}
+    assert learner_with(2 * 2**30, tmp_path, monkeypatch, named).pipeline.name == "gpu_resident"
+    with pytest.raises(InputError, match="InsufficientMemory"):
+        learner_with(150 * 2**20, tmp_path, monkeypatch, named)

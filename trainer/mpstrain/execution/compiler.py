@@ -1,0 +1,40 @@
+"""torch.compile as both processes use it: for whole functions, within the CPU limit, and without remarks."""
+
+import contextlib
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from typing import ParamSpec, TypeVar
+
+import torch
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+# Each worker is a process with torch in it, and our functions have too few kernels to keep more of them busy.
+_MAX_WORKERS = 8
+
+
+def limit_workers(threads: int) -> None:
+    """Call it before anything is compiled. Inductor would start a worker for each of the node's cores."""
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(threads, _MAX_WORKERS)))
+
+
+def compile_whole(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """The first call compiles. If it cannot, it raises before any of the function has run."""
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Hides the compiler's advice, which is not for our users. With TORCH_LOGS set, all of it shows."""
+    if "TORCH_LOGS" in os.environ:
+        yield
+        return
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

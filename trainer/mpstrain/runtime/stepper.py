@@ -1,0 +1,173 @@
+"""One vector step of the collector: the actor acts, the worlds advance, and the transitions become rows of replay.
+
+All of it keeps its state in place and never waits for the device, so on CUDA it is compiled and replayed as graphs.
+"""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from mpstrain.algorithms.registry import make_noise, make_policy
+from mpstrain.contract.config import TrainConfig
+from mpstrain.contract.evidence import NOT_CAPTURABLE, CollectorExecution, HowItRan
+from mpstrain.env import Environment, Observation
+from mpstrain.execution.compiler import compile_whole
+from mpstrain.execution.fast_path import accelerate
+from mpstrain.execution.host_state import changed_on_the_host
+from mpstrain.host.seeds import derive
+from mpstrain.replay.layout import DROPPED, RowLayout
+from mpstrain.results.evaluate import ActionScale
+from mpstrain.runtime import tensors
+from mpstrain.tasks.loader import check_result
+
+# The mean of each of the task's metrics.
+Metrics = dict[str, Tensor]
+# In [-1, 1] as replay holds it, and in the task's own units.
+Action = tuple[Tensor, Tensor]
+
+
+class Stepper:
+    def __init__(self, config: TrainConfig, environment: Environment, device: torch.device) -> None:
+        self._config, self._environment, self._device = config, environment, device
+        spec, worlds = environment.spec, config.algo.num_envs
+        self._obs_dim, self._guards = spec.obs_dim, config.training.nan_guard.enabled
+        self.layout = RowLayout(spec)
+        # The latest step's transitions.
+        self.rows = torch.zeros(worlds, self.layout.width, device=device)
+        self.policy = make_policy(config, spec).to(device)
+        self._scale = ActionScale(spec).to(device)
+        self._noise = make_noise(config, spec, device)
+        # torch.compile can draw from the default generator alone.
+        self._random = None if device.type == "cuda" else torch.Generator(device)
+        self._acts_at_random = False
+        self._acts_at_random_on_device = torch.tensor(False, device=device)
+        self._every_world = torch.ones(worlds, dtype=torch.bool, device=device)
+        self._seen = self._reset_all()
+        self._step_is_checked = False
+        self._act: Callable[[], Action] = self._choose_action
+        self._whole_step: Callable[[], Metrics] | None = None
+
+    @torch.no_grad()
+    def prepare(self) -> CollectorExecution:
+        """Compiles and captures all that can be, and leaves the worlds as they were."""
+        asked = self._config.algo.algo_params.use_compile
+        if self._device.type != "cuda" or asked is False:
+            return CollectorExecution()
+        obstacle = NOT_CAPTURABLE
+        if self._environment.capturable:
+            undo = self._keep_state()
+            # The first step may set things up.
+            self.step()
+            if not (changed := changed_on_the_host(self._environment, self.step)):
+                return self._prepare_whole_step(undo, required=bool(asked))
+            undo()
+            obstacle = f"Each step changes {', '.join(changed[:5])} in Python. Keep state in tensors, changed in place."
+        return CollectorExecution(actor=self._prepare_actor(), task=HowItRan(fallback=obstacle))
+
+    def seed(self, chunk: int) -> None:
+        """A replayed graph reads its generator afresh, so this reaches it too."""
+        seed = self._config.algo.seed
+        if self._random:
+            self._random.manual_seed(derive(seed, "actions", chunk))
+        if self._device.type == "cuda":
+            torch.cuda.default_generators[self._device.index].manual_seed(derive(seed, "steps", chunk))
+        elif self._environment.capturable:
+            torch.default_generator.manual_seed(derive(seed, "steps", chunk))
+
+    def act_at_random(self, wanted: bool) -> None:
+        if wanted != self._acts_at_random:
+            self._acts_at_random = wanted
+            self._acts_at_random_on_device.fill_(wanted)
+
+    def step(self, *, with_metrics: bool = True) -> Metrics:
+        """Fills `rows`."""
+        return self._whole_step() if self._whole_step else self._advance(self._act(), with_metrics)
+
+    def state(self) -> dict[str, Mapping[str, Tensor]]:
+        groups: dict[str, Mapping[str, Tensor]] = {"noise": self._noise.state_dict()}
+        if (worlds := self._environment.state_dict()) is not None:
+            groups |= {"environment": worlds, "seen": {"now": self._seen}}
+        return groups
+
+    def restore(self, state: Mapping[str, Tensor], *, with_worlds: bool) -> bool:
+        """From what `state` gave, joined. Returns whether the episodes go on where they were."""
+        self._noise.load_state_dict(tensors.group(state, "noise"))
+        if with_worlds and "seen/now" in state:
+            self._environment.load_state_dict(tensors.group(state, "environment"))
+            self._seen.copy_(state["seen/now"])
+            return True
+        return False
+
+    def _prepare_whole_step(self, undo: Callable[[], None], *, required: bool) -> CollectorExecution:
+        def whole_step() -> Metrics:
+            return self._advance(self._choose_action(), with_metrics=True)
+
+        def build(compiled: bool) -> list[Callable[[], Metrics]]:
+            return [compile_whole(whole_step) if compiled else whole_step]
+
+        (self._whole_step,), how = accelerate(build, undo, compiled=True, graphed=True, required=required)
+        return CollectorExecution(actor=how, task=how)
+
+    def _prepare_actor(self) -> HowItRan:
+        """Beside an eager task, compiling the actor would not repay its time."""
+        noise = tensors.host_copy(self._noise.state_dict())
+
+        def undo() -> None:
+            self._noise.load_state_dict(noise)
+
+        (self._act,), how = accelerate(
+            lambda _: [self._choose_action], undo, compiled=False, graphed=True, required=False
+        )
+        return how
+
+    def _keep_state(self) -> Callable[[], None]:
+        """Returns a function that goes back to this moment, or else to the start of an episode."""
+        state = tensors.join(self.state())
+
+        def undo() -> None:
+            fresh = self._reset_all()
+            if not self.restore(state, with_worlds=True):
+                self._seen.copy_(fresh)
+
+        return undo
+
+    def _reset_all(self) -> Tensor:
+        first = self._environment.reset(self._every_world)
+        check_result(self._config.task, self._environment.spec, len(self.rows), first)
+        return self._join(first)
+
+    def _choose_action(self) -> Action:
+        noise = self._noise(self._random)
+        # Both are computed, so that one graph serves the whole run.
+        uniform = torch.erf(noise * 0.5**0.5)
+        explored = self.policy.explore(self._seen[:, : self._obs_dim], noise)
+        action = torch.where(self._acts_at_random_on_device, uniform, explored)
+        return action, self._scale(action)
+
+    def _advance(self, action: Action, with_metrics: bool) -> Metrics:
+        normalized, scaled = action
+        step, rows = self._environment.step(scaled), self.rows
+        if not self._step_is_checked:
+            check_result(self._config.task, self._environment.spec, len(rows), step)
+            self._step_is_checked = True
+        metrics = {name: self._mean(value) for name, value in step.metrics.items()} if with_metrics else {}
+        after = self._join(step.observation)
+        terminated = step.terminated.to(self._device)
+        ended = terminated | step.truncated.to(self._device)
+        scalars = torch.stack((step.reward.to(after), ~terminated, ended), dim=1)
+        torch.cat((self._seen, normalized, scalars, after), dim=1, out=rows)
+        if self._guards:
+            broken = ~rows.abs().amax(dim=1).isfinite()
+            rows[:, self.layout.fate].masked_fill_(broken, DROPPED)
+            ended = ended | broken
+        if self._device.type != "cpu" or ended.any():
+            after = torch.where(ended[:, None], self._join(self._environment.reset(ended)), after)
+        self._seen.copy_(after)
+        return metrics
+
+    def _mean(self, value: Tensor) -> Tensor:
+        return torch.as_tensor(value).float().nanmean().to(self._device)
+
+    def _join(self, observation: Observation) -> Tensor:
+        return self.layout.join(observation).to(self._device, torch.float32)
