@@ -5,10 +5,10 @@ from typing import Literal, get_args, get_origin
 
 import yaml
 
-from mpstrain.contract import keys
-from mpstrain.contract.algo_params import PARAMS
-from mpstrain.contract.config import settings_model
-from mpstrain.contract.resource import MUTABLE_FIELDS
+from mpstrain.contract.config import keys
+from mpstrain.contract.config.algo_params import PARAMS
+from mpstrain.contract.config.settings import settings_model
+from mpstrain.contract.resource.spec import MUTABLE_FIELDS
 from mpstrain.tasks.options import OPTIONS
 from mpstrain_operator import crd
 from tests.testbed.cache import REPOSITORY

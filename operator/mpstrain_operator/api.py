@@ -7,7 +7,7 @@ from urllib.request import getproxies
 
 from kubernetes.aio import client, config
 
-from mpstrain.contract.keys import invalid
+from mpstrain.contract.config.keys import invalid
 from mpstrain_operator import metrics
 from mpstrain_operator.objects import Kind, Object
 

@@ -4,7 +4,7 @@ import collections
 import json
 from typing import NamedTuple
 
-from mpstrain.contract.resource import RUN_LABEL
+from mpstrain.contract.resource.spec import RUN_LABEL
 from mpstrain_operator.objects import JOBS, PODS, RUNS, Key, Kind, Object
 from mpstrain_operator.plan.model import GONE, Observed
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from mpstrain.contract import resource
-from mpstrain.contract.resource import Spec
-from mpstrain.contract.status import Status
+from mpstrain.contract.resource import spec as resource
+from mpstrain.contract.resource.spec import Spec
+from mpstrain.contract.resource.status import Status
 
 Schema = dict[str, Any]
 

@@ -6,9 +6,9 @@ import logging
 from collections.abc import Sized
 from datetime import datetime
 
-from mpstrain.contract import resource
-from mpstrain.contract.reasons import Reason
-from mpstrain.contract.status import ConditionType, Phase, Status
+from mpstrain.contract.report.reasons import Reason
+from mpstrain.contract.resource import spec as resource
+from mpstrain.contract.resource.status import ConditionType, Phase, Status
 from mpstrain_operator.api import Api
 from mpstrain_operator.objects import EVENTS, Object
 

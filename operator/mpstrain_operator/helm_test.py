@@ -4,8 +4,8 @@ import asyncio
 import json
 import sys
 
-from mpstrain.contract import resource
-from mpstrain.contract.status import Phase, Status
+from mpstrain.contract.resource import spec as resource
+from mpstrain.contract.resource.status import Phase, Status
 from mpstrain_operator.api import Api
 from mpstrain_operator.objects import RUNS
 

@@ -13,8 +13,8 @@ import aiohttp
 from aiohttp import web
 from prometheus_client import generate_latest
 
-from mpstrain.contract.errors import MpstrainError
-from mpstrain.contract.status import Phase
+from mpstrain.contract.report.errors import MpstrainError
+from mpstrain.contract.resource.status import Phase
 from mpstrain_operator import metrics, settings
 from mpstrain_operator.api import Api, ApiError
 from mpstrain_operator.cache import Cache

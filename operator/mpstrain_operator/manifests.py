@@ -6,11 +6,11 @@ from typing import Any
 
 from kubernetes.utils.quantity import parse_quantity
 
-from mpstrain.contract import resource
-from mpstrain.contract.errors import ExitCode
-from mpstrain.contract.pod import INIT_DIR, MPS_DIR, RUNS_DIR, Resources
-from mpstrain.contract.resource import Spec, Storage
-from mpstrain.contract.status import Access, Allocation, Output
+from mpstrain.contract.report.errors import ExitCode
+from mpstrain.contract.resource import spec as resource
+from mpstrain.contract.resource.pod import INIT_DIR, MPS_DIR, RUNS_DIR, Resources
+from mpstrain.contract.resource.spec import Spec, Storage
+from mpstrain.contract.resource.status import Access, Allocation, Output
 from mpstrain_operator.objects import MANAGED, QUEUE_LABEL, RECORD_ANNOTATION, REPORT_PORT, Object
 from mpstrain_operator.placement import affinity, tolerations
 from mpstrain_operator.rendering import render

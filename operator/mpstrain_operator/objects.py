@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from mpstrain.contract import resource
+from mpstrain.contract.resource import spec as resource
 
 Object = dict[str, Any]
 # A run's namespace and name, which are its Job's too.

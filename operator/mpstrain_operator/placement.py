@@ -1,8 +1,8 @@
 """Which nodes a run's pod may land on."""
 
-from mpstrain.contract.errors import InputError
-from mpstrain.contract.reasons import Reason
-from mpstrain.contract.resource import Spec
+from mpstrain.contract.report.errors import InputError
+from mpstrain.contract.report.reasons import Reason
+from mpstrain.contract.resource.spec import Spec
 from mpstrain_operator.objects import Object
 from mpstrain_operator.settings import Settings
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from mpstrain.contract.resource import RUN_LABEL, parse_resource
-from mpstrain.contract.status import Status
+from mpstrain.contract.resource.spec import RUN_LABEL, parse_resource
+from mpstrain.contract.resource.status import Status
 from mpstrain_operator import manifests
 from mpstrain_operator.api import Api, ApiError
 from mpstrain_operator.cache import Cache

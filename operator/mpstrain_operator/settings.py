@@ -5,11 +5,11 @@ from typing import Literal
 
 from pydantic import Field, ValidationError
 
-from mpstrain.contract.keys import invalid
-from mpstrain.contract.pod import GraceSeconds, Reference, Resources, Toleration, UserId
-from mpstrain.contract.resource import explain
-from mpstrain.contract.schema import Quantity, Strict
-from mpstrain.contract.status import Allocation
+from mpstrain.contract.config.keys import invalid
+from mpstrain.contract.resource.pod import GraceSeconds, Reference, Resources, Toleration, UserId
+from mpstrain.contract.resource.schema import Quantity, Strict
+from mpstrain.contract.resource.spec import explain
+from mpstrain.contract.resource.status import Allocation
 
 
 class Images(Strict):

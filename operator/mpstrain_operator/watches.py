@@ -7,7 +7,7 @@ from typing import Any
 
 import kopf
 
-from mpstrain.contract.resource import RUN_LABEL
+from mpstrain.contract.resource.spec import RUN_LABEL
 from mpstrain_operator.api import Api
 from mpstrain_operator.cache import Cache, key_of, version_of
 from mpstrain_operator.objects import JOBS, PODS, RUNS, Kind

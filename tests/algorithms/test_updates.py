@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mpstrain.algorithms.products import choose_products
-from mpstrain.contract.algo_params import PARAMS
+from mpstrain.contract.config.algo_params import PARAMS
 from mpstrain.replay.sampler import Sampling
 from tests.algorithms.agents import LAYOUT, ROWS, rows, updater
 

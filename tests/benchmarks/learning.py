@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from mpstrain.contract.algo_params import PARAMS
+from mpstrain.contract.config.algo_params import PARAMS
 from mpstrain.env import Context
 from mpstrain.results.evaluate import evaluate
 from mpstrain.tasks.loader import build_environment

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from mpstrain.algorithms.registry import make_agent
 from mpstrain.algorithms.updater import Updater
 from mpstrain.bench import replay
-from mpstrain.contract.config import TrainRequest
+from mpstrain.contract.config.settings import TrainRequest
 from mpstrain.devices.routing import route
 from mpstrain.env import Context
 from mpstrain.host import shared_memory

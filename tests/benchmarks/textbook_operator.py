@@ -7,7 +7,7 @@ from pathlib import Path
 import kopf
 import kubernetes
 
-from mpstrain.contract.resource import GROUP, PLURAL, VERSION, parse_resource
+from mpstrain.contract.resource.spec import GROUP, PLURAL, VERSION, parse_resource
 from mpstrain_operator import manifests, settings
 
 SETTINGS = settings.load(Path(sys.argv[1]))

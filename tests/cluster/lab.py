@@ -2,7 +2,7 @@
 
 import json
 
-from mpstrain.contract.resource import API_VERSION, KIND
+from mpstrain.contract.resource.spec import API_VERSION, KIND
 from tests.programs import TINY
 from tests.testbed import images
 from tests.testbed.cluster import manifest

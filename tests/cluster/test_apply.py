@@ -5,9 +5,9 @@ import json
 import pytest
 import yaml
 
-from mpstrain.contract import documents
-from mpstrain.contract.errors import InputError
-from mpstrain.contract.resource import parse_resource
+from mpstrain.contract.report.errors import InputError
+from mpstrain.contract.resource import documents
+from mpstrain.contract.resource.spec import parse_resource
 from tests.cluster.lab import refused, run
 from tests.contract.test_documents import CLEAN, SAVED_AS
 from tests.testbed.cache import REPOSITORY

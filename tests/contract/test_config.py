@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpstrain.contract import keys
-from mpstrain.contract.algo_params import PARAMS
-from mpstrain.contract.config import BUILT_IN_TASKS, TrainRequest, settings_model
-from mpstrain.contract.errors import InputError
+from mpstrain.contract.config import keys
+from mpstrain.contract.config.algo_params import PARAMS
+from mpstrain.contract.config.settings import BUILT_IN_TASKS, TrainRequest, settings_model
+from mpstrain.contract.report.errors import InputError
 from mpstrain.tasks.options import built_in_options
 from mpstrain.tasks.recipes import recipe
 

@@ -3,9 +3,9 @@ import json
 import pytest
 import yaml
 
-from mpstrain.contract import documents
-from mpstrain.contract.documents import read_run
-from mpstrain.contract.errors import InputError
+from mpstrain.contract.report.errors import InputError
+from mpstrain.contract.resource import documents
+from mpstrain.contract.resource.documents import read_run
 
 CLEAN = """\
 apiVersion: mpstrain.dev/v1alpha1

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpstrain.contract.report import REPORT_BYTES, Failure, Report, encode
+from mpstrain.contract.report.records import REPORT_BYTES, Failure, Report, encode
 from tests.operator.world import full_report
 
 LONG = st.text(max_size=6).map(lambda text: text * 1000)

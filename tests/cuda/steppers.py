@@ -2,7 +2,7 @@
 
 import torch
 
-from mpstrain.contract.config import TrainRequest
+from mpstrain.contract.config.settings import TrainRequest
 from mpstrain.env import Context
 from mpstrain.runtime.stepper import Stepper
 from mpstrain.tasks.loader import build_environment

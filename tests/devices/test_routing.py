@@ -2,9 +2,9 @@ import os
 
 import pytest
 
-from mpstrain.contract import keys
-from mpstrain.contract.config import TrainRequest
-from mpstrain.contract.errors import InputError
+from mpstrain.contract.config import keys
+from mpstrain.contract.config.settings import TrainRequest
+from mpstrain.contract.report.errors import InputError
 from mpstrain.devices import libcuda, ranks, routing
 from mpstrain.devices.torch_build import TorchBuild
 from mpstrain.host.worker import Worker

@@ -1,6 +1,6 @@
 import pytest
 
-from mpstrain.contract.errors import InputError
+from mpstrain.contract.report.errors import InputError
 from mpstrain.devices import uuids, visibility
 from mpstrain.devices.nvml import Gpu
 

@@ -29,7 +29,7 @@ def main(words):
     quick, names = "--quick" in words, [word for word in words if word != "--quick"]
     if missing := [wheel for module, wheel in _NEEDED.items() if not find_spec(module)]:
         return f"gpu-check: first run `{sys.executable} -m pip install {' '.join(missing)}`."
-    from mpstrain.contract.errors import MpstrainError
+    from mpstrain.contract.report.errors import MpstrainError
     from mpstrain.mps.serving import choose_gpu
     from tests.gpu.stage import Stage
     from tests.gpu.stages import STAGES

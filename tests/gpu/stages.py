@@ -7,7 +7,7 @@ import statistics
 from functools import partial
 from importlib.util import find_spec
 
-from mpstrain.contract.algo_params import PARAMS
+from mpstrain.contract.config.algo_params import PARAMS
 from mpstrain.results import run_files, scalars
 from tests.gpu.stage import UNDER_MPS
 from tests.programs import MPSTRAIN

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from mpstrain.contract.config import TrainRequest
+from mpstrain.contract.config.settings import TrainRequest
 from mpstrain.host import limits
 from mpstrain.runtime.processes import share_threads
 

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from mpstrain.contract.report import encode
-from mpstrain.contract.resource import parse_resource
-from mpstrain.contract.status import Status
+from mpstrain.contract.report.records import encode
+from mpstrain.contract.resource.spec import parse_resource
+from mpstrain.contract.resource.status import Status
 from mpstrain_operator import events
 from mpstrain_operator.plan.model import Refusal, Write
 from mpstrain_operator.reconciler import merge_patch

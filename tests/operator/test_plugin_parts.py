@@ -3,7 +3,7 @@ import tarfile
 
 import pytest
 
-from mpstrain.contract.errors import InputError
+from mpstrain.contract.report.errors import InputError
 from mpstrain_operator.kubectl import code, fetch, remote, variants
 from tests.operator.world import resource
 

@@ -6,9 +6,9 @@ from datetime import UTC, datetime, timedelta
 
 import yaml
 
-from mpstrain.contract.report import DaemonFailure, Report, encode
-from mpstrain.contract.resource import API_VERSION, KIND, parse_resource
-from mpstrain.contract.status import Status
+from mpstrain.contract.report.records import DaemonFailure, Report, encode
+from mpstrain.contract.resource.spec import API_VERSION, KIND, parse_resource
+from mpstrain.contract.resource.status import Status
 from mpstrain_operator import manifests
 from mpstrain_operator.manifests import GpuAccess
 from mpstrain_operator.plan.main import plan

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpstrain.contract.errors import InputError, MpstrainError
+from mpstrain.contract.report.errors import InputError, MpstrainError
 from mpstrain.env import EnvSpec
 from mpstrain.replay import lanes
 from mpstrain.replay.layout import DROPPED, ENDED, GOES_ON, RowLayout

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from mpstrain.bench import sharing
-from mpstrain.contract.errors import InputError, MpstrainError
+from mpstrain.contract.report.errors import InputError, MpstrainError
 from mpstrain.results import export, page, scalars, snapshot
 from tests.programs import mpstrain, summary, training
 from tests.testbed.cache import REPOSITORY

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from mpstrain.contract.config import TrainRequest
-from mpstrain.contract.errors import InputError
+from mpstrain.contract.config.settings import TrainRequest
+from mpstrain.contract.report.errors import InputError
 from mpstrain.host import shared_memory
 from mpstrain.replay import lanes
 from mpstrain.runtime import run_directory

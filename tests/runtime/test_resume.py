@@ -11,8 +11,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from mpstrain.contract.config import TrainRequest
-from mpstrain.contract.errors import InputError
+from mpstrain.contract.config.settings import TrainRequest
+from mpstrain.contract.report.errors import InputError
 from mpstrain.results import run_files, scalars, snapshot
 from mpstrain.runtime import checkpoints, run_directory
 from tests.programs import TINY, is_clean, last_report, mpstrain, started, summary, training

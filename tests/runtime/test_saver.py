@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpstrain.contract.config import TrainRequest
-from mpstrain.contract.errors import MpstrainError
+from mpstrain.contract.config.settings import TrainRequest
+from mpstrain.contract.report.errors import MpstrainError
 from mpstrain.replay.ring import Ring
 from mpstrain.results import run_files
 from mpstrain.runtime import checkpoints, run_directory

@@ -3,7 +3,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from mpstrain.contract.errors import InputError
+from mpstrain.contract.report.errors import InputError
 from mpstrain.tasks.g1 import clips, robot
 from mpstrain.tasks.g1.tracking import BODIES
 from tests import holosoma

@@ -4,7 +4,7 @@ import pytest
 import torch
 import warp
 
-from mpstrain.contract.errors import InputError
+from mpstrain.contract.report.errors import InputError
 from mpstrain.env import Context
 from mpstrain.tasks import rotations
 from mpstrain.tasks.g1 import robot

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 
-from mpstrain.contract.errors import InputError
+from mpstrain.contract.report.errors import InputError
 from mpstrain.env import Context, Observation
 from mpstrain.tasks.loader import build_environment, check_factory, check_result
 

@@ -5,10 +5,10 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 
-from mpstrain.contract import resource
-from mpstrain.contract.errors import MpstrainError
-from mpstrain.contract.keys import invalid
-from mpstrain.contract.reasons import Reason
+from mpstrain.contract.config.keys import invalid
+from mpstrain.contract.report.errors import MpstrainError
+from mpstrain.contract.report.reasons import Reason
+from mpstrain.contract.resource import spec as resource
 from mpstrain_operator.objects import Object
 
 RUNS = f"{resource.PLURAL}.{resource.GROUP}"

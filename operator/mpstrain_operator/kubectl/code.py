@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from mpstrain.contract.keys import invalid
+from mpstrain.contract.config.keys import invalid
 
 try:
     from pathspec import GitIgnoreSpec

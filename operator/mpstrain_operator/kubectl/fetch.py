@@ -12,10 +12,10 @@ from typing import IO
 
 from pydantic import ValidationError
 
-from mpstrain.contract.keys import invalid
-from mpstrain.contract.pod import RUNS_DIR
-from mpstrain.contract.resource import OUTPUT_ANNOTATION, RUN_LABEL
-from mpstrain.contract.status import Output
+from mpstrain.contract.config.keys import invalid
+from mpstrain.contract.resource.pod import RUNS_DIR
+from mpstrain.contract.resource.spec import OUTPUT_ANNOTATION, RUN_LABEL
+from mpstrain.contract.resource.status import Output
 from mpstrain_operator.kubectl.client import RUNS, Kubectl, failure
 from mpstrain_operator.kubectl.helper import helper
 from mpstrain_operator.kubectl.remote import END_MARK

@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from mpstrain.contract.pod import RUNS_DIR, PodOptions
-from mpstrain.contract.resource import GROUP
-from mpstrain.contract.status import Output
+from mpstrain.contract.resource.pod import RUNS_DIR, PodOptions
+from mpstrain.contract.resource.spec import GROUP
+from mpstrain.contract.resource.status import Output
 from mpstrain_operator.kubectl import remote
 from mpstrain_operator.kubectl.client import Kubectl, failure
 from mpstrain_operator.objects import Object

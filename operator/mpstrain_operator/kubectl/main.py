@@ -10,10 +10,10 @@ from typing import Annotated
 import typer
 
 from mpstrain.cli.shell import Json, new_app, run_app
-from mpstrain.contract import keys
-from mpstrain.contract.documents import read_document
-from mpstrain.contract.errors import MpstrainError
-from mpstrain.contract.resource import SWEEP_LABEL
+from mpstrain.contract.config import keys
+from mpstrain.contract.report.errors import MpstrainError
+from mpstrain.contract.resource.documents import read_document
+from mpstrain.contract.resource.spec import SWEEP_LABEL
 from mpstrain_operator.kubectl import fetch as fetching
 from mpstrain_operator.kubectl import submit as submitting
 from mpstrain_operator.kubectl import variants

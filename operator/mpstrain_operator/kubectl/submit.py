@@ -9,11 +9,11 @@ import time
 from pathlib import Path
 from typing import IO
 
-from mpstrain.contract.config import BUILT_IN_TASKS
-from mpstrain.contract.keys import invalid
-from mpstrain.contract.pod import RUNS_DIR
-from mpstrain.contract.resource import AWAITING_CODE, RUN_LABEL, parse_resource
-from mpstrain.contract.status import Output, Status
+from mpstrain.contract.config.keys import invalid
+from mpstrain.contract.config.settings import BUILT_IN_TASKS
+from mpstrain.contract.resource.pod import RUNS_DIR
+from mpstrain.contract.resource.spec import AWAITING_CODE, RUN_LABEL, parse_resource
+from mpstrain.contract.resource.status import Output, Status
 from mpstrain_operator.kubectl.client import RUNS, Kubectl, failure
 from mpstrain_operator.kubectl.fetch import locate
 from mpstrain_operator.kubectl.helper import helper

@@ -8,8 +8,9 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 
-from mpstrain.contract import keys, resource
-from mpstrain.contract.resource import FIELD_OF_KEY, Spec, parse_resource
+from mpstrain.contract.config import keys
+from mpstrain.contract.resource import spec as resource
+from mpstrain.contract.resource.spec import FIELD_OF_KEY, Spec, parse_resource
 from mpstrain.tasks.options import built_in_options
 from mpstrain_operator.objects import Object
 

@@ -7,9 +7,9 @@ import time
 from rich.markup import escape
 from rich.progress import BarColumn, MofNCompleteColumn, Progress
 
-from mpstrain.contract.errors import MpstrainError
-from mpstrain.contract.keys import invalid
-from mpstrain.contract.status import ConditionType, Phase, Status
+from mpstrain.contract.config.keys import invalid
+from mpstrain.contract.report.errors import MpstrainError
+from mpstrain.contract.resource.status import ConditionType, Phase, Status
 from mpstrain_operator.kubectl.client import RUNS, Kubectl
 
 log = logging.getLogger("mpstrain.kubectl")

@@ -2,10 +2,10 @@
 
 from datetime import timedelta
 
-from mpstrain.contract.errors import InputError
-from mpstrain.contract.reasons import Reason
-from mpstrain.contract.resource import AWAITING_CODE, parse_resource
-from mpstrain.contract.status import ConditionType, Phase
+from mpstrain.contract.report.errors import InputError
+from mpstrain.contract.report.reasons import Reason
+from mpstrain.contract.resource.spec import AWAITING_CODE, parse_resource
+from mpstrain.contract.resource.status import ConditionType, Phase
 from mpstrain_operator import manifests
 from mpstrain_operator.objects import moment
 from mpstrain_operator.placement import affinity

@@ -2,8 +2,8 @@
 
 from datetime import datetime, timedelta
 
-from mpstrain.contract.reasons import Reason
-from mpstrain.contract.status import Phase, Status
+from mpstrain.contract.report.reasons import Reason
+from mpstrain.contract.resource.status import Phase, Status
 from mpstrain_operator.objects import Object, true_condition
 from mpstrain_operator.plan.draft import Draft
 from mpstrain_operator.plan.model import Plan, Why, Write

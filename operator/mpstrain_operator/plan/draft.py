@@ -3,8 +3,8 @@
 from datetime import datetime
 from typing import Any
 
-from mpstrain.contract.reasons import Reason
-from mpstrain.contract.status import Condition, ConditionType, Phase, Status, Truth
+from mpstrain.contract.report.reasons import Reason
+from mpstrain.contract.resource.status import Condition, ConditionType, Phase, Status, Truth
 from mpstrain_operator.plan.model import Why
 
 _MAX_MESSAGE = 2048

@@ -2,9 +2,9 @@
 
 from datetime import datetime, timedelta
 
-from mpstrain.contract.errors import ExitCode
-from mpstrain.contract.reasons import Reason
-from mpstrain.contract.status import ConditionType, Phase
+from mpstrain.contract.report.errors import ExitCode
+from mpstrain.contract.report.reasons import Reason
+from mpstrain.contract.resource.status import ConditionType, Phase
 from mpstrain_operator.objects import Object, moment, true_condition
 from mpstrain_operator.plan.draft import Draft
 from mpstrain_operator.plan.model import Why

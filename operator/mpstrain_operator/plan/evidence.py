@@ -1,10 +1,10 @@
 """From what the trainer measured to the three conditions about it. With no evidence, they are Unknown."""
 
-from mpstrain.contract.evidence import ProcessSharing, ReplayIngress, Shutdown
-from mpstrain.contract.reasons import Reason
-from mpstrain.contract.report import Report
-from mpstrain.contract.status import ConditionType as Kind
-from mpstrain.contract.status import Evidence, StoredEvaluation, StoredProgress
+from mpstrain.contract.report.evidence import ProcessSharing, ReplayIngress, Shutdown
+from mpstrain.contract.report.reasons import Reason
+from mpstrain.contract.report.records import Report
+from mpstrain.contract.resource.status import ConditionType as Kind
+from mpstrain.contract.resource.status import Evidence, StoredEvaluation, StoredProgress
 from mpstrain_operator.plan.draft import Draft
 from mpstrain_operator.plan.pods import Pod
 

@@ -3,8 +3,8 @@
 import json
 from datetime import datetime
 
-from mpstrain.contract.reasons import Reason
-from mpstrain.contract.status import ConditionType, JobRef, LastFailure, Output, Phase, PodRef, Status
+from mpstrain.contract.report.reasons import Reason
+from mpstrain.contract.resource.status import ConditionType, JobRef, LastFailure, Output, Phase, PodRef, Status
 from mpstrain_operator.objects import RECORD_ANNOTATION, Object, moment, owned_by, true_condition
 from mpstrain_operator.plan import deadlines, ending, evidence, suspension, waiting
 from mpstrain_operator.plan.creation import plan_creation

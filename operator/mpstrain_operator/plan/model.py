@@ -5,7 +5,7 @@ from datetime import datetime
 from enum import Enum, auto
 from typing import NamedTuple
 
-from mpstrain.contract.status import Status
+from mpstrain.contract.resource.status import Status
 from mpstrain_operator.objects import Object
 
 # Set by the cache on a pod that was deleted, whose last state it keeps.

@@ -5,9 +5,9 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from mpstrain.contract.errors import ExitCode
-from mpstrain.contract.reasons import Reason
-from mpstrain.contract.report import DaemonFailure, Report
+from mpstrain.contract.report.errors import ExitCode
+from mpstrain.contract.report.reasons import Reason
+from mpstrain.contract.report.records import DaemonFailure, Report
 from mpstrain_operator.objects import Object, moment, true_condition
 from mpstrain_operator.plan.model import GONE, Why
 

@@ -4,8 +4,8 @@ Mostly the newest. But after losing touch with the API server, Kubernetes can ma
 and then delete either one.
 """
 
-from mpstrain.contract.errors import ExitCode
-from mpstrain.contract.status import PodRef
+from mpstrain.contract.report.errors import ExitCode
+from mpstrain.contract.resource.status import PodRef
 from mpstrain_operator.plan.pods import Pod
 
 ENDS_THE_JOB = (ExitCode.COMPLETED, ExitCode.BAD_INPUT, ExitCode.PROBE_REFUSED)

@@ -1,7 +1,7 @@
 """`spec.suspend`, and Kueue, which owns the Job's `suspend` once the Job has a queue label."""
 
-from mpstrain.contract.reasons import Reason
-from mpstrain.contract.status import ConditionType, Phase
+from mpstrain.contract.report.reasons import Reason
+from mpstrain.contract.resource.status import ConditionType, Phase
 from mpstrain_operator.objects import QUEUE_LABEL, Object
 from mpstrain_operator.plan.draft import Draft
 from mpstrain_operator.plan.model import Why

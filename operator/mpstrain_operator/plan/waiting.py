@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from datetime import datetime
 
-from mpstrain.contract.reasons import Reason
-from mpstrain.contract.status import Status
+from mpstrain.contract.report.reasons import Reason
+from mpstrain.contract.resource.status import Status
 from mpstrain_operator.objects import Object, moment
 from mpstrain_operator.plan.model import Why
 from mpstrain_operator.plan.pods import Pod

@@ -104,19 +104,11 @@ class DrawsItsOwn(Reach):
         return super().step(torch.empty_like(action).normal_(generator=self.random))
 
 
-class DefeatsTheCompiler(DrawsItsOwn):
-    def step(self, action):
-        torch._dynamo.graph_break()
-        return super().step(action)
-
-
-@pytest.mark.parametrize("task", [DrawsItsOwn, DefeatsTheCompiler])
-def test_a_tasks_own_generator_moves_on_at_each_replay_compiled_or_not(task, monkeypatch):
+def test_a_task_that_cannot_be_compiled_is_still_graphed_and_its_own_generator_moves_on(monkeypatch):
     monkeypatch.setenv("SIMULATED_COMPILER", "trace")
-    made = stepper(f"{__name__}:{task.__name__}", fast=None)
+    made = stepper(f"{__name__}:DrawsItsOwn", fast=None)
     how = made.prepare().task
-    assert (how.compiled, how.cuda_graph) == (task is DrawsItsOwn, True)
-    assert how.compiled or how.fallback.startswith("Compiling failed")
+    assert (how.compiled, how.cuda_graph, how.fallback[:16]) == (False, True, "Compiling failed")
     rows = rows_of(made, [1, 2])
     moves = rows[:, 0, made.layout.after] - rows[:, 0, made.layout.before]
     assert len(moves.round(decimals=4).unique(dim=0)) == 4

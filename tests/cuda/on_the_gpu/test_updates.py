@@ -4,7 +4,7 @@ import torch
 
 from mpstrain.algorithms.networks import Normalizer
 from mpstrain.algorithms.sac import Sac
-from mpstrain.contract.algo_params import PARAMS
+from mpstrain.contract.config.algo_params import PARAMS
 from mpstrain.replay.layout import GOES_ON
 from mpstrain.replay.pipelines import Shape, open_pipeline
 from tests.algorithms.agents import LAYOUT, ROWS, rows, updater

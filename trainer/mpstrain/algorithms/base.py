@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from mpstrain.algorithms.adam import Adam, Losses
 from mpstrain.algorithms.networks import Policy
 from mpstrain.algorithms.reward_scale import RewardScale
-from mpstrain.contract.algo_params import AlgoParams
-from mpstrain.contract.config import Algo
+from mpstrain.contract.config.algo_params import AlgoParams
+from mpstrain.contract.config.settings import Algo
 from mpstrain.env import EnvSpec
 from mpstrain.replay.layout import Batch
 from mpstrain.replay.sampler import Sampling

@@ -8,8 +8,8 @@ from mpstrain.algorithms.base import Agent
 from mpstrain.algorithms.categorical import Atoms, cross_entropy, probabilities
 from mpstrain.algorithms.networks import Normalizer, Policy, mlp
 from mpstrain.algorithms.reward_scale import RewardScale
-from mpstrain.contract.algo_params import FastSacParams
-from mpstrain.contract.config import Algo
+from mpstrain.contract.config.algo_params import FastSacParams
+from mpstrain.contract.config.settings import Algo
 from mpstrain.env import EnvSpec
 from mpstrain.replay.layout import Batch
 

@@ -12,8 +12,8 @@ from mpstrain.algorithms.categorical import Atoms, cross_entropy, probabilities
 from mpstrain.algorithms.networks import Policy
 from mpstrain.algorithms.residual import ResidualNet, SingleResidualNet
 from mpstrain.algorithms.reward_scale import RewardScale
-from mpstrain.contract.algo_params import FlashSacParams
-from mpstrain.contract.config import Algo
+from mpstrain.contract.config.algo_params import FlashSacParams
+from mpstrain.contract.config.settings import Algo
 from mpstrain.env import EnvSpec
 from mpstrain.replay.layout import Batch
 

@@ -11,7 +11,7 @@ from mpstrain.algorithms.flashsac import FlashSac
 from mpstrain.algorithms.networks import Policy
 from mpstrain.algorithms.sac import Sac
 from mpstrain.algorithms.warpsac import WarpSac
-from mpstrain.contract.config import TrainConfig
+from mpstrain.contract.config.settings import TrainConfig
 from mpstrain.env import EnvSpec
 from mpstrain.host.seeds import derive
 

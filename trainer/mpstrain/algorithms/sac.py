@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from mpstrain.algorithms.adam import Losses
 from mpstrain.algorithms.base import Agent
 from mpstrain.algorithms.networks import Policy, mlp
-from mpstrain.contract.algo_params import SacParams
-from mpstrain.contract.config import Algo
+from mpstrain.contract.config.algo_params import SacParams
+from mpstrain.contract.config.settings import Algo
 from mpstrain.env import EnvSpec
 from mpstrain.replay.layout import Batch
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from mpstrain.algorithms.adam import Losses
 from mpstrain.algorithms.base import Agent
 from mpstrain.algorithms.products import choose_products, has_bfloat16
-from mpstrain.contract.evidence import Execution, HowItRan
-from mpstrain.contract.keys import invalid
+from mpstrain.contract.config.keys import invalid
+from mpstrain.contract.report.evidence import Execution, HowItRan
 from mpstrain.env import EnvSpec
 from mpstrain.execution.compiler import compile_whole
 from mpstrain.execution.fast_path import accelerate

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from mpstrain.algorithms.adam import Losses
 from mpstrain.algorithms.flashsac import FlashSac
-from mpstrain.contract.algo_params import WarpSacParams
+from mpstrain.contract.config.algo_params import WarpSacParams
 from mpstrain.replay.layout import Batch
 from mpstrain.replay.sampler import Sampling
 

@@ -10,8 +10,8 @@ from typing import get_args
 import numpy as np
 import torch
 
-from mpstrain.contract.config import Pipeline as PipelineName
-from mpstrain.contract.keys import invalid
+from mpstrain.contract.config.keys import invalid
+from mpstrain.contract.config.settings import Pipeline as PipelineName
 from mpstrain.env import EnvSpec
 from mpstrain.replay.ingress import Rows
 from mpstrain.replay.layout import RowLayout

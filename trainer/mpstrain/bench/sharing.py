@@ -12,11 +12,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mpstrain.contract.config import TrainRequest
-from mpstrain.contract.errors import MpstrainError
-from mpstrain.contract.keys import invalid
-from mpstrain.contract.reasons import Reason
-from mpstrain.contract.report import Summary
+from mpstrain.contract.config.keys import invalid
+from mpstrain.contract.config.settings import TrainRequest
+from mpstrain.contract.report.errors import MpstrainError
+from mpstrain.contract.report.reasons import Reason
+from mpstrain.contract.report.records import Summary
 from mpstrain.devices import nvml, uuids, visibility
 from mpstrain.mps.serving import choose_gpu
 from mpstrain.results import run_files, scalars

@@ -8,8 +8,8 @@ import typer
 
 from mpstrain.cli.shell import Json, new_app, show
 from mpstrain.cli.train import Settings
-from mpstrain.contract import keys
-from mpstrain.contract.config import TrainRequest
+from mpstrain.contract.config import keys
+from mpstrain.contract.config.settings import TrainRequest
 
 app = new_app("Measure this machine.")
 

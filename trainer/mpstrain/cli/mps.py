@@ -11,8 +11,8 @@ from typing import Annotated
 import typer
 
 from mpstrain.cli.shell import Json, new_app, show
-from mpstrain.contract.errors import MpstrainError
-from mpstrain.contract.reasons import Reason
+from mpstrain.contract.report.errors import MpstrainError
+from mpstrain.contract.report.reasons import Reason
 from mpstrain.devices import uuids
 from mpstrain.mps import doctor as checks
 from mpstrain.mps import records, serving, workstation

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from mpstrain.cli.shell import Json, show
-from mpstrain.contract import keys
+from mpstrain.contract.config import keys
 from mpstrain.results import run_files
 
 Run = Annotated[Path, typer.Argument(help="A run directory.")]

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from mpstrain.contract.errors import MpstrainError
+from mpstrain.contract.report.errors import MpstrainError
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

@@ -10,10 +10,10 @@ from typing import Annotated, Literal
 import typer
 
 from mpstrain.cli.shell import Json, show
-from mpstrain.contract import keys
-from mpstrain.contract.config import TrainRequest
-from mpstrain.contract.errors import MpstrainError, ProbeRefused
-from mpstrain.contract.report import Failure
+from mpstrain.contract.config import keys
+from mpstrain.contract.config.settings import TrainRequest
+from mpstrain.contract.report.errors import MpstrainError, ProbeRefused
+from mpstrain.contract.report.records import Failure
 from mpstrain.runtime.reporter import Reporter
 from mpstrain.runtime.signals import Interrupted, StopRequest
 
@@ -49,7 +49,7 @@ def train(
             reporter.serve(report_host, report_port)
         overrides = keys.parse_assignments(settings or ())
         if file:
-            from mpstrain.contract.documents import read_run
+            from mpstrain.contract.resource.documents import read_run
 
             spec = read_run(file).spec
             if spec.probe_only:
@@ -88,7 +88,7 @@ def probe(
 
 
 def _probe(overrides: dict[str, object], reporter: Reporter, *, as_json: bool) -> int:
-    from mpstrain.contract.config import Training
+    from mpstrain.contract.config.settings import Training
     from mpstrain.mps.probe import prove
 
     if other := [key for key in overrides if key not in ("training.device", "training.devices")]:

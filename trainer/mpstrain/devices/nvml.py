@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import pynvml
 
-from mpstrain.contract.errors import InputError
-from mpstrain.contract.reasons import Reason
+from mpstrain.contract.report.errors import InputError
+from mpstrain.contract.report.reasons import Reason
 from mpstrain.devices import uuids
 from mpstrain.devices.deadline import within
 

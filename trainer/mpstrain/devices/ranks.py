@@ -3,10 +3,10 @@
 import os
 from dataclasses import dataclass
 
-from mpstrain.contract.config import Training
-from mpstrain.contract.errors import InputError
-from mpstrain.contract.keys import invalid
-from mpstrain.contract.reasons import Reason
+from mpstrain.contract.config.keys import invalid
+from mpstrain.contract.config.settings import Training
+from mpstrain.contract.report.errors import InputError
+from mpstrain.contract.report.reasons import Reason
 
 
 @dataclass(frozen=True)

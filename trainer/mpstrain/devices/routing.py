@@ -8,10 +8,10 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from mpstrain.contract.config import HOST_SIMULATORS, TrainConfig
-from mpstrain.contract.errors import InputError
-from mpstrain.contract.keys import invalid
-from mpstrain.contract.reasons import Reason
+from mpstrain.contract.config.keys import invalid
+from mpstrain.contract.config.settings import HOST_SIMULATORS, TrainConfig
+from mpstrain.contract.report.errors import InputError
+from mpstrain.contract.report.reasons import Reason
 from mpstrain.devices import libcuda, ranks, visibility
 from mpstrain.devices.torch_build import torch_build
 

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from mpstrain.contract.errors import InputError
-from mpstrain.contract.reasons import Reason
+from mpstrain.contract.report.errors import InputError
+from mpstrain.contract.report.reasons import Reason
 from mpstrain.devices import uuids
 from mpstrain.devices.nvml import Gpu
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from mpstrain.contract.evidence import HowItRan
+from mpstrain.contract.report.evidence import HowItRan
 from mpstrain.execution import compiler, graphs
 
 Result = TypeVar("Result")

@@ -5,8 +5,8 @@ import os
 import sys
 import tempfile
 
-from mpstrain.contract.errors import InputError
-from mpstrain.contract.reasons import Reason
+from mpstrain.contract.report.errors import InputError
+from mpstrain.contract.report.reasons import Reason
 
 
 def create() -> int:

@@ -18,7 +18,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
-from mpstrain.contract.errors import MpstrainError
+from mpstrain.contract.report.errors import MpstrainError
 
 T = TypeVar("T")
 

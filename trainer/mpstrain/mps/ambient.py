@@ -4,8 +4,8 @@ import contextlib
 import os
 from pathlib import Path
 
-from mpstrain.contract.errors import MpstrainError
-from mpstrain.contract.evidence import ProcessSharing
+from mpstrain.contract.report.errors import MpstrainError
+from mpstrain.contract.report.evidence import ProcessSharing
 from mpstrain.devices import libcuda, ranks
 from mpstrain.host.worker import Worker
 from mpstrain.mps.control import PIPE_VARIABLE, Control

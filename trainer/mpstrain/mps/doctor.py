@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from mpstrain.contract.errors import MpstrainError
-from mpstrain.contract.reasons import Reason
+from mpstrain.contract.report.errors import MpstrainError
+from mpstrain.contract.report.reasons import Reason
 from mpstrain.devices import libcuda, nvml
 from mpstrain.devices.torch_build import torch_build
 from mpstrain.mps import pipes

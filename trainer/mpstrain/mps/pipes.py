@@ -5,8 +5,8 @@ import stat
 from dataclasses import dataclass
 from pathlib import Path
 
-from mpstrain.contract.errors import MpstrainError
-from mpstrain.contract.reasons import Reason
+from mpstrain.contract.report.errors import MpstrainError
+from mpstrain.contract.report.reasons import Reason
 from mpstrain.mps import records
 from mpstrain.mps.control import LOG_VARIABLE, PIPE_VARIABLE, Control, check_path_length
 

@@ -13,10 +13,10 @@ from typing import Any
 
 import psutil
 
-from mpstrain.contract.config import Training, mps_obstacle
-from mpstrain.contract.errors import MpstrainError, ProbeRefused
-from mpstrain.contract.evidence import Check, CheckResult, ProcessSharing
-from mpstrain.contract.reasons import Reason
+from mpstrain.contract.config.settings import Training, mps_obstacle
+from mpstrain.contract.report.errors import MpstrainError, ProbeRefused
+from mpstrain.contract.report.evidence import Check, CheckResult, ProcessSharing
+from mpstrain.contract.report.reasons import Reason
 from mpstrain.devices import libcuda, nvml, ranks, uuids, visibility
 from mpstrain.devices.deadline import within
 from mpstrain.devices.torch_build import torch_build

@@ -10,9 +10,9 @@ import platformdirs
 import psutil
 from pydantic import ValidationError
 
-from mpstrain.contract.errors import MpstrainError
-from mpstrain.contract.evidence import GpuUuid, Record
-from mpstrain.contract.reasons import Reason
+from mpstrain.contract.report.errors import MpstrainError
+from mpstrain.contract.report.evidence import GpuUuid, Record
+from mpstrain.contract.report.reasons import Reason
 from mpstrain.devices import uuids
 from mpstrain.host.files import write_atomically
 from mpstrain.mps.control import LOG_VARIABLE, PIPE_VARIABLE

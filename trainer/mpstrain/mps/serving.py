@@ -10,10 +10,10 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from mpstrain.contract.errors import InputError, MpstrainError
-from mpstrain.contract.keys import invalid
-from mpstrain.contract.reasons import Reason
-from mpstrain.contract.report import DaemonFailure, encode
+from mpstrain.contract.config.keys import invalid
+from mpstrain.contract.report.errors import InputError, MpstrainError
+from mpstrain.contract.report.reasons import Reason
+from mpstrain.contract.report.records import DaemonFailure, encode
 from mpstrain.devices import nvml, uuids, visibility
 from mpstrain.mps.control import MAX_PATH_BYTES
 from mpstrain.mps.probe import check_platform

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
-from mpstrain.contract.errors import MpstrainError
-from mpstrain.contract.reasons import Reason
+from mpstrain.contract.report.errors import MpstrainError
+from mpstrain.contract.report.reasons import Reason
 from mpstrain.devices import uuids, visibility
 from mpstrain.devices.nvml import Gpu
 from mpstrain.mps import logs

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import threading
 
-from mpstrain.contract.errors import MpstrainError
+from mpstrain.contract.report.errors import MpstrainError
 from mpstrain.mps import pipes
 from mpstrain.mps.control import server_process
 

@@ -13,10 +13,10 @@ from collections.abc import Iterator
 
 import psutil
 
-from mpstrain.contract.errors import MpstrainError
-from mpstrain.contract.keys import invalid
-from mpstrain.contract.reasons import Reason
-from mpstrain.contract.report import DaemonFailure
+from mpstrain.contract.config.keys import invalid
+from mpstrain.contract.report.errors import MpstrainError
+from mpstrain.contract.report.reasons import Reason
+from mpstrain.contract.report.records import DaemonFailure
 from mpstrain.devices import uuids
 from mpstrain.devices.nvml import Gpu
 from mpstrain.mps import records

@@ -9,9 +9,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from mpstrain.contract.config import Pipeline as PipelineName
-from mpstrain.contract.errors import InputError
-from mpstrain.contract.reasons import Reason
+from mpstrain.contract.config.settings import Pipeline as PipelineName
+from mpstrain.contract.report.errors import InputError
+from mpstrain.contract.report.reasons import Reason
 from mpstrain.execution.pinning import pin
 from mpstrain.host import limits
 from mpstrain.replay import lanes

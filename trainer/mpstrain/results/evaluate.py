@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from mpstrain.algorithms.networks import Policy
-from mpstrain.contract.errors import MpstrainError
-from mpstrain.contract.reasons import Reason
-from mpstrain.contract.report import Evaluation
+from mpstrain.contract.report.errors import MpstrainError
+from mpstrain.contract.report.reasons import Reason
+from mpstrain.contract.report.records import Evaluation
 from mpstrain.env import Environment, EnvSpec
 
 # Cuts off an episode of a task that has no time limit.

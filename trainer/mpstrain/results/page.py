@@ -7,8 +7,8 @@ from pathlib import Path
 
 import jinja2
 
-from mpstrain.contract.keys import as_text, invalid
-from mpstrain.contract.report import Summary
+from mpstrain.contract.config.keys import as_text, invalid
+from mpstrain.contract.report.records import Summary
 from mpstrain.host.files import write_atomically
 from mpstrain.results import charts, run_files, scalars
 from mpstrain.results.run_files import RunConfig

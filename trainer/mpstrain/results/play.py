@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from mpstrain.contract.config import BUILT_IN_TASKS, HOST_SIMULATORS, Training
-from mpstrain.contract.keys import invalid
-from mpstrain.contract.report import Evaluation
+from mpstrain.contract.config.keys import invalid
+from mpstrain.contract.config.settings import BUILT_IN_TASKS, HOST_SIMULATORS, Training
+from mpstrain.contract.report.records import Evaluation
 from mpstrain.devices import routing
 from mpstrain.env import Context
 from mpstrain.host import limits

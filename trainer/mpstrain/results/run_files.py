@@ -5,11 +5,11 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from mpstrain.contract.config import TrainConfig, TrainRequest
-from mpstrain.contract.errors import InputError
-from mpstrain.contract.evidence import Record
-from mpstrain.contract.keys import invalid
-from mpstrain.contract.reasons import Reason
+from mpstrain.contract.config.keys import invalid
+from mpstrain.contract.config.settings import TrainConfig, TrainRequest
+from mpstrain.contract.report.errors import InputError
+from mpstrain.contract.report.evidence import Record
+from mpstrain.contract.report.reasons import Reason
 
 CONFIG = "run_config.json"
 SUMMARY = "run_summary.json"

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from mpstrain.contract.keys import invalid
+from mpstrain.contract.config.keys import invalid
 
 _PATTERN = "events.out.tfevents.*.mpstrain"
 # A record is its length and a checksum, the event, and another checksum.

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from mpstrain.algorithms.networks import Policy
 from mpstrain.algorithms.registry import make_policy
-from mpstrain.contract.errors import InputError
-from mpstrain.contract.evidence import Record
-from mpstrain.contract.reasons import Reason
+from mpstrain.contract.report.errors import InputError
+from mpstrain.contract.report.evidence import Record
+from mpstrain.contract.report.reasons import Reason
 from mpstrain.env import EnvSpec
 from mpstrain.results import run_files
 from mpstrain.results.run_files import RunConfig

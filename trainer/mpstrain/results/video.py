@@ -8,7 +8,7 @@ from pathlib import Path
 
 import imageio_ffmpeg
 
-from mpstrain.contract.keys import invalid
+from mpstrain.contract.config.keys import invalid
 from mpstrain.env import Environment
 
 _TRY_GL = "import mujoco; mujoco.GLContext(8, 8).make_current()"

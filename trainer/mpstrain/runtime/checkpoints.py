@@ -12,9 +12,9 @@ from typing import Literal
 
 import xxhash
 
-from mpstrain.contract.errors import InputError, MpstrainError
-from mpstrain.contract.evidence import Record
-from mpstrain.contract.reasons import Reason
+from mpstrain.contract.report.errors import InputError, MpstrainError
+from mpstrain.contract.report.evidence import Record
+from mpstrain.contract.report.reasons import Reason
 from mpstrain.host.files import sync_directory, write_atomically
 from mpstrain.results import run_files
 

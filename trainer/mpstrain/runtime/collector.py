@@ -6,9 +6,9 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from mpstrain.contract.config import TrainConfig
-from mpstrain.contract.evidence import CollectorExecution
-from mpstrain.contract.report import Evaluation
+from mpstrain.contract.config.settings import TrainConfig
+from mpstrain.contract.report.evidence import CollectorExecution
+from mpstrain.contract.report.records import Evaluation
 from mpstrain.devices.routing import Route
 from mpstrain.env import Context, EnvSpec
 from mpstrain.execution import compiler

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from mpstrain.algorithms.registry import make_agent
 from mpstrain.algorithms.updater import Updater
-from mpstrain.contract.errors import InputError, MpstrainError
-from mpstrain.contract.reasons import Reason
+from mpstrain.contract.report.errors import InputError, MpstrainError
+from mpstrain.contract.report.reasons import Reason
 from mpstrain.env import EnvSpec
 from mpstrain.replay.layout import GOES_ON, RowLayout
 from mpstrain.replay.pipelines import DoubleBuffer, Resident, Shape, leaves_room_to_train, open_pipeline

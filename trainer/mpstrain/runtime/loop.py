@@ -10,10 +10,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from mpstrain.contract.errors import InputError
-from mpstrain.contract.evidence import NOT_CAPTURABLE, CollectorExecution, Execution
-from mpstrain.contract.reasons import Reason
-from mpstrain.contract.report import CONTACT_OVERFLOWS
+from mpstrain.contract.report.errors import InputError
+from mpstrain.contract.report.evidence import NOT_CAPTURABLE, CollectorExecution, Execution
+from mpstrain.contract.report.reasons import Reason
+from mpstrain.contract.report.records import CONTACT_OVERFLOWS
 from mpstrain.results import run_files, snapshot
 from mpstrain.runtime import checkpoints
 from mpstrain.runtime.collector_link import CollectorLink

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from mpstrain.contract.evidence import ReplayIngress
-from mpstrain.contract.report import Progress
+from mpstrain.contract.report.evidence import ReplayIngress
+from mpstrain.contract.report.records import Progress
 from mpstrain.results.run_files import RunConfig
 from mpstrain.results.scalars import ScalarWriter
 from mpstrain.runtime.reporter import Reporter

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mpstrain.contract.errors import MpstrainError
-from mpstrain.contract.reasons import Reason
+from mpstrain.contract.report.errors import MpstrainError
+from mpstrain.contract.report.reasons import Reason
 from mpstrain.host.files import write_atomically
 from mpstrain.replay.ingress import Rows
 from mpstrain.replay.layout import DROPPED, RowLayout

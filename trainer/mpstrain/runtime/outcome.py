@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mpstrain.contract.errors import ExitCode, MpstrainError, ProbeRefused
-from mpstrain.contract.evidence import Execution, ProcessSharing, ReplayIngress, RuntimeManifest, Shutdown
-from mpstrain.contract.report import Evaluation, Failure, Summary
+from mpstrain.contract.report.errors import ExitCode, MpstrainError, ProbeRefused
+from mpstrain.contract.report.evidence import Execution, ProcessSharing, ReplayIngress, RuntimeManifest, Shutdown
+from mpstrain.contract.report.records import Evaluation, Failure, Summary
 from mpstrain.host.files import write_atomically
 from mpstrain.results import run_files
 from mpstrain.runtime.reporter import Reporter

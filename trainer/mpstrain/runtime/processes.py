@@ -5,9 +5,9 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from mpstrain.contract.config import TrainConfig
-from mpstrain.contract.errors import MpstrainError, ProbeRefused
-from mpstrain.contract.evidence import ProcessSharing
+from mpstrain.contract.config.settings import TrainConfig
+from mpstrain.contract.report.errors import MpstrainError, ProbeRefused
+from mpstrain.contract.report.evidence import ProcessSharing
 from mpstrain.devices import routing
 from mpstrain.host import limits
 from mpstrain.host.worker import Worker, preload

@@ -7,8 +7,8 @@ import threading
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
-from mpstrain.contract.keys import invalid
-from mpstrain.contract.report import REPORT_BYTES, Report, encode
+from mpstrain.contract.config.keys import invalid
+from mpstrain.contract.report.records import REPORT_BYTES, Report, encode
 
 
 class Reporter:

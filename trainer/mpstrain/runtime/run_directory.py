@@ -10,10 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from mpstrain import __version__
-from mpstrain.contract import keys
-from mpstrain.contract.config import TrainConfig, TrainRequest
-from mpstrain.contract.errors import InputError, MpstrainError
-from mpstrain.contract.reasons import Reason
+from mpstrain.contract.config import keys
+from mpstrain.contract.config.settings import TrainConfig, TrainRequest
+from mpstrain.contract.report.errors import InputError, MpstrainError
+from mpstrain.contract.report.reasons import Reason
 from mpstrain.results import run_files
 from mpstrain.results.run_files import RunConfig
 from mpstrain.tasks.options import built_in_options, keyword_arguments

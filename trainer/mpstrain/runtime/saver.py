@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from mpstrain.contract.config import TrainConfig
+from mpstrain.contract.config.settings import TrainConfig
 from mpstrain.host import limits
 from mpstrain.host.files import write_atomically
 from mpstrain.replay.ring import FrozenRing, Ring

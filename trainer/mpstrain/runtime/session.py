@@ -11,12 +11,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mpstrain.contract.config import TrainConfig, TrainRequest
-from mpstrain.contract.errors import MpstrainError, ProbeRefused
-from mpstrain.contract.evidence import ProcessSharing
-from mpstrain.contract.keys import invalid
-from mpstrain.contract.reasons import Reason
-from mpstrain.contract.report import WallClock
+from mpstrain.contract.config.keys import invalid
+from mpstrain.contract.config.settings import TrainConfig, TrainRequest
+from mpstrain.contract.report.errors import MpstrainError, ProbeRefused
+from mpstrain.contract.report.evidence import ProcessSharing
+from mpstrain.contract.report.reasons import Reason
+from mpstrain.contract.report.records import WallClock
 from mpstrain.host import shared_memory
 from mpstrain.host.files import write_atomically
 from mpstrain.host.worker import Worker

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from mpstrain.algorithms.registry import make_noise, make_policy
-from mpstrain.contract.config import TrainConfig
-from mpstrain.contract.evidence import NOT_CAPTURABLE, CollectorExecution, HowItRan
+from mpstrain.contract.config.settings import TrainConfig
+from mpstrain.contract.report.evidence import NOT_CAPTURABLE, CollectorExecution, HowItRan
 from mpstrain.env import Environment, Observation
 from mpstrain.execution.compiler import compile_whole
 from mpstrain.execution.fast_path import accelerate

@@ -2,8 +2,8 @@
 
 import torch
 
-from mpstrain.contract.errors import InputError
-from mpstrain.contract.reasons import Reason
+from mpstrain.contract.report.errors import InputError
+from mpstrain.contract.report.reasons import Reason
 from mpstrain.host.allocator import keep_freed_memory
 
 

@@ -4,8 +4,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from mpstrain.contract.errors import MpstrainError
-from mpstrain.contract.reasons import Reason
+from mpstrain.contract.report.errors import MpstrainError
+from mpstrain.contract.report.reasons import Reason
 from mpstrain.mps.watch import Watch
 from mpstrain.runtime.processes import START_UP_S
 

@@ -1,7 +1,7 @@
 """Opens a simulator by name, and imports only that one."""
 
-from mpstrain.contract.errors import InputError
-from mpstrain.contract.reasons import Reason
+from mpstrain.contract.report.errors import InputError
+from mpstrain.contract.report.reasons import Reason
 from mpstrain.env import Context
 from mpstrain.simulators.base import Scene, Simulator
 from mpstrain.simulators.host import HostSimulator

@@ -11,8 +11,8 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from mpstrain.contract.errors import InputError
-from mpstrain.contract.reasons import Reason
+from mpstrain.contract.report.errors import InputError
+from mpstrain.contract.report.reasons import Reason
 from mpstrain.env import Context, Environment, EnvSpec, Observation, Step
 from mpstrain.host.seeds import derive
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
-from mpstrain.contract import keys
-from mpstrain.contract.errors import InputError
-from mpstrain.contract.reasons import Reason
+from mpstrain.contract.config import keys
+from mpstrain.contract.report.errors import InputError
+from mpstrain.contract.report.reasons import Reason
 from mpstrain.env import Context, Environment, EnvSpec, Observation, Step
 from mpstrain.tasks.options import built_in_options, keyword_arguments
 

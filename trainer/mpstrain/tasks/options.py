@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, create_model
 
-from mpstrain.contract import keys
-from mpstrain.contract.keys import Settings
+from mpstrain.contract.config import keys
+from mpstrain.contract.config.keys import Settings
 
 
 def _ordered(bounds: tuple[float, float]) -> tuple[float, float]:

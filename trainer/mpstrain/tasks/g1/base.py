@@ -7,7 +7,7 @@ import mujoco
 import torch
 from torch import Tensor
 
-from mpstrain.contract.report import CONTACT_OVERFLOWS
+from mpstrain.contract.report.records import CONTACT_OVERFLOWS
 from mpstrain.env import Context, EnvSpec, Symmetry
 from mpstrain.simulators.base import Scene, State
 from mpstrain.simulators.choice import open_simulator

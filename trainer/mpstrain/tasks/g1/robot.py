@@ -6,8 +6,8 @@ from pathlib import Path
 
 import mujoco
 
-from mpstrain.contract.errors import InputError
-from mpstrain.contract.reasons import Reason
+from mpstrain.contract.report.errors import InputError
+from mpstrain.contract.report.reasons import Reason
 from mpstrain.env import Mirror
 
 CONTROL_HZ, SUBSTEPS = 50, 3

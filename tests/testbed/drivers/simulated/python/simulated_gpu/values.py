@@ -175,8 +175,10 @@ class _Graph(torch.cuda.CUDAGraph):
             generator.set_offset(offset)
 
 
-def _trace_only(compile_for_real, function, **options):
-    """Dynamo and AOTAutograd rewrite the function, and what they leave runs operation by operation."""
+def _compile(compile_for_real, function, **options):
+    """When tracing, Dynamo and AOTAutograd rewrite the function, and what they leave runs operation by operation."""
+    if os.environ.get("SIMULATED_COMPILER") != "trace":
+        return function
     from torch._dynamo.backends.common import aot_autograd
 
     def interpret(graph, _):
@@ -204,8 +206,5 @@ def install():
     torch._tensor_str._str = lambda tensor, **options: show(tensor.cpu() if tensor.is_cuda else tensor, **options)
     # cuDNN's operators have no twin on the CPU.
     torch.backends.cudnn.enabled = False
-    if os.environ.get("SIMULATED_COMPILER") == "trace":
-        torch.compile = functools.partial(_trace_only, torch.compile)
-    else:
-        torch.compile = lambda function, **_: function
+    torch.compile = functools.partial(_compile, torch.compile)
     _Values().__enter__()

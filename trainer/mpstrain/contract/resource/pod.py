@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from mpstrain.contract.schema import PATH_PART, Name, Quantity, RelativePath, Rule, Strict, Whole
+from mpstrain.contract.resource.schema import PATH_PART, Name, Quantity, RelativePath, Rule, Strict, Whole
 
 RUNS_DIR = "/runs"
 INIT_DIR = "/init-from"

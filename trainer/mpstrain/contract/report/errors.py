@@ -2,8 +2,8 @@
 
 from enum import IntEnum
 
-from mpstrain.contract.evidence import ProcessSharing
-from mpstrain.contract.reasons import Reason
+from mpstrain.contract.report.evidence import ProcessSharing
+from mpstrain.contract.report.reasons import Reason
 
 
 class ExitCode(IntEnum):

@@ -4,13 +4,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from mpstrain.contract import keys
-from mpstrain.contract.algo_params import Algorithm
-from mpstrain.contract.config import Pipeline, TrainRequest, mps_obstacle
-from mpstrain.contract.errors import InputError
-from mpstrain.contract.pod import PodOptions
-from mpstrain.contract.reasons import Reason
-from mpstrain.contract.schema import DNS_LABEL, Name, Quantity, RelativePath, Rule, Strict, Whole
+from mpstrain.contract.config import keys
+from mpstrain.contract.config.algo_params import Algorithm
+from mpstrain.contract.config.settings import Pipeline, TrainRequest, mps_obstacle
+from mpstrain.contract.report.errors import InputError
+from mpstrain.contract.report.reasons import Reason
+from mpstrain.contract.resource.pod import PodOptions
+from mpstrain.contract.resource.schema import DNS_LABEL, Name, Quantity, RelativePath, Rule, Strict, Whole
 
 GROUP = "mpstrain.dev"
 VERSION = "v1alpha1"

@@ -9,9 +9,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field, SerializeAsAny, create_model, field_validator
 
-from mpstrain.contract import keys
-from mpstrain.contract.algo_params import PARAMS, AlgoParams, Algorithm
-from mpstrain.contract.keys import Settings, invalid
+from mpstrain.contract.config import keys
+from mpstrain.contract.config.algo_params import PARAMS, AlgoParams, Algorithm
+from mpstrain.contract.config.keys import Settings, invalid
 
 Pipeline = Literal["cpu_pinned_double_buffer", "gpu_resident"]
 Positive = Annotated[int, Field(ge=1, lt=2**31)]

@@ -10,9 +10,9 @@ from typing import Any
 
 import yaml
 
-from mpstrain.contract.errors import InputError
-from mpstrain.contract.reasons import Reason
-from mpstrain.contract.resource import KIND, CudaMpsTraining, parse_resource
+from mpstrain.contract.report.errors import InputError
+from mpstrain.contract.report.reasons import Reason
+from mpstrain.contract.resource.spec import KIND, CudaMpsTraining, parse_resource
 
 MAX_BYTES = 2**20
 MAX_NESTING = 32

@@ -7,8 +7,8 @@ from typing import Any, Literal
 from pydantic import ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
-from mpstrain.contract.evidence import Count, ProcessSharing, Record, ReplayIngress, Shutdown
-from mpstrain.contract.report import Evaluation, Progress
+from mpstrain.contract.report.evidence import Count, ProcessSharing, Record, ReplayIngress, Shutdown
+from mpstrain.contract.report.records import Evaluation, Progress
 
 _CAMEL = ConfigDict(alias_generator=to_camel, populate_by_name=True)
 

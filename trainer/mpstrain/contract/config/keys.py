@@ -9,8 +9,8 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from mpstrain.contract.errors import InputError
-from mpstrain.contract.reasons import Reason
+from mpstrain.contract.report.errors import InputError
+from mpstrain.contract.report.reasons import Reason
 
 MAX_KEYS = 256
 MAX_DEPTH = 16

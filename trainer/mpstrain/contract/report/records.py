@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from mpstrain.contract.evidence import (
+from mpstrain.contract.report.evidence import (
     Count,
     ProcessSharing,
     Record,

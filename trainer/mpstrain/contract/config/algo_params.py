@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from mpstrain.contract.keys import Settings
+from mpstrain.contract.config.keys import Settings
 
 Algorithm = Literal["sac", "fastsac", "flashsac", "warpsac"]
 Width = Annotated[int, Field(ge=1, le=8192)]

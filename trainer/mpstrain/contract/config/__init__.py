@@ -1,0 +1,1 @@
+"""The trainer's keys: what a user may set, and how a request becomes checked settings."""

@@ -1,0 +1,1 @@
+"""The CudaMpsTraining resource: its spec, its pod options and its status."""
