@@ -9,8 +9,8 @@ from tests.cuda.steppers import rows_of, stepper
 from tests.tasks.test_g1 import VARIED
 from tests.testbed.drivers import counts
 
-# The simulator, the episode's length, and the step's graphs: torch's around each of Warp's.
-TASKS = {"pendulum": ("torch", 200, 1), "g1_walk_flat": ("mjwarp", 1000, 3), "g1_motion_tracking": ("mjwarp", 500, 5)}
+# The simulator, the episode's length, and how many graphs of torch's the physics cuts the step into.
+TASKS = {"pendulum": ("torch", 200, 1), "g1_walk_flat": ("mjwarp", 1000, 2), "g1_motion_tracking": ("mjwarp", 500, 3)}
 
 
 @pytest.mark.parametrize("task", TASKS)

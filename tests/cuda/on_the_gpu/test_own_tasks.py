@@ -83,7 +83,7 @@ class RebindsWhenLoaded(Reach):
         (Counts, (True, False), "self.steps"),
         (DrawsWithNumpy, (True, False), "self.dice"),
         (Syncs, (False, False), "synchronizing"),
-        (Uploads, (False, False), "Capturing failed at test_own_tasks.py:"),
+        (Uploads, (False, False), "synchronizing"),
         (SyncsTheDevice, (False, False), "Capturing failed at test_own_tasks.py:"),
     ],
 )

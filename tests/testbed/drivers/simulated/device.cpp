@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cstdio>
 #include <cstring>
 #include <deque>
 #include <map>
@@ -154,14 +155,15 @@ void release(void *start) {
     }
 }
 
-void pin(void *start, size_t bytes) {
+void adopt(void *start, size_t bytes, cudaMemoryType type) {
+    // Pinning brings each page in.
     auto *memory = static_cast<volatile char *>(start);
     for (size_t offset = 0; offset < bytes; offset += 4096) __sync_fetch_and_add(memory + offset, 0);
     LOCKED;
-    state.blocks[static_cast<char *>(start)] = {bytes, cudaMemoryTypeHost};
+    state.blocks[static_cast<char *>(start)] = {bytes, type};
 }
 
-void unpin(void *start) {
+void disown(void *start) {
     LOCKED;
     state.blocks.erase(static_cast<char *>(start));
 }
@@ -190,6 +192,12 @@ cudaError_t launch(cudaStream_t stream, Work work) {
     }
     if (!muted) enqueue(stream, work);
     return cudaSuccess;
+}
+
+cudaError_t launch_kernel(cudaStream_t stream) {
+    if (!has_values() || muted) return launch(stream);
+    fputs("The simulated GPU has no values for a kernel that torch launched outside its dispatch mode.\n", stderr);
+    return fail(cudaErrorNotSupported);
 }
 
 cudaError_t copy(void *target, const void *source, size_t bytes, cudaStream_t stream) {
@@ -274,9 +282,10 @@ cudaError_t replay(Graph *graph, cudaStream_t stream) {
     if (Capture *capture = capture_of(stream)) return spoil(*capture);
     counts().graph_launches++;
     counts().graph_nodes += graph->nodes;
-    return launch(stream, [graph] {
+    enqueue(stream, [graph] {
         for (Work &work : graph->work) work();
     });
+    return launch(stream);
 }
 
 cudaError_t forbid_in_capture() {
@@ -305,6 +314,8 @@ EXPORT void simulated_mute(bool muted) { device::muted = muted; }
 EXPORT int simulated_launch(cudaStream_t stream) { return device::launch(stream); }
 EXPORT void *simulated_allocate(size_t bytes) { return device::allocate(bytes, cudaMemoryTypeDevice); }
 EXPORT void simulated_release(void *start) { device::release(start); }
+EXPORT void simulated_adopt(void *start, size_t bytes) { device::adopt(start, bytes, cudaMemoryTypeDevice); }
+EXPORT void simulated_disown(void *start) { device::disown(start); }
 EXPORT void simulated_enqueue(cudaStream_t stream, void (*run)(long), long job) {
     device::enqueue(stream, [=] { run(job); });
 }

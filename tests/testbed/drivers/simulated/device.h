@@ -37,14 +37,17 @@ void *new_handle();
 // Memory of every kind lies in the host's.
 void *allocate(size_t bytes, cudaMemoryType type);
 void release(void *start);
-void pin(void *start, size_t bytes);
-void unpin(void *start);
+// For memory that someone else has allocated.
+void adopt(void *start, size_t bytes, cudaMemoryType type);
+void disown(void *start);
 cudaMemoryType type_of(const void *address);
 
 // Work runs as late as CUDA's rules allow: only when the host, or other work, waits for it.
 // So a missing wait gives wrong values every time, where a real GPU would give them now and then.
 using Work = std::function<void()>;
 cudaError_t launch(cudaStream_t stream, Work work = nullptr);
+// A kernel computes nothing. With values, one whose result Python does not supply is an error.
+cudaError_t launch_kernel(cudaStream_t stream);
 cudaError_t copy(void *target, const void *source, size_t bytes, cudaStream_t stream);
 cudaError_t record(cudaEvent_t event, cudaStream_t stream);
 cudaError_t make_wait(cudaStream_t stream, cudaEvent_t event);

@@ -10,7 +10,7 @@
     EXPORT int name(__VA_ARGS__) { return *result = 0; }
 // A library's kernel goes to the stream that the thread has set last.
 #define LAUNCHES(name) \
-    EXPORT int name() { return device::launch(library_stream); }
+    EXPORT int name() { return device::launch_kernel(library_stream); }
 
 using Any = void *;
 
@@ -38,9 +38,9 @@ EXPORT int cuFuncGetAttribute(int *value, int attribute) {
 }
 EXPORT int cuLaunchKernel(Any, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                           cudaStream_t stream) {
-    return device::launch(stream);
+    return device::launch_kernel(stream);
 }
-EXPORT int cuLaunchKernelEx(DriverLaunch *call) { return device::launch(call->stream); }
+EXPORT int cuLaunchKernelEx(DriverLaunch *call) { return device::launch_kernel(call->stream); }
 // Triton refuses a tensor on the CPU by this answer.
 EXPORT int cuPointerGetAttribute(Any *on_device, int, Any address) {
     *on_device = address;
@@ -48,11 +48,11 @@ EXPORT int cuPointerGetAttribute(Any *on_device, int, Any address) {
 }
 EXPORT int cuMemHostRegister_v2(Any start, size_t bytes) {
     if (device::type_of(start) != cudaMemoryTypeUnregistered) return cudaErrorHostMemoryAlreadyRegistered;
-    device::pin(start, bytes);
+    device::adopt(start, bytes, cudaMemoryTypeHost);
     return 0;
 }
 EXPORT int cuMemHostUnregister(Any start) {
-    device::unpin(start);
+    device::disown(start);
     return 0;
 }
 DOES_NOTHING(cuCtxGetLimit)
@@ -77,7 +77,7 @@ EXPORT int cublasLtMatmulAlgoGetHeuristic(Any, Any, Any, Any, Any, Any, Any, int
 }
 EXPORT int cublasLtMatmul(Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, size_t,
                           cudaStream_t stream) {
-    return device::launch(stream);
+    return device::launch_kernel(stream);
 }
 GIVES_ZERO(cublasGetMathMode, Any, int *result)
 GIVES_ZERO(cublasGetPointerMode_v2, Any, int *result)

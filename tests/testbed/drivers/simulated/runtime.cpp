@@ -55,7 +55,7 @@ cudaError_t release(void *start) {
 
 cudaError_t launch_kernel(dim3 grid, dim3 block, cudaStream_t stream) {
     bool fits = grid.x && grid.y && grid.z && grid.y <= 65535 && grid.z <= 65535 && block.x * block.y * block.z <= 1024;
-    return fits ? device::launch(stream) : device::fail(cudaErrorInvalidConfiguration);
+    return fits ? device::launch_kernel(stream) : device::fail(cudaErrorInvalidConfiguration);
 }
 
 // What `kernel<<<...>>>` passes from the caller to the kernel's stub.

@@ -9,6 +9,7 @@ everything but generate code.
 """
 
 import collections
+import contextlib
 import functools
 import os
 import threading
@@ -57,6 +58,11 @@ def _is_on_host(value):
     return isinstance(value, torch.Tensor) and not value.is_cuda
 
 
+def _by_value(value):
+    """A kernel takes a single number from the host as it is at the launch."""
+    return value.clone() if _is_on_host(value) and not value.dim() else value
+
+
 def _involves_gpu(value):
     return value.is_cuda if isinstance(value, torch.Tensor) else getattr(value, "type", None) == "cuda"
 
@@ -103,24 +109,26 @@ class _Values(TorchDispatchMode):
         if op.namespace != "aten":
             # An operator that is written in Python calls others, which need their twins.
             with self:
-                return op._op_dk(torch._C.DispatchKey.CUDA, *args, **kwargs)
-        if op.overloadpacket in (aten.copy_, aten._to_copy) and _is_plain_transfer(op, args, kwargs):
+                return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **kwargs)
+        if op is aten.copy_.default and _is_plain_transfer(*args[:2]):
             return op(*args, **kwargs)
         return _run_twice(op, args, kwargs)
 
 
-def _is_plain_transfer(op, args, kwargs):
+def _is_plain_transfer(target, source):
     """A copy between the host and the GPU with no kernel in it. The library does those itself."""
-    if op.overloadpacket is aten.copy_:
-        target, source = args[:2]
-        alike = (target.dtype, target.shape) == (source.dtype, source.shape)
-        return (
-            source.is_cpu != target.is_cpu
-            and target.is_contiguous()
-            and (source.is_cpu or (alike and source.is_contiguous()))
-        )
-    (source,) = args
-    return source.is_cpu
+    alike = (target.dtype, target.shape) == (source.dtype, source.shape)
+    return alike and source.is_cpu != target.is_cpu and target.is_contiguous() and source.is_contiguous()
+
+
+@contextlib.contextmanager
+def _muted():
+    """torch's own launches and copies have no effect in here."""
+    library.mute(True)
+    try:
+        yield
+    finally:
+        library.mute(False)
 
 
 def _run_twice(op, args, kwargs):
@@ -129,24 +137,22 @@ def _run_twice(op, args, kwargs):
     if torch.Tag.nondeterministic_seeded in op.tags:
         generator = kwargs.get("generator") or torch.cuda.default_generators[torch.cuda.current_device()]
     offset = generator.get_offset() if generator and not capturing else None
-    library.mute(True)
-    try:
+    with _muted():
         outputs = op(*args, **kwargs)
-    finally:
-        library.mute(False)
 
     if _shape_depends_on_values(op, args):
         library.wait_for(stream)
         results = _Twin(op, args, kwargs, None).results()
         return results.cuda() if isinstance(results, torch.Tensor) else results
-    twin = _Twin(op, args, kwargs, outputs)
+    twin = _Twin(op, tree_map(_by_value, args), kwargs, outputs)
     if generator and capturing:
         _capture.graph.draws.append((twin, generator))
     elif generator:
         generator.set_offset(offset)
         twin.seeds.append(_take_seed(generator))
     library.enqueue(stream, twin, in_graph=capturing)
-    if any(_is_on_host(value) and value.dim() for value in tree_leaves((args, outputs))) or _is_on_host(outputs):
+    # The host may use its own tensors at once.
+    if any(_is_on_host(value) and value.dim() for value in tree_leaves(args)) or _is_on_host(outputs):
         library.wait_for(stream)
     return outputs
 
@@ -162,14 +168,14 @@ class _Graph(torch.cuda.CUDAGraph):
 
     def capture_begin(self, *args, **kwargs):
         self.draws, _capture.graph = [], self
-        with _disable_current_modes():
+        with _disable_current_modes(), _muted():
             super().capture_begin(*args, **kwargs)
 
     def replay(self):
         for twin, generator in self.draws:
             twin.seeds.append(_take_seed(generator))
         offsets = [(generator, generator.get_offset()) for _, generator in self.draws]
-        with _disable_current_modes():
+        with _disable_current_modes(), _muted():
             super().replay()
         for generator, offset in offsets:
             generator.set_offset(offset)
@@ -199,7 +205,18 @@ def _compile(compile_for_real, function, **options):
     return call
 
 
+def _by_way_of_the_host(make):
+    """torch turns its dispatch modes off while it makes a tensor from Python's or numpy's data."""
+
+    def make_and_move(data, *args, device=None, **options):
+        made = make(data, *args, **options)
+        return made if device is None else made.to(device)
+
+    return make_and_move
+
+
 def install():
+    torch.tensor, torch.as_tensor = map(_by_way_of_the_host, (torch.tensor, torch.as_tensor))
     torch.cuda.CUDAGraph = _Graph
     # torch prints with dispatch modes turned off, and so would compute what it shows with null kernels.
     show = torch._tensor_str._str

@@ -1,5 +1,7 @@
 """Gives Warp results: its kernels run on the CPU, and torch is shown its arrays as if they were on the GPU."""
 
+import weakref
+
 import warp
 
 from simulated_gpu import library
@@ -37,6 +39,8 @@ def install():
     def to_gpu_tensor(array):
         from simulated_gpu.values import alias
 
+        library.adopt(array.ptr, array.capacity)
+        weakref.finalize(array, library.disown, array.ptr)
         return alias(to_torch(array), "cuda:0")
 
     warp.set_device = lambda _: set_device("cpu")
