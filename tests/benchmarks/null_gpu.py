@@ -34,7 +34,7 @@ class Trainer:
 
     def __init__(self, machine, source, folder, *, cold=True):
         self.machine, self.run = machine, folder / "run"
-        self._env = {"PYTHONPATH": f"{machine.env['PYTHONPATH']}:{source}"}
+        self._env = {"PYTHONPATH": f"{source}:{machine.env['PYTHONPATH']}"}
         if cold:
             self._env |= kernel_caches(folder) | {"SIMULATED_COMPILER": "nvrtc"}
 
