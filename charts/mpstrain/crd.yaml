@@ -113,7 +113,7 @@ spec:
                 - cpu_pinned_double_buffer
                 - gpu_resident
                 type: string
-                description: 'How batches reach the device. Unset: cpu_pinned_double_buffer.'
+                description: 'How batches reach the device. Unset: the task''s recipe, or cpu_pinned_double_buffer.'
               iterations:
                 maximum: 2147483647
                 minimum: 1

@@ -2,7 +2,7 @@
 
 import torch
 
-from mpstrain.algorithms.registry import make_agent
+from mpstrain.algorithms.building import make_agent
 from mpstrain.algorithms.updater import Updater
 from mpstrain.contract.config.settings import TrainRequest
 from mpstrain.env import EnvSpec, Mirror, Symmetry

@@ -5,8 +5,8 @@ import itertools
 import pytest
 import torch
 
-from mpstrain.algorithms.products import choose_products
-from mpstrain.contract.config.algo_params import PARAMS
+from mpstrain.contract.config.registry import ALGORITHMS
+from mpstrain.execution.precision import choose_matmul_kernels
 from mpstrain.replay.sampler import Sampling
 from tests.algorithms.agents import LAYOUT, ROWS, rows, updater
 
@@ -21,14 +21,14 @@ def weights(made):
     return torch.cat([tensor.flatten() for tensor in made.agent.policy.state_dict().values()])
 
 
-@pytest.mark.parametrize("algorithm", PARAMS)
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_an_update_needs_no_value_and_no_cpu_tensor(algorithm):
     made = updater(algorithm, "meta", {"use_symmetry": True})
     made.train(lambda: rows().to("meta"), 1)
     assert made.count == 2
 
 
-@pytest.mark.parametrize("algorithm", PARAMS)
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_an_update_compiles_with_no_graph_break_to_what_it_does_eagerly(algorithm, monkeypatch):
     torch.compiler.reset()
     graphs, compile_for_real = [], torch.compile
@@ -47,27 +47,27 @@ def test_an_update_compiles_with_no_graph_break_to_what_it_does_eagerly(algorith
         with torch.compiler.set_stance("fail_on_recompile"):
             for made in (fast, plain):
                 made.train(gather, iteration)
-    assert graphs == [True] * len(fast.agent.STAGES)
+    assert graphs == [True] * {"sac": 2, "fastsac": 3, "flashsac": 4, "warpsac": 4}[algorithm]
     assert fast.execution().compiled
-    assert fast.figures() == pytest.approx(plain.figures(), rel=1e-3)
+    assert fast.metrics() == pytest.approx(plain.metrics(), rel=1e-3)
     assert torch.allclose(weights(fast), weights(plain), atol=1e-3)
 
 
-@pytest.mark.parametrize("algorithm", PARAMS)
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_bfloat16_stays_near_float32_and_keeps_its_state_in_float32(algorithm):
     low, full = updater(algorithm, precision="bfloat16"), updater(algorithm)
     for made in (low, full):
         made.train(lambda: rows(), 1)
-    assert low.figures() != full.figures()
-    assert low.figures() == pytest.approx(full.figures(), rel=0.1, abs=0.1)
+    assert low.metrics() != full.metrics()
+    assert low.metrics() == pytest.approx(full.metrics(), rel=0.1, abs=0.1)
     assert torch.bfloat16 not in {tensor.dtype for tensor in low.agent.state_dict().values()}
 
 
 def test_the_faster_float32_products_of_large_networks_are_still_float32():
     a, b = torch.randn(2, 2, 256, 256)
-    choose_products(torch.device("cpu"), 10**9)
+    choose_matmul_kernels(torch.device("cpu"), 10**9)
     found = a @ b
-    choose_products(torch.device("cpu"), 0)
+    choose_matmul_kernels(torch.device("cpu"), 0)
     assert torch.allclose(found.double(), a.double() @ b.double(), atol=1e-3)
 
 
@@ -92,6 +92,6 @@ def test_warpsac_is_flashsac_with_its_own_sampling_order_and_switches():
     }
     for made in variants.values():
         made.train(lambda: rows(), 1)
-    assert len({made.figures()["actor"] for made in variants.values()}) == 4
+    assert len({made.metrics()["actor"] for made in variants.values()}) == 4
     assert variants["warpsac"].agent.sampling() == Sampling(0.99, 3, 2000, 0.1)
     assert variants["flashsac"].agent.sampling() == Sampling(0.99)

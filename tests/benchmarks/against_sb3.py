@@ -9,10 +9,10 @@ from statistics import median
 
 import torch
 
+from mpstrain.algorithms.building import recipe
 from mpstrain.host.limits import cpu_count
 from mpstrain.results import run_files, scalars, snapshot
 from mpstrain.results.evaluate import controller
-from mpstrain.tasks.recipes import recipe
 from tests.benchmarks.pendulum_score import TARGET, score
 from tests.programs import mpstrain
 

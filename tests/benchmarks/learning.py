@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from mpstrain.contract.config.algo_params import PARAMS
+from mpstrain.contract.config.registry import ALGORITHMS
 from mpstrain.env import Context
 from mpstrain.results.evaluate import evaluate
 from mpstrain.tasks.loader import build_environment
@@ -49,13 +49,13 @@ def zero_action(task, options):
 
 
 def pendulum():
-    for algorithm in PARAMS:
+    for algorithm in ALGORITHMS:
         for seed in (1, 2, 3):
             yield train_and_play("pendulum", algorithm, seed=seed), "mean_return", -200
 
 
 def inverted_pendulum():
-    for algorithm in PARAMS:
+    for algorithm in ALGORITHMS:
         yield train_and_play("gym:InvertedPendulum-v5", algorithm), "mean_return", 950
 
 

@@ -11,7 +11,7 @@ import torch
 from mujoco import rollout
 from torch.utils.flop_counter import FlopCounterMode
 
-from mpstrain.algorithms.registry import make_agent
+from mpstrain.algorithms.building import make_agent
 from mpstrain.algorithms.updater import Updater
 from mpstrain.bench import replay
 from mpstrain.contract.config.settings import TrainRequest
@@ -22,8 +22,8 @@ from mpstrain.host.limits import cpu_count
 from mpstrain.replay.layout import RowLayout
 from mpstrain.results import scalars
 from mpstrain.runtime import run_directory
-from mpstrain.runtime.collector import Collector
-from mpstrain.runtime.learner import Learner
+from mpstrain.runtime.collector import server
+from mpstrain.runtime.learner.learner import Learner
 from mpstrain.runtime.torch_devices import use_device
 from mpstrain.tasks.g1 import robot
 from mpstrain.tasks.loader import build_environment
@@ -110,13 +110,14 @@ def sides_alone(request):
     """The collector's and the learner's milliseconds for an iteration, as they take turns in one process."""
     with tempfile.TemporaryDirectory() as folder:
         run, descriptor = run_directory.settle(request, Path(folder), "mujoco", gpu=False), shared_memory.create()
-        collector = Collector(run.config(), route(run.config(), "cpu"), 1, descriptor)
+        collector = server.start(run.config(), route(run.config(), "cpu"), 1, descriptor)
         learner = Learner(run, collector.spec(), torch.device("cpu"), descriptor, Path(folder))
+        learner.updater.prepare(learner.pipeline.gathers)
 
         def learn():
             learner.train()
             learner.commit()
-            learner.channel.publish_weights(learner.iteration)
+            learner.publish_weights()
 
         turns = [
             (seconds(collector.collect, k + 1, learner.random_until, False), seconds(learn))

@@ -14,7 +14,7 @@ import torch
 
 from mpstrain.env import Environment, EnvSpec, Observation, Step
 from mpstrain.results import run_files
-from mpstrain.runtime import checkpoints
+from mpstrain.runtime.learner import checkpoints
 from tests.programs import started, training
 
 RING_BYTES = 1_048_576 * 430 * 4

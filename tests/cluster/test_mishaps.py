@@ -26,7 +26,7 @@ import time
 class Greedy(Pendulum):
     def step(self, action):
         time.sleep(0.05)
-        self.hoard = [b"x" * 2**26 for _ in range(99)] if self.kept["clock"] == 40 else None
+        self.hoard = [b"x" * 2**26 for _ in range(99)] if self.state["clock"] == 40 else None
         return super().step(action)
 """
 

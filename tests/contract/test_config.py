@@ -2,17 +2,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mpstrain.algorithms.building import recipe
 from mpstrain.contract.config import keys
-from mpstrain.contract.config.algo_params import PARAMS
-from mpstrain.contract.config.settings import BUILT_IN_TASKS, TrainRequest, settings_model
+from mpstrain.contract.config.registry import ALGORITHMS, TASKS
+from mpstrain.contract.config.settings import TrainRequest, settings_model
 from mpstrain.contract.report.errors import InputError
-from mpstrain.tasks.options import built_in_options
-from mpstrain.tasks.recipes import recipe
 
 
 def config(*words, task="pendulum", algorithm="sac", simulator=None):
     built = TrainRequest(task, algorithm, simulator, keys.parse_assignments(words)).config()
-    built_in_options(task, built.env)
+    built.task_options()
     return built
 
 
@@ -89,8 +88,8 @@ def test_any_text_is_taken_or_refused_and_what_is_taken_reads_back(key, text):
     assert TrainRequest("pendulum", "warpsac").config(first.values()) == first
 
 
-@pytest.mark.parametrize("task", [*BUILT_IN_TASKS, "gym:Hopper-v5"])
-@pytest.mark.parametrize("algorithm", PARAMS)
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_every_recipe_is_valid_and_reaches_its_first_update(task, algorithm):
     for gpu in (False, True):
         algo = TrainRequest(task, algorithm).config(recipe(task, algorithm, "mjwarp", gpu=gpu)).algo

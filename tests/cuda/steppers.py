@@ -4,7 +4,7 @@ import torch
 
 from mpstrain.contract.config.settings import TrainRequest
 from mpstrain.env import Context
-from mpstrain.runtime.stepper import Stepper
+from mpstrain.runtime.collector.stepper import Stepper
 from mpstrain.tasks.loader import build_environment
 
 GPU, WORLDS = torch.device("cuda", 0), 3

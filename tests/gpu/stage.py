@@ -52,6 +52,7 @@ class Stage:
         """Trains under MPS into the folder `name`. Returns the summary, or None if the run failed."""
         run = self.folder / name
         own = {"training.cuda_process_sharing": "mps", "training.export_onnx": False, "training.log_dir": run}
+        own["training.no_play"] = self.quick
         words = "train", f"--task={task}", f"--algo={algorithm}", *self.keys(own | settings)
         ended = self.run(*UNDER_MPS, *MPSTRAIN, *words, **options) is not None
         what = "stops" if options else "completes"

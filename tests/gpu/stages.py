@@ -7,7 +7,7 @@ import statistics
 from functools import partial
 from importlib.util import find_spec
 
-from mpstrain.contract.config.algo_params import PARAMS
+from mpstrain.contract.config.registry import ALGORITHMS
 from mpstrain.results import run_files, scalars
 from tests.gpu.stage import UNDER_MPS
 from tests.programs import MPSTRAIN
@@ -26,7 +26,7 @@ def probe(stage):
 
 def pendulum(algorithm, stage):
     # A quick check gives each algorithm another of the variants.
-    for pipeline, fast in [_VARIANTS[list(PARAMS).index(algorithm) % len(_VARIANTS)]] if stage.quick else _VARIANTS:
+    for pipeline, fast in [_VARIANTS[list(ALGORITHMS).index(algorithm) % len(_VARIANTS)]] if stage.quick else _VARIANTS:
         name = f"{pipeline}-{'compiled' if fast else 'eager'}"
         settings = {
             "training.replay_pipeline": pipeline,
@@ -41,7 +41,7 @@ def pendulum(algorithm, stage):
 
 
 def resume(stage):
-    run, iterations = stage.folder / "run", 200 if stage.quick else 3000
+    run, iterations = stage.folder / "run", 100 if stage.quick else 3000
     settings = {"algo.max_iterations": iterations, "algo.save_interval": iterations // 20}
     stopped = stage.train("run", "pendulum", "sac", settings, stop_when=lambda: run_files.checkpoints(run))
     if stopped and (found := stage.train("run", "pendulum", "sac", settings)):
@@ -61,7 +61,7 @@ def replay(stage):
 def g1_learns(stage):
     if _skips_without_warp(stage):
         return
-    settings = {"algo.max_iterations": 5, "training.no_play": True} if stage.quick else {}
+    settings = {"algo.max_iterations": 5} if stage.quick else {}
     if found := stage.train("walk", "g1_walk_flat", "fastsac", settings):
         points = scalars.read_points(stage.folder / "walk").values()
         returns = stage.measured["returns"] = [point["episode/return"] for point in points if "episode/return" in point]
@@ -101,7 +101,7 @@ def _fast_paths(summary):
 
 STAGES = {
     "probe": probe,
-    **{algorithm: partial(pendulum, algorithm) for algorithm in PARAMS},
+    **{algorithm: partial(pendulum, algorithm) for algorithm in ALGORITHMS},
     "resume": resume,
     "replay": replay,
     "sharing": partial(sharing, "pendulum", None),

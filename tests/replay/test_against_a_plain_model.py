@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from mpstrain.contract.report.errors import InputError, MpstrainError
 from mpstrain.env import EnvSpec
-from mpstrain.replay import lanes
+from mpstrain.replay import streams
 from mpstrain.replay.layout import DROPPED, ENDED, GOES_ON, RowLayout
 from mpstrain.replay.pipelines import Shape, open_pipeline
 from mpstrain.replay.ring import Ring
@@ -21,23 +21,23 @@ CPU, GAMMA = torch.device("cpu"), 0.9
 
 
 def make_step(time, worlds, random):
-    fate = random.choice([GOES_ON, ENDED, DROPPED], worlds, p=[0.7, 0.2, 0.1])
-    fate[0] %= DROPPED
-    alive = (fate == GOES_ON) | (random.random(worlds) < 0.5)
+    status = random.choice([GOES_ON, ENDED, DROPPED], worlds, p=[0.7, 0.2, 0.1])
+    status[0] %= DROPPED
+    alive = (status == GOES_ON) | (random.random(worlds) < 0.5)
     return np.array(
-        [[time, w, 0, random.random(), alive[w], fate[w], time + 0.5, w] for w in range(worlds)], np.float32
+        [[time, w, 0, random.random(), alive[w], status[w], time + 0.5, w] for w in range(worlds)], np.float32
     )
 
 
 def plain_target(history, time, world, n_step):
     reward, taken = 0.0, 0
     for step in history[time : time + n_step]:
-        if step[world, LAYOUT.fate] == DROPPED:
+        if step[world, LAYOUT.status] == DROPPED:
             break
         last = step[world]
         reward += GAMMA**taken * last[LAYOUT.reward]
         taken += 1
-        if last[LAYOUT.fate] == ENDED:
+        if last[LAYOUT.status] == ENDED:
             break
     return [reward, GAMMA**taken * last[LAYOUT.alive], *last[LAYOUT.after]]
 
@@ -71,7 +71,7 @@ def test_both_pipelines_give_the_batches_of_a_plain_model(
         batch = LAYOUT.unpack(held[0][0], GAMMA)
         for row, (time, world) in enumerate(batch.obs.long().tolist()):
             assert len(history) - capacity <= time < len(history)
-            assert history[time][world, LAYOUT.fate] != DROPPED
+            assert history[time][world, LAYOUT.status] != DROPPED
             found = [batch.reward[row], batch.discount[row], *batch.next_obs[row]]
             assert np.allclose(found, plain_target(history, time, world, n_step), atol=1e-6)
 
@@ -107,7 +107,7 @@ def test_restarted_episodes_end_every_chain():
 
 
 def test_a_resident_copy_that_would_not_fit_the_device_is_refused_with_its_bytes(monkeypatch):
-    monkeypatch.setattr(lanes, "free_bytes", lambda _: 150 * 2**20)
+    monkeypatch.setattr(streams, "free_bytes", lambda _: 150 * 2**20)
     shape = Shape(LAYOUT, 1024, 1024, 1, 16)
     assert open_pipeline(NAMES[0], shape, Sampling(GAMMA), 0, CPU).ring.steps.nbytes == 32 * 2**20
     with pytest.raises(InputError, match=r"167,772,672 bytes.*157,286,400 are free.*cpu_pinned_double_buffer"):

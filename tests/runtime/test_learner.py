@@ -4,14 +4,14 @@ import torch
 from mpstrain.contract.config.settings import TrainRequest
 from mpstrain.contract.report.errors import InputError
 from mpstrain.host import shared_memory
-from mpstrain.replay import lanes
+from mpstrain.replay import streams
 from mpstrain.runtime import run_directory
-from mpstrain.runtime.learner import Learner
+from mpstrain.runtime.learner.learner import Learner
 from tests.algorithms.agents import SPEC
 
 
 def learner_with(free_bytes, folder, monkeypatch, given=None):
-    monkeypatch.setattr(lanes, "free_bytes", lambda _: free_bytes)
+    monkeypatch.setattr(streams, "free_bytes", lambda _: free_bytes)
     run = run_directory.settle(TrainRequest("g1_walk_flat", overrides=given or {}), folder, "mjwarp", gpu=True)
     return Learner(run, SPEC, torch.device("cpu"), shared_memory.create(), folder)
 
@@ -19,7 +19,7 @@ def learner_with(free_bytes, folder, monkeypatch, given=None):
 @pytest.mark.parametrize(("free_gib", "expected"), [(8, "gpu_resident"), (2, "cpu_pinned_double_buffer")])
 def test_a_recipe_keeps_replay_on_the_gpu_only_where_that_leaves_room(tmp_path, monkeypatch, free_gib, expected):
     made = learner_with(free_gib * 2**30, tmp_path, monkeypatch)
-    assert made.pipeline.name == made.run.values["training.replay_pipeline"] == expected
+    assert made.pipeline.name == made.run_config.values["training.replay_pipeline"] == expected
 
 
 def test_a_pipeline_that_the_user_named_is_used_or_refused(tmp_path, monkeypatch):

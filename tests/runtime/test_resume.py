@@ -14,7 +14,8 @@ import torch
 from mpstrain.contract.config.settings import TrainRequest
 from mpstrain.contract.report.errors import InputError
 from mpstrain.results import run_files, scalars, snapshot
-from mpstrain.runtime import checkpoints, run_directory
+from mpstrain.runtime import run_directory
+from mpstrain.runtime.learner import checkpoints
 from tests.programs import TINY, is_clean, last_report, mpstrain, started, summary, training
 from tests.testbed.cache import REPOSITORY
 from tests.testbed.commands import wait_until

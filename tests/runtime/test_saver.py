@@ -12,8 +12,9 @@ from mpstrain.contract.config.settings import TrainRequest
 from mpstrain.contract.report.errors import MpstrainError
 from mpstrain.replay.ring import Ring
 from mpstrain.results import run_files
-from mpstrain.runtime import checkpoints, run_directory
-from mpstrain.runtime import saver as saving
+from mpstrain.runtime import run_directory
+from mpstrain.runtime.learner import checkpoints
+from mpstrain.runtime.learner import saver as saving
 from mpstrain.runtime.reporter import Reporter
 from tests.algorithms.agents import LAYOUT
 

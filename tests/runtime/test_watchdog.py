@@ -1,12 +1,12 @@
 import queue
 
+from mpstrain.mps.watch import Watch
 from mpstrain.runtime import watchdog
 
 
 def test_a_main_thread_that_stops_making_progress_is_abandoned(monkeypatch):
     monkeypatch.setattr(watchdog, "_HEAD_START_S", 0)
     abandoned = queue.Queue()
-    guard = watchdog.Watchdog(None, abandoned.put)
-    guard.allow(0.1)
-    assert abandoned.get(timeout=30).reason == "StallDeadline"
-    guard.stop()
+    with watchdog.Watchdog(Watch(), abandoned.put) as guard:
+        guard.allow(0.1)
+        assert abandoned.get(timeout=30).reason == "StallDeadline"

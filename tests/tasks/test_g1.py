@@ -7,8 +7,9 @@ import warp
 from mpstrain.contract.report.errors import InputError
 from mpstrain.env import Context
 from mpstrain.tasks import rotations
+from mpstrain.tasks.checks import check_result
 from mpstrain.tasks.g1 import robot
-from mpstrain.tasks.loader import build_environment, check_result
+from mpstrain.tasks.loader import build_environment
 from tests.programs import is_clean, mpstrain, summary, training
 
 TASKS = ("g1_walk_flat", "g1_motion_tracking")
@@ -106,7 +107,7 @@ def test_a_restored_task_goes_on_bit_for_bit_on_any_number_of_threads(task):
     play(first, moves[:40])
     second.load_state_dict({name: tensor.clone() for name, tensor in first.state_dict().items()})
     assert torch.equal(play(first, moves[40:]), play(second, moves[40:]))
-    assert first.kept["age"].max() < 130, "no episode ended, so resets were not covered"
+    assert first.state["age"].max() < 130, "no episode ended, so resets were not covered"
 
 
 @pytest.mark.parametrize("name", VARIED)
@@ -130,7 +131,7 @@ def test_the_mirror_of_a_walk_is_the_walk_of_the_mirror():
     right.simulator.place(
         EVERY, torch.cat((root, mirrored(robot.JOINT_MIRROR, qpos[:, 7:])), 1), torch.zeros(WORLDS, 35)
     )
-    right.kept |= {"command": left.kept["command"] * torch.tensor([1, -1, -1]), "phase": left.kept["phase"].flip(1)}
+    right.state |= {"command": left.state["command"] * torch.tensor([1, -1, -1]), "phase": left.state["phase"].flip(1)}
     for action in actions(3):
         one, other = left.step(action), right.step(mirrored(symmetry.action, action))
     assert torch.allclose(mirrored(symmetry.critic_obs, one.observation.critic), other.observation.critic, atol=5e-3)
@@ -139,7 +140,7 @@ def test_the_mirror_of_a_walk_is_the_walk_of_the_mirror():
 
 def test_a_robot_placed_on_the_clip_is_exactly_on_it():
     tracking = build("g1_motion_tracking")
-    found, wanted = tracking._pose(tracking.simulator.state()), tracking._reference(tracking.kept["frame"])
+    found, wanted = tracking._pose(tracking.simulator.state()), tracking._reference(tracking.state["frame"])
     assert all(torch.allclose(a, b, atol=1e-4) for a, b in zip(found, wanted, strict=True))
 
 

@@ -5,7 +5,9 @@ import torch
 
 from mpstrain.contract.report.errors import InputError
 from mpstrain.env import Context, Observation
-from mpstrain.tasks.loader import build_environment, check_factory, check_result
+from mpstrain.tasks.checks import check_result
+from mpstrain.tasks.loader import build_environment
+from mpstrain.tasks.own import check_factory
 
 EVERY = torch.ones(2, dtype=torch.bool)
 
@@ -21,7 +23,7 @@ def test_pendulum_is_gymnasiums():
     ours.reset(EVERY)
     theirs.reset(seed=0)
     for action in torch.rand(200, 2, 1, generator=torch.Generator().manual_seed(0)) * 4 - 2:
-        theirs.unwrapped.state = np.array([ours.kept["angle"][0], ours.kept["speed"][0]])
+        theirs.unwrapped.state = np.array([ours.state["angle"][0], ours.state["speed"][0]])
         step, (obs, reward, terminated, truncated, _) = ours.step(action), theirs.step(action[0].numpy())
         assert np.allclose([*step.observation.actor[0], step.reward[0]], [*obs, reward], atol=1e-4)
         assert (step.terminated[0], step.truncated[0]) == (terminated, truncated)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from mpstrain.contract.config.keys import invalid
-from mpstrain.contract.config.settings import BUILT_IN_TASKS
+from mpstrain.contract.config.registry import find_task
 from mpstrain.contract.resource.pod import RUNS_DIR
 from mpstrain.contract.resource.spec import AWAITING_CODE, RUN_LABEL, parse_resource
 from mpstrain.contract.resource.status import Output, Status
@@ -62,14 +62,14 @@ def submit(kubectl: Kubectl, runs: list[Object], folder: Path | None) -> None:
 
 def _check_own_task(runs: list[Object], folder: Path, files: dict[str, Path]) -> None:
     for config in (parse_resource(run).spec.request().config() for run in runs):
-        if config.task in BUILT_IN_TASKS or config.task.startswith("gym:"):
+        if not find_task(config.task).needs_own_code:
             continue
         module = config.task.partition(":")[0].replace(".", "/")
         if not {f"{module}.py", f"{module}/__init__.py"} & files.keys():
             raise invalid(
                 f"--code {folder} ships no {module}.py, which {config.task} needs. Is it ignored, or in src/?"
             )
-        from mpstrain.tasks.loader import check_factory
+        from mpstrain.tasks.own import check_factory
 
         sys.path.insert(0, str(folder))
         try:

@@ -11,7 +11,6 @@ from collections.abc import Mapping, Sequence
 from mpstrain.contract.config import keys
 from mpstrain.contract.resource import spec as resource
 from mpstrain.contract.resource.spec import FIELD_OF_KEY, Spec, parse_resource
-from mpstrain.tasks.options import built_in_options
 from mpstrain_operator.objects import Object
 
 MAX_RUNS = 256
@@ -54,7 +53,7 @@ def expand(document: Object, settings: Mapping[str, object], sweeps: list[dict[s
         spec = parse_resource(run).spec
         if not spec.probe_only:
             config = spec.checked_request().config()
-            built_in_options(config.task, config.env)
+            config.task_options()
         # As the API server wants it, whichever way it was written.
         runs.append(run | {"spec": spec.manifest() | {"overrides": _stored(keys.flatten(spec.overrides))}})
     return runs

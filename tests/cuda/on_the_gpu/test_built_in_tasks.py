@@ -23,11 +23,11 @@ def test_a_graphed_step_equals_the_eager_one_with_fresh_random_numbers(task, mon
     assert {(how.compiled, how.cuda_graph) for _, how in graphed.prepare()} == {(True, True)}
     assert {(how.compiled, how.cuda_graph) for _, how in eager.prepare()} == {(False, False)}
     for made in (graphed, eager):
-        made._environment.kept["age"].copy_(length - torch.tensor([2, 4, 100]))
+        made._environment.state["age"].copy_(length - torch.tensor([2, 4, 100]))
 
     found, layout = rows_of(graphed, [1, 2, 3]), graphed.layout
     assert torch.allclose(found, rows_of(eager, [1, 2, 3]), atol=1e-5)
-    assert (found[[1, 3], [0, 1], layout.fate] == ENDED).all()
+    assert (found[[1, 3], [0, 1], layout.status] == ENDED).all()
     restarts = found[[2, 4], [0, 1], layout.before]
     assert not torch.equal(*restarts)
     assert not torch.equal(found[0, :, layout.action], found[1, :, layout.action])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mpstrain.replay import lanes
+from mpstrain.replay import streams
 from mpstrain.replay.layout import GOES_ON
 from mpstrain.replay.pipelines import Shape, open_pipeline
 from mpstrain.replay.sampler import Sampling
@@ -18,7 +18,7 @@ def batches(name, device):
     pipeline, seen = open_pipeline(name, SHAPE, Sampling(0.9, 3), 0, device), []
     for iteration in range(8):
         chunk = rows(8, seed=iteration).view(SHAPE.chunk).numpy()
-        chunk[..., LAYOUT.fate] = GOES_ON
+        chunk[..., LAYOUT.status] = GOES_ON
         pipeline.commit(chunk)
         pipeline.prefetch(iteration)
         seen.append(pipeline.take()().clone())
@@ -35,9 +35,9 @@ def test_the_gpu_gets_the_batches_that_the_cpu_would(name):
 @pytest.mark.parametrize(
     ("name", "owner", "wait"),
     [
-        ("cpu_pinned_double_buffer", lanes.SideLane, "fence"),
+        ("cpu_pinned_double_buffer", streams.SideStream, "fence"),
         ("cpu_pinned_double_buffer", torch.cuda.Stream, "synchronize"),
-        ("gpu_resident", lanes.InOrderLane, "wait"),
+        ("gpu_resident", streams.MainStream, "wait"),
     ],
 )
 def test_without_any_one_of_its_waits_it_does_not(name, owner, wait, monkeypatch):

@@ -4,7 +4,7 @@ import torch
 
 from mpstrain.algorithms.networks import Normalizer
 from mpstrain.algorithms.sac import Sac
-from mpstrain.contract.config.algo_params import PARAMS
+from mpstrain.contract.config.registry import ALGORITHMS
 from mpstrain.replay.layout import GOES_ON
 from mpstrain.replay.pipelines import Shape, open_pipeline
 from tests.algorithms.agents import LAYOUT, ROWS, rows, updater
@@ -26,7 +26,7 @@ class Training:
 
     def iterate(self, iteration):
         chunk = rows(4, seed=iteration).numpy()[None]
-        chunk[..., LAYOUT.fate] = GOES_ON
+        chunk[..., LAYOUT.status] = GOES_ON
         self.pipeline.commit(chunk)
         self.updater.agent.observe(chunk[..., LAYOUT.reward], np.ones((1, 4), bool))
         self.pipeline.prefetch(iteration)
@@ -34,12 +34,12 @@ class Training:
 
     def learned(self):
         """The losses of five iterations, and the state after them."""
-        losses = [self.iterate(iteration) or self.updater.figures() for iteration in range(5)]
+        losses = [self.iterate(iteration) or self.updater.metrics() for iteration in range(5)]
         return losses, {name: tensor.cpu().tolist() for name, tensor in self.updater.agent.state_dict().items()}
 
 
 @pytest.mark.parametrize("pipeline", ["gpu_resident", "cpu_pinned_double_buffer"])
-@pytest.mark.parametrize("algorithm", PARAMS)
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_a_graphed_iteration_equals_the_eager_one(algorithm, pipeline):
     graphed, eager = (Training(algorithm, pipeline, use_compile=fast, precision="auto") for fast in (True, False))
     assert (graphed.updater.execution().cuda_graph, eager.updater.execution().cuda_graph) == (True, False)
@@ -65,8 +65,8 @@ def test_a_planted_rebinding_makes_the_graph_differ(monkeypatch):
 
 
 def test_a_planted_sync_leaves_the_updates_compiled_but_out_of_a_graph(monkeypatch):
-    expected, follow = Training().learned(), Sac.follow_critics
-    monkeypatch.setattr(Sac, "follow_critics", lambda self: (self.log_alpha.item(), follow(self)))
+    expected, follow = Training().learned(), Sac.update_targets
+    monkeypatch.setattr(Sac, "update_targets", lambda self: (self.log_alpha.item(), follow(self)))
     training = Training()
     how = training.updater.execution()
     assert (how.compiled, how.cuda_graph) == (True, False)

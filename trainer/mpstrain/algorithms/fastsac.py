@@ -1,36 +1,92 @@
 """FastSAC (arXiv 2512.01996): wide LayerNorm networks, and distributional critics with no minimum."""
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from pydantic import Field
 from torch import Tensor, nn
 
-from mpstrain.algorithms.adam import Adam, Losses
-from mpstrain.algorithms.base import Agent
 from mpstrain.algorithms.categorical import Atoms, cross_entropy, probabilities
-from mpstrain.algorithms.networks import Normalizer, Policy, mlp
+from mpstrain.algorithms.networks import Normalizer, mlp
 from mpstrain.algorithms.reward_scale import RewardScale
-from mpstrain.contract.config.algo_params import FastSacParams
+from mpstrain.algorithms.soft import GaussianPolicy, SoftAgent, Temperature
+from mpstrain.contract.config.algo_params import AlgoParams, Layers
 from mpstrain.contract.config.settings import Algo
+from mpstrain.contract.config.task_recipes import Keys
 from mpstrain.env import EnvSpec
+from mpstrain.execution.optimizer import Adam, Metrics
+from mpstrain.execution.stages import stage
 from mpstrain.replay.layout import Batch
 
 
-class FastSac(Agent[FastSacParams]):
-    STAGES = (*Agent.STAGES, "track_observations")
+class FastSacParams(AlgoParams):
+    initial_alpha: float = Field(0.01, gt=0, le=1000, description="The first temperature.")
+    actor_every: int = Field(4, ge=1, le=1000, description="Critic updates for each actor update.")
+    actor_layers: Layers = Field((512, 256, 128), description="Hidden widths of the actor.")
+    critic_layers: Layers = Field((768, 384, 192), description="Hidden widths of each critic.")
+    entropy_ratio: float = Field(0.0, description="Target entropy is -this x action size.")
+    num_atoms: int = Field(101, ge=2, le=4096, description="Atoms of the value distribution.")
+    value_range: float = Field(20.0, gt=0, description="The atoms span -this to this.")
+    weight_decay: float = Field(1e-3, ge=0, le=1, description="AdamW's decay.")
+    scale_rewards: bool = Field(False, description="Scale rewards so that returns fit the atoms.")
+
+
+# The paper's atoms suit only the G1's rewards, so other tasks have theirs scaled.
+RECIPES: dict[str, Keys] = {
+    "pendulum": {
+        "algo.algo_params.actor_layers": [64, 64],
+        "algo.algo_params.critic_layers": [64, 64],
+        "algo.algo_params.scale_rewards": True,
+        "algo.algo_params.value_range": 5,
+        "algo.algo_params.entropy_ratio": 1,
+    },
+    "general": {
+        "algo.algo_params.actor_layers": [256, 128],
+        "algo.algo_params.critic_layers": [256, 256],
+        "algo.algo_params.scale_rewards": True,
+        "algo.algo_params.value_range": 5,
+        "algo.algo_params.entropy_ratio": 1,
+    },
+    "walking": {
+        "algo.algo_params.actor_layers": [256, 128],
+        "algo.algo_params.critic_layers": [384, 192],
+        "algo.algo_params.initial_alpha": 0.003,
+    },
+    "tracking": {
+        "algo.algo_params.actor_layers": [256, 128],
+        "algo.algo_params.critic_layers": [384, 192],
+        "algo.algo_params.initial_alpha": 0.003,
+        "algo.algo_params.entropy_ratio": 0.5,
+    },
+    "walking on a GPU": {"algo.batch_size": 8192, "algo.tau": 0.125, "algo.algo_params.initial_alpha": 0.001},
+    "tracking on a GPU": {
+        "algo.batch_size": 8192,
+        "algo.algo_params.num_atoms": 501,
+        "algo.algo_params.actor_every": 2,
+        "algo.algo_params.initial_alpha": 0.1,
+        "algo.algo_params.entropy_ratio": 0.5,
+    },
+}
+
+
+class FastSac(SoftAgent[FastSacParams]):
+    PARAMS = FastSacParams
+    RECIPES = RECIPES
 
     def __init__(self, spec: EnvSpec, algo: Algo, device: torch.device) -> None:
         super().__init__(spec, algo, device)
-        self.target_entropy = -self.params.entropy_ratio * spec.action_dim
         self.atoms = Atoms(self.params.num_atoms, self.params.value_range).to(device)
         self.critic_normalizer = Normalizer(spec.critic_obs_dim or spec.obs_dim).to(device)
+        self.reward_scale: RewardScale | None = None
         if self.params.scale_rewards:
             self.reward_scale = RewardScale(algo.num_envs, algo.gamma, self.params.value_range).to(device)
 
     @staticmethod
-    def make_policy(spec: EnvSpec, params: FastSacParams) -> Policy:
+    def make_policy(spec: EnvSpec, params: FastSacParams) -> GaussianPolicy:
         body = mlp((spec.obs_dim, *params.actor_layers), 2 * spec.action_dim, layer_norm=True)
         for parameter in body[-1].parameters():
             nn.init.zeros_(parameter)
-        return Policy(body, log_std=(-5, 0), normalizer=Normalizer(spec.obs_dim))
+        return GaussianPolicy(body, log_std=(-5, 0), normalizer=Normalizer(spec.obs_dim))
 
     def make_critics(self, inputs: int) -> nn.Module:
         return mlp((inputs, *self.params.critic_layers), self.params.num_atoms, layer_norm=True, members=2)
@@ -38,21 +94,30 @@ class FastSac(Agent[FastSacParams]):
     def make_optimizer(self, parameters: list[Tensor]) -> Adam:
         return Adam(parameters, self.params.learning_rate, (0.9, 0.95), self.params.weight_decay)
 
-    def update(self, batch: Batch, noise: Tensor, with_actor: bool) -> Losses:
-        self.track_observations(batch)
-        figures = self.critic_optimizer.minimize(self.critic_loss, batch, noise[1])
-        self.tune_temperature(figures["entropy"])
-        if with_actor:
-            figures |= self.actor_optimizer.minimize(self.actor_loss, batch, noise[0])
-        self.follow_critics()
-        return figures
+    def temperature(self, action_dim: int) -> Temperature:
+        return Temperature(self.params.initial_alpha, -self.params.entropy_ratio * action_dim)
 
+    def observe(self, rewards: NDArray[np.float32], goes_on: NDArray[np.bool_]) -> None:
+        if self.reward_scale:
+            self.reward_scale.observe(rewards, goes_on)
+
+    def update(self, batch: Batch, noise: Tensor, with_actor: bool) -> Metrics:
+        self.track_observations(batch)
+        metrics = self.critic_optimizer.minimize(self.critic_loss, batch, noise[1])
+        self.tune_temperature(metrics["entropy"])
+        if with_actor:
+            metrics |= self.actor_optimizer.minimize(self.actor_loss, batch, noise[0])
+        self.update_targets()
+        return metrics
+
+    @stage
     def track_observations(self, batch: Batch) -> None:
         assert self.policy.normalizer is not None
         self.policy.normalizer.observe(batch.obs)
         self.critic_normalizer.observe(batch.critic_obs)
 
-    def critic_loss(self, batch: Batch, noise: Tensor) -> tuple[Tensor, Losses]:
+    @stage
+    def critic_loss(self, batch: Batch, noise: Tensor) -> tuple[Tensor, Metrics]:
         next_action, log_prob = self.policy.sample(batch.next_obs, noise)
         # Each critic learns from its own target.
         next_value = probabilities(self._logits(self.targets, batch.next_critic_obs, next_action))
@@ -62,7 +127,8 @@ class FastSac(Agent[FastSacParams]):
         loss = cross_entropy(self._logits(self.critics, batch.critic_obs, batch.action), target)
         return loss, {"critic": loss, "q": self.atoms.mean(next_value).mean(), "entropy": -log_prob.mean()}
 
-    def actor_loss(self, batch: Batch, noise: Tensor) -> tuple[Tensor, Losses]:
+    @stage
+    def actor_loss(self, batch: Batch, noise: Tensor) -> tuple[Tensor, Metrics]:
         action, log_prob = self.policy.sample(batch.obs, noise)
         q = self.atoms.mean(probabilities(self._logits(self.critics, batch.critic_obs, action)))
         loss = self.log_alpha.exp() * log_prob.mean() - q.mean()

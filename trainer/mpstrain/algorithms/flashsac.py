@@ -3,32 +3,67 @@
 import math
 from typing import TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from pydantic import Field
 from torch import Tensor, nn
 
-from mpstrain.algorithms.adam import Losses
-from mpstrain.algorithms.base import Agent
 from mpstrain.algorithms.categorical import Atoms, cross_entropy, probabilities
-from mpstrain.algorithms.networks import Policy
 from mpstrain.algorithms.residual import ResidualNet, SingleResidualNet
 from mpstrain.algorithms.reward_scale import RewardScale
-from mpstrain.contract.config.algo_params import FlashSacParams
+from mpstrain.algorithms.soft import GaussianPolicy, SoftAgent, Temperature
+from mpstrain.contract.config.algo_params import AlgoParams, Width
 from mpstrain.contract.config.settings import Algo
+from mpstrain.contract.config.task_recipes import Keys
 from mpstrain.env import EnvSpec
+from mpstrain.execution.optimizer import Metrics
+from mpstrain.execution.stages import stage
 from mpstrain.replay.layout import Batch
+
+
+class FlashSacParams(AlgoParams):
+    initial_alpha: float = Field(0.01, gt=0, le=1000, description="The first temperature.")
+    actor_every: int = Field(2, ge=1, le=1000, description="Critic updates for each actor update.")
+    actor_width: Width = Field(128, description="Width of the actor's residual stream.")
+    critic_width: Width = Field(256, description="Width of each critic's residual stream.")
+    blocks: int = Field(2, ge=1, le=16, description="Residual blocks in each network.")
+    num_atoms: int = Field(101, ge=2, le=4096, description="Atoms of the value distribution.")
+    value_range: float = Field(5.0, gt=0, description="The atoms span -this to this; rewards are scaled to fit.")
+    target_sigma: float = Field(0.15, gt=0, description="Target entropy is a Gaussian's with this sigma.")
+    max_noise_repeat: int = Field(16, ge=1, le=1000, description="Most steps that an environment holds its noise.")
+
+
+RECIPES: dict[str, Keys] = {
+    "pendulum": {"algo.algo_params.actor_width": 32, "algo.algo_params.critic_width": 32, "algo.algo_params.blocks": 1},
+    "general": {"algo.algo_params.actor_width": 32, "algo.algo_params.critic_width": 64, "algo.algo_params.blocks": 1},
+    "walking": {
+        "algo.algo_params.actor_width": 64,
+        "algo.algo_params.critic_width": 96,
+        "algo.algo_params.blocks": 1,
+        "algo.algo_params.initial_alpha": 0.003,
+    },
+    "tracking": {
+        "algo.algo_params.actor_width": 64,
+        "algo.algo_params.critic_width": 96,
+        "algo.algo_params.blocks": 1,
+        "algo.algo_params.initial_alpha": 0.003,
+    },
+    "walking on a GPU": {"algo.num_envs": 4096, "algo.batch_size": 2048},
+    "tracking on a GPU": {"algo.batch_size": 2048},
+}
 
 Params = TypeVar("Params", bound=FlashSacParams)
 
 
-class FlashSac(Agent[Params]):
-    STAGES = (*Agent.STAGES, "normalize_actor", "normalize_critics")
+class FlashSac(SoftAgent[Params]):
+    PARAMS = FlashSacParams
+    RECIPES = RECIPES
 
     critics: ResidualNet
-    reward_scale: RewardScale
 
     def __init__(self, spec: EnvSpec, algo: Algo, device: torch.device) -> None:
         super().__init__(spec, algo, device)
-        self.target_entropy = spec.action_dim * math.log(self.params.target_sigma * math.sqrt(math.tau * math.e))
         self.atoms = Atoms(self.params.num_atoms, self.params.value_range).to(device)
         self.reward_scale = RewardScale(algo.num_envs, algo.gamma, self.params.value_range).to(device)
         self.normalize_actor()
@@ -37,9 +72,9 @@ class FlashSac(Agent[Params]):
         self.targets.training = True
 
     @staticmethod
-    def make_policy(spec: EnvSpec, params: Params) -> Policy:
+    def make_policy(spec: EnvSpec, params: Params) -> GaussianPolicy:
         body = SingleResidualNet(spec.obs_dim, params.actor_width, params.blocks, 2 * spec.action_dim)
-        return Policy(body, log_std=(-10, 2))
+        return GaussianPolicy(body, log_std=(-10, 2))
 
     def make_critics(self, inputs: int, members: int = 2) -> nn.Module:
         params = self.params
@@ -49,32 +84,40 @@ class FlashSac(Agent[Params]):
     def max_noise_repeat(params: Params) -> int:
         return params.max_noise_repeat
 
-    def schedule(self, done: float) -> None:
-        """A cosine from the learning rate to half of it."""
-        rate = self.params.learning_rate * (3 + math.cos(math.pi * done)) / 4
-        for optimizer in (self.actor_optimizer, self.critic_optimizer, self.alpha_optimizer):
+    def temperature(self, action_dim: int) -> Temperature:
+        gaussian_entropy = math.log(self.params.target_sigma * math.sqrt(math.tau * math.e))
+        return Temperature(self.params.initial_alpha, action_dim * gaussian_entropy)
+
+    def observe(self, rewards: NDArray[np.float32], goes_on: NDArray[np.bool_]) -> None:
+        self.reward_scale.observe(rewards, goes_on)
+
+    def schedule(self, progress: float) -> None:
+        """The learning rate falls along a cosine, to half of its first value."""
+        rate = self.params.learning_rate * (3 + math.cos(math.pi * progress)) / 4
+        for optimizer in self.optimizers().values():
             optimizer.rate.fill_(rate)
 
-    def update(self, batch: Batch, noise: Tensor, with_actor: bool) -> Losses:
-        figures = self.update_critics(batch, noise)
-        return figures | self.update_actor(batch, noise) if with_actor else figures
+    def update(self, batch: Batch, noise: Tensor, with_actor: bool) -> Metrics:
+        metrics = self.update_critics(batch, noise)
+        return metrics | self.update_actor(batch, noise) if with_actor else metrics
 
-    def update_critics(self, batch: Batch, noise: Tensor) -> Losses:
+    def update_critics(self, batch: Batch, noise: Tensor) -> Metrics:
         self.critics.training, self.policy.body.training = True, False
-        figures = self.critic_optimizer.minimize(self.critic_loss, batch, noise[1])
+        metrics = self.critic_optimizer.minimize(self.critic_loss, batch, noise[1])
         self.normalize_critics()
-        self.follow_critics()
-        return figures
+        self.update_targets()
+        return metrics
 
-    def update_actor(self, batch: Batch, noise: Tensor) -> Losses:
+    def update_actor(self, batch: Batch, noise: Tensor) -> Metrics:
         self.critics.training, self.policy.body.training = False, True
-        figures = self.actor_optimizer.minimize(self.actor_loss, batch, noise)
+        metrics = self.actor_optimizer.minimize(self.actor_loss, batch, noise)
         self.policy.body.training = False
         self.normalize_actor()
-        self.tune_temperature(figures["entropy"])
-        return figures
+        self.tune_temperature(metrics["entropy"])
+        return metrics
 
-    def critic_loss(self, batch: Batch, noise: Tensor) -> tuple[Tensor, Losses]:
+    @stage
+    def critic_loss(self, batch: Batch, noise: Tensor) -> tuple[Tensor, Metrics]:
         next_action, log_prob = self.policy.sample(batch.next_obs, noise)
         # (s, a) and (s', a') as one batch, so that both are normalised alike.
         both = torch.cat(
@@ -91,7 +134,8 @@ class FlashSac(Agent[Params]):
         loss = cross_entropy(self.critics(both)[:, :rows], self.atoms.project(lower, offset, batch.discount))
         return loss, {"critic": loss, "q": next_q.mean()}
 
-    def actor_loss(self, batch: Batch, noise: Tensor) -> tuple[Tensor, Losses]:
+    @stage
+    def actor_loss(self, batch: Batch, noise: Tensor) -> tuple[Tensor, Metrics]:
         rows = len(batch.obs)
         action, log_prob = self.policy.sample(torch.cat((batch.obs, batch.next_obs)), noise.flatten(0, 1))
         logits = self.critics(torch.cat((batch.critic_obs, action[:rows]), dim=-1))
@@ -100,9 +144,11 @@ class FlashSac(Agent[Params]):
         loss = -(q.mean() + self.log_alpha.exp() * entropy)
         return loss, {"actor": loss, "entropy": entropy}
 
+    @stage
     def normalize_actor(self) -> None:
         assert isinstance(self.policy.body, ResidualNet)
         self.policy.body.normalize_weights()
 
+    @stage
     def normalize_critics(self) -> None:
         self.critics.normalize_weights()

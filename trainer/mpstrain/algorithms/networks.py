@@ -1,7 +1,6 @@
 """The layers that the algorithms share. Twin critics are one ensemble, so each layer is one batched product."""
 
 import itertools
-import math
 from collections.abc import Sequence
 
 import torch
@@ -74,34 +73,3 @@ def mlp(widths: Sequence[int], outputs: int, *, layer_norm: bool, members: int |
         else:
             layers.append(nn.ReLU(inplace=True))
     return nn.Sequential(*layers, linear(widths[-1], outputs))
-
-
-class Policy(nn.Module):
-    """A tanh-squashed Gaussian over actions in [-1, 1], from raw observations."""
-
-    def __init__(self, body: nn.Module, log_std: tuple[float, float], normalizer: Normalizer | None = None):
-        super().__init__()
-        self.normalizer = normalizer
-        self.body = body
-        self._log_std_middle = (log_std[0] + log_std[1]) / 2
-        self._log_std_reach = (log_std[1] - log_std[0]) / 2
-
-    def forward(self, obs: Tensor) -> Tensor:
-        """The action without noise."""
-        return self._gaussian(obs)[0].tanh()
-
-    def explore(self, obs: Tensor, noise: Tensor) -> Tensor:
-        mean, log_std = self._gaussian(obs)
-        return torch.addcmul(mean, log_std.exp(), noise).tanh()
-
-    def sample(self, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """The action for this standard normal `noise`, and its log-probability."""
-        mean, log_std = self._gaussian(obs)
-        raw = torch.addcmul(mean, log_std.exp(), noise)
-        # log(1 - tanh(x)^2) = 2 (log 2 - x - softplus(-2x)), which stays finite where tanh saturates.
-        varying = 2 * (raw + F.softplus(-2 * raw)) - torch.addcmul(log_std, noise, noise, value=0.5)
-        return raw.tanh(), varying.sum(dim=-1) - noise.shape[-1] * math.log(4 * math.sqrt(2 * math.pi))
-
-    def _gaussian(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        mean, spread = self.body(self.normalizer(obs) if self.normalizer else obs).float().chunk(2, dim=-1)
-        return mean, self._log_std_middle + self._log_std_reach * spread.tanh()

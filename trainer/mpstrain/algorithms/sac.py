@@ -1,46 +1,69 @@
 """Soft Actor-Critic (arXiv 1801.01290), with a learned temperature."""
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
-from mpstrain.algorithms.adam import Losses
-from mpstrain.algorithms.base import Agent
-from mpstrain.algorithms.networks import Policy, mlp
-from mpstrain.contract.config.algo_params import SacParams
-from mpstrain.contract.config.settings import Algo
+from mpstrain.algorithms.networks import mlp
+from mpstrain.algorithms.soft import GaussianPolicy, SoftAgent, Temperature
+from mpstrain.contract.config.algo_params import AlgoParams, Layers
+from mpstrain.contract.config.task_recipes import Keys
 from mpstrain.env import EnvSpec
+from mpstrain.execution.optimizer import Metrics
+from mpstrain.execution.stages import stage
 from mpstrain.replay.layout import Batch
 
 
-class Sac(Agent[SacParams]):
-    def __init__(self, spec: EnvSpec, algo: Algo, device: torch.device) -> None:
-        super().__init__(spec, algo, device)
-        self.target_entropy = -self.params.entropy_ratio * spec.action_dim
+class SacParams(AlgoParams):
+    initial_alpha: float = Field(1.0, gt=0, le=1000, description="The first temperature.")
+    actor_layers: Layers = Field((256, 256), description="Hidden widths of the actor.")
+    critic_layers: Layers = Field((256, 256), description="Hidden widths of each critic.")
+    entropy_ratio: float = Field(1.0, description="Target entropy is -this x action size.")
+
+
+RECIPES: dict[str, Keys] = {
+    "pendulum": {"algo.algo_params.actor_layers": [64, 64], "algo.algo_params.critic_layers": [64, 64]},
+    "general": {"algo.algo_params.initial_alpha": 0.2},
+    "walking": {"algo.algo_params.initial_alpha": 0.003, "algo.algo_params.entropy_ratio": 0.5},
+    "tracking": {"algo.algo_params.initial_alpha": 0.003, "algo.algo_params.entropy_ratio": 0.5},
+    "walking on a GPU": {"algo.algo_params.initial_alpha": 0.01, "algo.algo_params.entropy_ratio": 0.5},
+    "tracking on a GPU": {"algo.algo_params.initial_alpha": 0.01, "algo.algo_params.entropy_ratio": 0.5},
+}
+
+
+class Sac(SoftAgent[SacParams]):
+    PARAMS = SacParams
+    RECIPES = RECIPES
 
     @staticmethod
-    def make_policy(spec: EnvSpec, params: SacParams) -> Policy:
+    def make_policy(spec: EnvSpec, params: SacParams) -> GaussianPolicy:
         body = mlp((spec.obs_dim, *params.actor_layers), 2 * spec.action_dim, layer_norm=False)
-        return Policy(body, log_std=(-5, 2))
+        return GaussianPolicy(body, log_std=(-5, 2))
 
     def make_critics(self, inputs: int) -> nn.Module:
         return mlp((inputs, *self.params.critic_layers), 1, layer_norm=False, members=2)
 
-    def update(self, batch: Batch, noise: Tensor, with_actor: bool) -> Losses:
-        figures = self.critic_optimizer.minimize(self.critic_loss, batch, noise[1])
-        if with_actor:
-            figures |= self.actor_optimizer.minimize(self.actor_loss, batch, noise[0])
-            self.tune_temperature(figures["entropy"])
-        self.follow_critics()
-        return figures
+    def temperature(self, action_dim: int) -> Temperature:
+        return Temperature(self.params.initial_alpha, -self.params.entropy_ratio * action_dim)
 
-    def critic_loss(self, batch: Batch, noise: Tensor) -> tuple[Tensor, Losses]:
+    def update(self, batch: Batch, noise: Tensor, with_actor: bool) -> Metrics:
+        metrics = self.critic_optimizer.minimize(self.critic_loss, batch, noise[1])
+        if with_actor:
+            metrics |= self.actor_optimizer.minimize(self.actor_loss, batch, noise[0])
+            self.tune_temperature(metrics["entropy"])
+        self.update_targets()
+        return metrics
+
+    @stage
+    def critic_loss(self, batch: Batch, noise: Tensor) -> tuple[Tensor, Metrics]:
         next_action, log_prob = self.policy.sample(batch.next_obs, noise)
         next_q = _q(self.targets, batch.next_critic_obs, next_action).amin(dim=0)
         target = torch.addcmul(batch.reward, batch.discount, next_q - self.log_alpha.exp() * log_prob)
         loss = (_q(self.critics, batch.critic_obs, batch.action) - target).square().mean()
         return loss, {"critic": loss, "q": next_q.mean()}
 
-    def actor_loss(self, batch: Batch, noise: Tensor) -> tuple[Tensor, Losses]:
+    @stage
+    def actor_loss(self, batch: Batch, noise: Tensor) -> tuple[Tensor, Metrics]:
         action, log_prob = self.policy.sample(batch.obs, noise)
         entropy = -log_prob.mean()
         q = _q(self.critics, batch.critic_obs, action).min(dim=0).values

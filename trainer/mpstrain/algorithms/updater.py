@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpstrain.algorithms.adam import Losses
-from mpstrain.algorithms.base import Agent
-from mpstrain.algorithms.products import choose_products, has_bfloat16
+from mpstrain.algorithms.agent import Agent
 from mpstrain.contract.config.keys import invalid
 from mpstrain.contract.report.evidence import Execution, HowItRan
 from mpstrain.env import EnvSpec
-from mpstrain.execution.compiler import compile_whole
 from mpstrain.execution.fast_path import accelerate
+from mpstrain.execution.optimizer import Metrics
+from mpstrain.execution.precision import choose_matmul_kernels, has_bfloat16
+from mpstrain.execution.stages import StageRunner
 from mpstrain.host.seeds import derive
 from mpstrain.replay.layout import RowLayout
 from mpstrain.replay.pipelines import Gather
@@ -34,21 +34,23 @@ class Updater:
         rows = self._algo.batch_size * (2 if self._mirror else 1)
         self._noise = torch.zeros(self._algo.updates_per_step, 2, rows, spec.action_dim, device=device)
         self._random = torch.Generator("cpu" if device.type == "meta" else device)
-        self._figures: Losses = {}
-        self._figure_buffers: Losses = {}
-        self._prepared: dict[tuple[Gather, ActorTurns], Callable[[], Losses]] = {}
+        self._metrics: Metrics = {}
+        self._metric_buffers: Metrics = {}
+        self._prepared: dict[tuple[Gather, ActorTurns], Callable[[], Metrics]] = {}
         self._how = HowItRan()
 
         precision = self._algo.algo_params.precision
         self._bfloat16 = has_bfloat16(device) if precision == "auto" else precision == "bfloat16"
-        choose_products(device, rows * sum(parameter.numel() for parameter in agent.critics.parameters()))
-        self._wrap_stages(compiled=False)
+        # Those of one pass through the critics, which says how large the update's matmuls are.
+        self._multiplications = rows * sum(parameter.numel() for parameter in agent.critics.parameters())
+        self._run_stages(compiled=False)
 
     def prepare(self, gathers: Sequence[Gather]) -> None:
         """Compiles and captures each kind of iteration that `train` can meet, and leaves the agent as it was.
 
-        It needs no data, so it runs while the collector compiles its own step.
+        It needs no data, so it runs while the collector compiles its own step. It also chooses the process's matmuls.
         """
+        choose_matmul_kernels(self._device, self._multiplications)
         asked, on_cuda = self._algo.algo_params.use_compile, self._device.type == "cuda"
         if not (on_cuda if asked is None else asked):
             return
@@ -57,8 +59,8 @@ class Updater:
         kinds = list(itertools.product(gathers, sorted(all_turns)))
         before = {name: tensor.clone() for name, tensor in self.agent.state_dict().items()}
 
-        def build(compiled: bool) -> list[Callable[[], Losses]]:
-            self._wrap_stages(compiled=compiled)
+        def build(compiled: bool) -> list[Callable[[], Metrics]]:
+            self._run_stages(compiled=compiled)
             return [partial(self._iterate, *kind) for kind in kinds]
 
         def undo() -> None:
@@ -73,15 +75,15 @@ class Updater:
         self._noise.normal_(generator=self._random)
         self.agent.schedule(iteration / self._algo.max_iterations)
         turns = self._actor_turns(self.count)
-        self._figures |= self._prepared[gather, turns]() if self._prepared else self._iterate(gather, turns)
+        self._metrics |= self._prepared[gather, turns]() if self._prepared else self._iterate(gather, turns)
         self.count += len(turns)
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         """Of the latest update. This waits for the device."""
-        if not self._figures:
+        if not self._metrics:
             return {}
-        figures = self._figures | {"alpha": self.agent.log_alpha.exp()}
-        return dict(zip(figures, torch.stack(list(figures.values())).tolist(), strict=True))
+        metrics = self._metrics | self.agent.metrics()
+        return dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True))
 
     def execution(self) -> Execution:
         return Execution(**dict(self._how), precision="bfloat16" if self._bfloat16 else "float32")
@@ -90,26 +92,19 @@ class Updater:
         every = self._algo.algo_params.actor_every
         return tuple((count + update) % every == 0 for update in range(self._algo.updates_per_step))
 
-    def _wrap_stages(self, *, compiled: bool) -> None:
-        for name in self.agent.STAGES:
-            stage = getattr(type(self.agent), name).__get__(self.agent)
-            if compiled:
-                stage = compile_whole(stage)
-            if self._bfloat16:
-                # A cached cast would be left out of a CUDA graph.
-                stage = torch.autocast(self._device.type, torch.bfloat16, cache_enabled=False)(stage)
-            setattr(self.agent, name, stage)
+    def _run_stages(self, *, compiled: bool) -> None:
+        self.agent.stage_runner = StageRunner(compiled=compiled, bfloat16_on=self._device if self._bfloat16 else None)
 
-    def _iterate(self, gather: Gather, turns: ActorTurns) -> Losses:
-        figures: Losses = {}
+    def _iterate(self, gather: Gather, turns: ActorTurns) -> Metrics:
+        metrics: Metrics = {}
         for rows, noise, with_actor in zip(gather().split(self._algo.batch_size), self._noise, turns, strict=True):
-            figures |= self._update(rows, noise, with_actor)
+            metrics |= self._update(rows, noise, with_actor)
         # Out of the graphs' shared memory, where the next kind of iteration would overwrite them.
-        for name in figures.keys() - self._figure_buffers.keys():
-            self._figure_buffers[name] = torch.empty_like(figures[name])
-        return {name: self._figure_buffers[name].copy_(figure) for name, figure in figures.items()}
+        for name in metrics.keys() - self._metric_buffers.keys():
+            self._metric_buffers[name] = torch.empty_like(metrics[name])
+        return {name: self._metric_buffers[name].copy_(metric) for name, metric in metrics.items()}
 
-    def _update(self, rows: Tensor, noise: Tensor, with_actor: bool) -> Losses:
+    def _update(self, rows: Tensor, noise: Tensor, with_actor: bool) -> Metrics:
         if self._mirror:
             index, sign = self._mirror
             rows = torch.cat((rows, rows.gather(1, index.expand_as(rows)) * sign))

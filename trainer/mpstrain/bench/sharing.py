@@ -32,11 +32,6 @@ _TIMINGS = ("steps_per_s", "iteration_ms", "learner_train_ms", "learner_wait_ms"
 _LEAVE_S = 5.0
 
 
-def published_algorithm(task: str) -> str:
-    """With its recipe, it is the work behind the figures that UniLab published."""
-    return "fastsac" if task == "g1_walk_flat" else "flashsac"
-
-
 def measure(request: TrainRequest, gpu_name: str | None, repeats: int, iterations: int, last: int) -> list[Run]:
     fixed = {
         "training.device": "cuda",

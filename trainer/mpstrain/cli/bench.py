@@ -9,6 +9,7 @@ import typer
 from mpstrain.cli.shell import Json, new_app, show
 from mpstrain.cli.train import Settings
 from mpstrain.contract.config import keys
+from mpstrain.contract.config.registry import find_task
 from mpstrain.contract.config.settings import TrainRequest
 
 app = new_app("Measure this machine.")
@@ -30,7 +31,9 @@ def sharing(
     """Compare training speed with and without MPS."""
     from mpstrain.bench import sharing
 
-    request = TrainRequest(task, algo or sharing.published_algorithm(task), sim, keys.parse_assignments(settings or ()))
+    request = TrainRequest(
+        task, algo or find_task(task).benchmark_algorithm, sim, keys.parse_assignments(settings or ())
+    )
     if last > iterations:
         raise keys.invalid(f"--last {last} is more than --iterations {iterations}. Lower it.")
     if not output.parent.is_dir():

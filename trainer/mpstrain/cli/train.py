@@ -11,6 +11,7 @@ import typer
 
 from mpstrain.cli.shell import Json, show
 from mpstrain.contract.config import keys
+from mpstrain.contract.config.registry import ALGORITHMS, TASKS, one_of
 from mpstrain.contract.config.settings import TrainRequest
 from mpstrain.contract.report.errors import MpstrainError, ProbeRefused
 from mpstrain.contract.report.records import Failure
@@ -26,10 +27,8 @@ ReportId = Annotated[str, typer.Option(envvar="MPSTRAIN_REPORT_ID", help="Put th
 
 def train(
     settings: Settings = None,
-    task: Annotated[
-        str | None, typer.Option(help="pendulum, g1_walk_flat, g1_motion_tracking, gym:ID or module:factory.")
-    ] = None,
-    algo: Annotated[str | None, typer.Option(help="sac (the default), fastsac, flashsac or warpsac.")] = None,
+    task: Annotated[str | None, typer.Option(help=f"{one_of(TASKS)}.")] = None,
+    algo: Annotated[str | None, typer.Option(help=f"{one_of(ALGORITHMS)}. Unset: sac.")] = None,
     sim: Annotated[str | None, typer.Option(help="Such as mujoco or mjwarp. Unset: by task and device.")] = None,
     file: Annotated[
         str | None, typer.Option("--file", "-f", help="A CudaMpsTraining resource, or - for standard input.")

@@ -30,6 +30,13 @@ class Gpu:
         return f"{uuids.display(self.uuid)} ({self.name})"
 
 
+class NoGpuListed(InputError):
+    def __init__(self, found: str) -> None:
+        advice = "CUDA MPS needs an NVIDIA GPU with its driver. Check that `nvidia-smi -L` works here."
+        super().__init__(Reason.NO_GPU, f"{found}, and {advice}")
+        self.found = found
+
+
 def list_gpus() -> list[Gpu]:
     """At least one GPU, in PCI bus order. Raises InputError."""
     try:
@@ -40,10 +47,7 @@ def list_gpus() -> list[Gpu]:
         found = f"NVML does not answer ({error})"
     except TimeoutError:
         found = f"NVML gave no answer in {_DEADLINE_S:g} s"
-    raise InputError(
-        Reason.NO_GPU,
-        f"{found}, and CUDA MPS needs an NVIDIA GPU with its driver. Check that `nvidia-smi -L` works here.",
-    )
+    raise NoGpuListed(found)
 
 
 def processes_on(gpu: Gpu) -> set[int] | None:

@@ -3,16 +3,17 @@
 A simulator left to itself takes the first GPU, whichever one the learner is on.
 """
 
-import importlib
 import os
+import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from mpstrain.contract.config.keys import invalid
-from mpstrain.contract.config.settings import HOST_SIMULATORS, TrainConfig
+from mpstrain.contract.config.registry import find_simulator
+from mpstrain.contract.config.settings import TrainConfig
 from mpstrain.contract.report.errors import InputError
 from mpstrain.contract.report.reasons import Reason
-from mpstrain.devices import libcuda, ranks, visibility
+from mpstrain.devices import ranks
 from mpstrain.devices.torch_build import torch_build
 
 ALLOW_CPU_CARRIER = "MPSTRAIN_ALLOW_CUDA_LEARNER_CPU_CARRIER"
@@ -30,52 +31,6 @@ class Route:
     ordinal: int = 0
 
 
-def _bind_warp(route: Route) -> None:
-    try:
-        # By name, because Warp brings numpy and only a collector should load it.
-        warp = importlib.import_module("warp")
-    except ModuleNotFoundError:
-        raise InputError(
-            Reason.INVALID_TASK,
-            f"simulator {route.simulator} needs NVIDIA Warp, which is not installed. Install the mjwarp extra.",
-        ) from None
-    # Otherwise it prints a banner, and a line for each of some fifty modules that it loads.
-    warp.config.log_level = warp.LOG_WARNING
-    warp.set_device(route.collector_device)
-
-
-def _bind_only_visible(route: Route) -> None:
-    if route.ordinal == 0:
-        return
-    if libcuda.has_started():
-        raise invalid(
-            f"{route.simulator} takes the first visible GPU, and CUDA started before the others could be hidden. "
-            f"Set {visibility.VISIBLE} to the one GPU, and use training.device=cuda."
-        )
-    listed = visibility.entries(os.environ)
-    if listed is not None and route.ordinal >= len(listed):
-        raise invalid(f"{visibility.VISIBLE} has no entry {route.ordinal}. Choose a device that it lists.")
-    os.environ[visibility.VISIBLE] = listed[route.ordinal] if listed else str(route.ordinal)
-
-
-@dataclass(frozen=True)
-class _Takes:
-    """How a simulator takes its device."""
-
-    binder: Callable[[Route], None] | None = None
-    name_option: str | None = None
-    index_option: str | None = None
-    learners: tuple[str, ...] = ("cuda",)
-
-
-_DEVICE_SIMULATORS = {
-    "torch": _Takes(learners=("cuda", "rocm", "mps", "cpu")),
-    "mjwarp": _Takes(_bind_warp, learners=("cuda", "cpu")),
-    "newton": _Takes(_bind_warp, name_option="newton_device"),
-    "isaacgym": _Takes(index_option="isaacgym_device_id"),
-    "isaacsim": _Takes(index_option="isaacsim_device_id"),
-    "genesis": _Takes(_bind_only_visible, index_option="genesis_device_id"),
-}
 _KIND_NAMES = {"cuda": "an NVIDIA GPU", "rocm": "ROCm", "mps": "Apple's Metal", "cpu": "the CPU"}
 
 
@@ -122,12 +77,12 @@ def route(config: TrainConfig, learner_device: str) -> Route:
         learner_device = f"cuda:{ordinal}"
     simulator = config.simulator_for(cuda=kind == "cuda")
     carrier = config.training.collector_tensor_device
-    if simulator in HOST_SIMULATORS:
+    entry = find_simulator(simulator)
+    if entry.on_host:
         return Route(simulator, learner_device, _host_carrier(carrier, learner_device, kind), {}, warnings)
 
-    takes = _DEVICE_SIMULATORS[simulator]
-    if kind not in takes.learners:
-        needed = " or ".join(_KIND_NAMES[name] for name in takes.learners)
+    if kind not in entry.learners:
+        needed = " or ".join(_KIND_NAMES[name] for name in entry.learners)
         raise invalid(
             f"simulator {simulator} needs the learner on {needed}, but it is on {_KIND_NAMES[kind]}. "
             "Change training.device, or choose another simulator with --sim."
@@ -137,17 +92,16 @@ def route(config: TrainConfig, learner_device: str) -> Route:
             f"training.collector_tensor_device={carrier} is for simulators on the host, and {simulator} "
             f"keeps its tensors on {learner_device}. Leave it at auto."
         )
-    index, device = (0, "cuda:0") if takes.binder is _bind_only_visible else (ordinal, learner_device)
-    given = ((takes.name_option, device), (takes.index_option, index))
+    index, device = (0, "cuda:0") if entry.takes_first_gpu else (ordinal, learner_device)
+    given = ((entry.device_name_option, device), (entry.device_index_option, index))
     options = {name: value for name, value in given if name}
     return Route(simulator, learner_device, device, options, warnings, ordinal)
 
 
 def bind(route: Route) -> None:
-    """For the collector to call before it touches CUDA or builds the environment."""
-    takes = _DEVICE_SIMULATORS.get(route.simulator)
-    if takes and takes.binder:
-        takes.binder(route)
+    """The collector calls this before it touches CUDA or builds the environment."""
+    if binder := find_simulator(route.simulator).binder:
+        pkgutil.resolve_name(binder)(route)
 
 
 def _host_carrier(carrier: str, learner_device: str, kind: str) -> str:

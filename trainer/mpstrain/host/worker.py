@@ -26,7 +26,14 @@ _PARENT_POLL_S = 0.2
 
 
 class WorkerDied(Exception):
-    """The process ended. The message says how."""
+    """The process has ended. A negative exit code is the signal that killed it."""
+
+    def __init__(self, exit_code: int) -> None:
+        killed = exit_code < 0
+        super().__init__(
+            f"was killed by {signal.Signals(-exit_code).name}" if killed else f"exited with code {exit_code}"
+        )
+        self.exit_code = exit_code
 
 
 class WorkerFailed(Exception):
@@ -76,7 +83,8 @@ class Worker:
         except TimeoutError:
             raise
         except (EOFError, OSError):
-            raise WorkerDied(self._ending()) from None
+            self.close()
+            raise WorkerDied(self._process.returncode) from None
         if not returned:
             raise value
         return value
@@ -93,11 +101,6 @@ class Worker:
             self._process.wait()
             return False
         return True
-
-    def _ending(self) -> str:
-        self.close()
-        code = self._process.returncode
-        return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
 
 
 def preload(module: str) -> None:

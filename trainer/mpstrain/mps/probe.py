@@ -23,7 +23,7 @@ from mpstrain.devices.torch_build import torch_build
 from mpstrain.host.worker import Worker, WorkerDied, WorkerFailed
 from mpstrain.mps import logs, pipes
 from mpstrain.mps.control import server_process
-from mpstrain.mps.watch import Watch
+from mpstrain.mps.watch import DaemonWatch, Watch
 
 # The first client waits for the server to start, which on a cold GPU takes seconds.
 _CONTEXT_S = 60.0
@@ -63,7 +63,7 @@ def prove(training: Training, simulator: str | None, spawn: Callable[[], Worker]
             server = _find_server(daemon, contexts, seen)
         on_refusal.pop_all()
     seen.values.update(server_pid=server, effective="mps", validated=True)
-    return Proof(seen.evidence(), collector, Watch(daemon, server))
+    return Proof(seen.evidence(), collector, DaemonWatch(daemon, server))
 
 
 class _Findings:

@@ -41,7 +41,7 @@ def sidecar_gpu(name: str | None, gpu_file: Path | None) -> nvml.Gpu:
     except InputError as error:
         if error.reason != Reason.NO_GPU:
             raise
-        found = error.message.partition(", and CUDA MPS needs")[0].rstrip(".")
+        found = error.found if isinstance(error, nvml.NoGpuListed) else error.message.rstrip(".")
         raise MpstrainError(Reason.SIDECAR_SEES_NO_GPU, f"{found}. {_OTHER_MODES}") from None
 
 

@@ -15,11 +15,29 @@ _QUERY_ATTEMPTS = 3
 
 
 class Watch:
+    """This one is for a run that did not ask for MPS, and so cannot lose it."""
+
+    # How MPS was lost, once it has been.
+    lost: str | None = None
+
+    def start(self) -> None:
+        pass
+
+    def stop(self) -> None:
+        pass
+
+    def verify(self) -> str | None:
+        """Looks now, and returns `lost`."""
+        return self.lost
+
+    def evict(self, client: int) -> None:
+        """Takes a client off the server before it is killed. Its kernels in flight could corrupt the other's."""
+
+
+class DaemonWatch(Watch):
     """It looks from a thread of its own, so that the training loop only reads `lost`."""
 
     def __init__(self, daemon: pipes.Daemon, server: int) -> None:
-        # What happened, once something has.
-        self.lost: str | None = None
         self._daemon, self._server = daemon, server
         self._server_is_visible = server_process(server) is not None
         self._stopped = threading.Event()
@@ -31,12 +49,10 @@ class Watch:
         self._stopped.set()
 
     def verify(self) -> str | None:
-        """`lost`, as of this moment."""
         self.lost = self.lost or self._look() or self._query()
         return self.lost
 
     def evict(self, client: int) -> None:
-        """For a client that is about to be killed. Its kernels in flight could corrupt the other's."""
         with contextlib.suppress(MpstrainError):
             self._daemon.control.send(f"terminate_client {self._server} {client}", timeout=10)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mpstrain.env import EnvSpec, Mirror, Observation, Symmetry
 
-# The `fate` column. A dropped row was not finite: it keeps its place, and is never learned from.
+# The `status` column. A dropped row was not finite: it keeps its place, and is never learned from.
 GOES_ON, ENDED, DROPPED = 0, 1, 2
 
 
@@ -26,7 +26,7 @@ class Batch(NamedTuple):
 
 
 class RowLayout:
-    """obs | critic obs | action | reward | alive | fate | next obs | next critic obs
+    """obs | critic obs | action | reward | alive | status | next obs | next critic obs
 
     `alive` is 0 after a termination and 1 otherwise, so a time-out alone bootstraps.
     """
@@ -37,8 +37,8 @@ class RowLayout:
         seen = spec.obs_dim + (spec.critic_obs_dim or 0)
         self.before = slice(0, seen)
         self.action = slice(seen, seen + spec.action_dim)
-        self.reward, self.alive, self.fate = range(self.action.stop, self.action.stop + 3)
-        self.after = slice(self.fate + 1, self.fate + 1 + seen)
+        self.reward, self.alive, self.status = range(self.action.stop, self.action.stop + 3)
+        self.after = slice(self.status + 1, self.status + 1 + seen)
         self.width = self.after.stop
 
     def join(self, observation: Observation) -> Tensor:

@@ -14,7 +14,7 @@ from mpstrain.contract.report.errors import InputError
 from mpstrain.contract.report.reasons import Reason
 from mpstrain.execution.pinning import pin
 from mpstrain.host import limits
-from mpstrain.replay import lanes
+from mpstrain.replay import streams
 from mpstrain.replay.ingress import Ingress, Rows
 from mpstrain.replay.layout import RowLayout
 from mpstrain.replay.ring import Ring
@@ -58,34 +58,34 @@ class Pipeline(ABC):
     # All that `take` can return.
     gathers: Sequence[Gather]
 
-    def __init__(self, shape: Shape, sampling: Sampling, seed: int, lane: lanes.Lane) -> None:
+    def __init__(self, shape: Shape, sampling: Sampling, seed: int, stream: streams.ReplayStream) -> None:
         self.ring = Ring(shape.layout, shape.capacity, shape.num_envs)
         self._shape = shape
-        self._lane = lane
+        self._stream = stream
         self._sampler = Sampler(self.ring, sampling, seed)
         self._slot = 0
         # The rows that were chosen and, for n-step returns, the last row of each chain with the chain's totals.
-        self._choice = [lane.staging(shape.batch_rows, dtype=torch.int64)]
+        self._choice = [stream.staging(shape.batch_rows, dtype=torch.int64)]
         if sampling.n_step > 1:
-            self._choice += [lane.staging(shape.batch_rows, dtype=torch.int64), lane.staging(shape.batch_rows, 2)]
+            self._choice += [stream.staging(shape.batch_rows, dtype=torch.int64), stream.staging(shape.batch_rows, 2)]
 
     def commit(self, chunk: Rows) -> None:
-        self._lane.wait()
+        self._stream.wait()
         self.ring.append(chunk)
 
     def prefetch(self, iteration: int) -> None:
         """Starts to prepare this iteration's batch. What the learner has taken stays as it is."""
         self._slot = (self._slot + 1) % len(self.gathers)
-        self._lane.submit(lambda: self._prepare(iteration))
+        self._stream.submit(lambda: self._prepare(iteration))
 
     def take(self) -> Gather:
         """For the prefetched rows. Call it before the next `prefetch`."""
-        self._lane.wait()
-        self._lane.fence()
+        self._stream.wait()
+        self._stream.fence()
         return self.gathers[self._slot]
 
     def close(self) -> None:
-        self._lane.close()
+        self._stream.close()
 
     def sample(self, iteration: int) -> None:
         first = self._sampler.pick(self._shape.batch_rows, iteration)
@@ -110,7 +110,7 @@ class Pipeline(ABC):
         if chains:
             last, reward_and_alive = chains
             out[:, layout.after] = rows[last, layout.after]
-            out[:, layout.reward : layout.fate] = reward_and_alive
+            out[:, layout.reward : layout.status] = reward_and_alive
         return out
 
 
@@ -120,8 +120,8 @@ class DoubleBuffer(Pipeline):
     name = "cpu_pinned_double_buffer"
 
     def __init__(self, shape: Shape, sampling: Sampling, seed: int, device: torch.device) -> None:
-        super().__init__(shape, sampling, seed, lanes.open_lane(device, long_jobs=True))
-        self._staged = [self._lane.staging(shape.batch_rows, shape.layout.width) for _ in range(2)]
+        super().__init__(shape, sampling, seed, streams.open_stream(device, long_jobs=True))
+        self._staged = [self._stream.staging(shape.batch_rows, shape.layout.width) for _ in range(2)]
         self._batches = [staged.to(device) for staged in self._staged]
         self._rows = torch.from_numpy(self.ring.rows)
         self.gathers = [partial(self._batches.__getitem__, slot) for slot in range(2)]
@@ -144,13 +144,13 @@ class Resident(Pipeline):
     name = "gpu_resident"
 
     def __init__(self, shape: Shape, sampling: Sampling, seed: int, device: torch.device) -> None:
-        super().__init__(shape, sampling, seed, lanes.open_lane(device, long_jobs=False))
+        super().__init__(shape, sampling, seed, streams.open_stream(device, long_jobs=False))
         pin(self.ring.steps, device)
         self._steps = torch.from_numpy(self.ring.steps)
-        self._copy = self._lane.memory(*self.ring.steps.shape)
+        self._copy = self._stream.memory(*self.ring.steps.shape)
         self._copied = 0
         self._choice_on_device = [buffer.to(device) for buffer in self._choice]
-        self._batch = self._lane.memory(shape.batch_rows, shape.layout.width)
+        self._batch = self._stream.memory(shape.batch_rows, shape.layout.width)
         self.gathers = [self.gather]
 
     def gather(self) -> Tensor:
@@ -174,7 +174,7 @@ class Resident(Pipeline):
 
 def leaves_room_to_train(shape: Shape, device: torch.device) -> bool:
     """Whether a resident copy of the ring would, for a run that did not ask for one."""
-    free = lanes.free_bytes(device)
+    free = streams.free_bytes(device)
     return free is not None and shape.ring_bytes + shape.batch_bytes + _ROOM_TO_TRAIN_BYTES <= free
 
 
@@ -183,7 +183,7 @@ def open_pipeline(name: str, shape: Shape, sampling: Sampling, seed: int, device
     resident = name == Resident.name
     on_host = shape.ring_bytes + Ingress.size(shape.chunk)
     on_device = shape.batch_bytes + (shape.ring_bytes if resident else shape.batch_bytes)
-    free_on_device = lanes.free_bytes(device)
+    free_on_device = streams.free_bytes(device)
     if free_on_device is not None:
         other = f", or use training.replay_pipeline={DoubleBuffer.name}" if resident else ""
         _must_fit(name, on_device, free_on_device, f"on {device}", other)

@@ -52,11 +52,11 @@ class Ring:
 
     def cut_episodes(self) -> None:
         """Keeps n-step returns from running on into episodes that were restarted."""
-        fate = self.steps[(self.written - 1) % self.capacity, :, self.layout.fate]
-        np.maximum(fate, ENDED, out=fate)
+        status = self.steps[(self.written - 1) % self.capacity, :, self.layout.status]
+        np.maximum(status, ENDED, out=status)
 
     def _note_dropped(self, steps: Rows) -> None:
-        self.ever_dropped = self.ever_dropped or bool((steps[..., self.layout.fate] == DROPPED).any())
+        self.ever_dropped = self.ever_dropped or bool((steps[..., self.layout.status] == DROPPED).any())
 
 
 class FrozenRing:

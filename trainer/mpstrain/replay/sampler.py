@@ -51,7 +51,7 @@ class Sampler:
             return picks
         unchecked = np.arange(count)
         for _ in range(_MAX_REDRAWS):
-            unchecked = unchecked[ring.rows[picks[unchecked], ring.layout.fate] == DROPPED]
+            unchecked = unchecked[ring.rows[picks[unchecked], ring.layout.status] == DROPPED]
             if not unchecked.size:
                 return picks
             picks[unchecked] = self._draw(random, unchecked.size)
@@ -64,7 +64,7 @@ class Sampler:
         ring, layout, gamma = self._ring, self._ring.layout, self._sampling.gamma
         if self._sampling.n_step == 1:
             return None
-        scalars = ring.rows[:, layout.reward : layout.fate + 1]
+        scalars = ring.rows[:, layout.reward : layout.status + 1]
         age = (ring.written - 1 - first // ring.num_envs) % ring.capacity
         last, totals = first.copy(), scalars[first]
         going = np.arange(len(first))

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mpstrain.algorithms.networks import Policy
+from mpstrain.algorithms.agent import Policy
 from mpstrain.contract.report.errors import MpstrainError
 from mpstrain.contract.report.reasons import Reason
 from mpstrain.contract.report.records import Evaluation

@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 
 from mpstrain.contract.config.keys import invalid
-from mpstrain.contract.config.settings import BUILT_IN_TASKS, HOST_SIMULATORS, Training
+from mpstrain.contract.config.registry import find_simulator, find_task
+from mpstrain.contract.config.settings import Training
 from mpstrain.contract.report.records import Evaluation
 from mpstrain.devices import routing
 from mpstrain.env import Context
@@ -32,14 +33,16 @@ def play(
     if other := [key for key in overrides if not key.startswith("env.")]:
         raise invalid(f"{other[0]} has no effect on playing. Only env.* keys can be changed.")
     stored = snapshot.header.run.config(overrides)
-    config = replace(stored, training=Training(), simulator=None if stored.task in BUILT_IN_TASKS else stored.simulator)
-    on_host = config.simulator_for(cuda=False) in (*HOST_SIMULATORS, "torch", "mjwarp")
-    route = routing.route(config, "cpu" if on_host else "cuda:0")
+    task = find_task(stored.task)
+    # A built-in task is the same on each of its simulators, so it plays on its default for the host.
+    config = replace(stored, training=Training(), simulator=stored.simulator if task.pattern else None)
+    simulator = find_simulator(config.simulator_for(cuda=False))
+    route = routing.route(config, "cpu" if simulator.on_host or "cpu" in simulator.learners else "cuda:0")
     routing.bind(route)
     options = dict(config.env)
     if film:
         video.choose_gl()
-        options |= {"env.render_mode": "rgb_array"} if config.task.startswith("gym:") else {}
+        options |= task.video_keys
     torch.set_num_threads(1)
     context = Context(
         num_envs=1 if film else min(episodes, _MAX_WORLDS),

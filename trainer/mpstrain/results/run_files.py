@@ -22,9 +22,11 @@ NAN_DUMP = "nan_dump.npz"
 POLICY = "policy.safetensors"
 REPLAY = "replay.bin"
 
-NEWER = "is from a newer mpstrain. Upgrade this one."
-
 Model = TypeVar("Model", bound=BaseModel)
+
+
+class FromANewerRelease(InputError):
+    """The file is sound, so it must not be set aside as damaged."""
 
 
 class RunConfig(Record):
@@ -45,7 +47,7 @@ class RunConfig(Record):
     def config(self, overrides: dict[str, object] | None = None) -> TrainConfig:
         return TrainRequest(self.task, self.algorithm, self.simulator, overrides or {}).config(self.values)
 
-    def same_worlds(self, other: "RunConfig") -> bool:
+    def same_task(self, other: "RunConfig") -> bool:
         """Whether the other run's simulator state means the same here."""
         return (self.task, self.simulator, self.config().env) == (other.task, other.simulator, other.config().env)
 
@@ -71,5 +73,8 @@ def read(model: type[Model], path: Path) -> Model:
         problem = f"cannot be read: {error.strerror}."
     except ValidationError as error:
         newer = any(item["loc"][-1:] == ("schema_version",) for item in error.errors())
-        problem = NEWER if newer else "is damaged."
+        if newer:
+            message = f"{path} is from a newer mpstrain. Upgrade this one."
+            raise FromANewerRelease(Reason.CHECKPOINT_UNREADABLE, message) from None
+        problem = "is damaged."
     raise InputError(Reason.CHECKPOINT_UNREADABLE, f"{path} {problem}")

@@ -2,19 +2,17 @@
 
 import io
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from google.protobuf.message import DecodeError
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from mpstrain.contract.config.keys import invalid
 
 _PATTERN = "events.out.tfevents.*.mpstrain"
-# A record is its length and a checksum, the event, and another checksum.
-_HEAD_BYTES, _TAIL_BYTES = 12, 4
 
 Points = dict[int, dict[str, float]]
 
@@ -48,7 +46,7 @@ def read_points(run: Path) -> Points:
     """The scalars at each logged iteration, in order."""
     points: Points = {}
     for path in sorted(run.glob(_PATTERN), key=lambda path: path.name.split(".")[-2]):
-        for event in _events(path.read_bytes()):
+        for event in LegacyEventFileLoader(str(path)).Load():
             if event.HasField("session_log"):
                 points = {step: scalars for step, scalars in points.items() if step < event.step}
             elif event.HasField("summary"):
@@ -76,14 +74,3 @@ def mean_timings(points: Points, last: int) -> dict[str, float]:
     }
     steps = windows[0]["time/steps_per_s"] * windows[0]["time/iteration_ms"]
     return {"iterations": int(covered), "steps_per_s": steps / means["iteration_ms"], **means}
-
-
-def _events(data: bytes) -> Iterator[Any]:
-    start = 0
-    # A kill can cut the last record short.
-    while (end := start + _HEAD_BYTES + int.from_bytes(data[start : start + 8], "little")) < len(data):
-        try:
-            yield Event.FromString(data[start + _HEAD_BYTES : end])
-        except DecodeError:
-            return
-        start = end + _TAIL_BYTES

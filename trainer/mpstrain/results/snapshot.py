@@ -12,8 +12,8 @@ import safetensors.torch
 from pydantic import ValidationError
 from torch import Tensor
 
-from mpstrain.algorithms.networks import Policy
-from mpstrain.algorithms.registry import make_policy
+from mpstrain.algorithms.agent import Policy
+from mpstrain.algorithms.building import make_policy
 from mpstrain.contract.report.errors import InputError
 from mpstrain.contract.report.evidence import Record
 from mpstrain.contract.report.reasons import Reason

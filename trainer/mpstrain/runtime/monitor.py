@@ -40,15 +40,19 @@ class Monitor:
             self._also.append(wandb.add)
             self._finish.append(wandb.finish)
         self._show = self._bar() if sys.stderr.isatty() else self._line
-        self._window: collections.Counter[str] = collections.Counter()
+        self._window: dict[str, float] = collections.defaultdict(float)
         self._marks = collections.deque([(time.monotonic(), done)], maxlen=10)
         self._reported = self._printed = -math.inf
 
     def logs_at(self, iteration: int) -> bool:
         return iteration % self._every == 0 or iteration == self._total
 
-    def time(self, **seconds: float) -> None:
-        self._window.update(seconds, iterations=1)
+    def add_time(self, part: str, seconds: float) -> None:
+        self._window[part] += seconds
+
+    def add_iteration(self, seconds: float) -> None:
+        self._window["iteration"] += seconds
+        self._window["iterations"] += 1
 
     def log(self, iteration: int, scalars: dict[str, float]) -> None:
         count = self._window.pop("iterations")

@@ -1,25 +1,43 @@
 """How an attempt ended, told three ways: the summary, the last report and the exit code."""
 
+import contextlib
 import logging
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mpstrain.contract.report.errors import ExitCode, MpstrainError, ProbeRefused
 from mpstrain.contract.report.evidence import Execution, ProcessSharing, ReplayIngress, RuntimeManifest, Shutdown
-from mpstrain.contract.report.records import Evaluation, Failure, Summary
+from mpstrain.contract.report.records import Evaluation, Failure, Summary, WallClock
 from mpstrain.host.files import write_atomically
 from mpstrain.results import run_files
 from mpstrain.runtime.reporter import Reporter
+from mpstrain.runtime.signals import Interrupted, StopRequest
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurements:
+    """What training adds to the summary. All but `ingress` are its fields of the same names."""
+
+    completed_iterations: int = 0
+    total_env_steps: int = 0
+    final_mean_reward: float | None = None
+    resumed_from_iteration: int | None = None
+    replay_refilled: bool = False
+    dropped_transitions: int = 0
+    contact_overflows: int | None = None
+    wall_clock: WallClock | None = None
+    ingress: ReplayIngress | None = None
 
 
 class _Warnings(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self.seen: list[str] = []
-        logging.getLogger("mpstrain").addHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
         self.seen.append(record.getMessage())
@@ -27,25 +45,66 @@ class _Warnings(logging.Handler):
 
 @dataclass
 class Outcome:
-    path: Path
+    """Each phase of an attempt adds what it has learned, so that any ending can be told."""
+
+    directory: Path
     reporter: Reporter
     evidence: ProcessSharing
     error: MpstrainError | None = None
     signal: int | None = None
-    ingress: ReplayIngress | None = None
     execution: Execution | None = None
     evaluation: Evaluation | None = None
-    # More fields of the summary. Empty if training never began.
-    facts: dict[str, Any] = field(default_factory=dict)
-    cleanup_errors: list[str] = field(default_factory=list)
+    # Training replaces it once it begins.
+    measure: Callable[[], Measurements] = Measurements
+    _started: float = field(default_factory=time.monotonic)
+    _cleanups: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    _cleanup_errors: list[str] = field(default_factory=list)
     _warnings: _Warnings = field(default_factory=_Warnings)
+
+    @contextlib.contextmanager
+    def recording(self, stop: StopRequest) -> Iterator[None]:
+        """Notes the block's warnings and how it ends, and then cleans up."""
+        logging.getLogger("mpstrain").addHandler(self._warnings)
+        try:
+            yield
+        except Interrupted:
+            self.signal = stop.signal
+        except MpstrainError as error:
+            self.error = error
+            if isinstance(error, ProbeRefused):
+                self.evidence = error.evidence
+        finally:
+            stop.deferred = True
+            self._cleanups.close()
+            logging.getLogger("mpstrain").removeHandler(self._warnings)
+
+    def on_exit(self, cleanup: Callable[[], object]) -> None:
+        """The last one that is added runs first. One that fails is reported, and the others still run."""
+
+        def attempt() -> None:
+            try:
+                cleanup()
+            except Exception as error:
+                self._cleanup_errors.append(f"{type(error).__name__}: {error}")
+
+        self._cleanups.callback(attempt)
+
+    def wall_clock(self, training_began: float, checkpoint_seconds: float, env_steps: int) -> WallClock:
+        seconds = time.monotonic() - self._started
+        return WallClock(
+            seconds=round(seconds, 3),
+            start_up_seconds=round(training_began - self._started, 3),
+            checkpoint_seconds=round(checkpoint_seconds, 3),
+            steps_per_second=round(env_steps / seconds, 1),
+        )
 
     def publish(self) -> int:
         """Returns the exit code."""
-        has_work = bool(run_files.checkpoints(self.path))
+        has_work, measured = bool(run_files.checkpoints(self.directory)), dict(vars(self.measure()))
+        ingress = measured.pop("ingress")
         status, classification, code = self._verdict(has_work)
         failure = self.error and Failure(reason=self.error.reason, message=self.error.message)
-        shutdown = Shutdown(classification=classification, cleanup_errors=self.cleanup_errors)
+        shutdown = Shutdown(classification=classification, cleanup_errors=self._cleanup_errors)
         summary = Summary(
             status=status,
             policy_sha256=self.reporter.report.policy_sha256,
@@ -54,20 +113,19 @@ class Outcome:
             error=failure,
             runtime_manifest=RuntimeManifest(
                 cuda_process_sharing=self.evidence,
-                replay_ingress=self.ingress,
+                replay_ingress=ingress,
                 execution=self.execution,
                 shutdown=shutdown,
             ),
-            **self.facts,
+            **measured,
         )
-        logging.getLogger("mpstrain").removeHandler(self._warnings)
-        self._write(summary, keep_old=has_work and not self.facts)
+        self._write(summary, keep_old=has_work and ingress is None)
         self.reporter.update(
             state=status,
             error=failure,
             shutdown=shutdown,
             evaluation=self.evaluation,
-            replay_ingress=self.ingress,
+            replay_ingress=ingress,
             cuda_process_sharing=self.evidence,
         )
         self._tell(summary)
@@ -84,11 +142,11 @@ class Outcome:
         return "completed", "normal_completion", ExitCode.COMPLETED
 
     def _write(self, summary: Summary, *, keep_old: bool) -> None:
-        path = self.path / run_files.SUMMARY
+        path = self.directory / run_files.SUMMARY
         try:
             # An attempt that never began must not wipe out the evidence of the one that did the work.
             if keep_old and path.exists() and run_files.read(Summary, path).completed_iterations:
-                path.replace(self.path / run_files.EARLIER_SUMMARY)
+                path.replace(self.directory / run_files.EARLIER_SUMMARY)
         except (OSError, MpstrainError):
             pass
         try:
@@ -100,10 +158,12 @@ class Outcome:
         if self.error:
             log.error("%s", self.error)
         elif self.signal:
-            log.info("stopped. To go on, run the same command with training.log_dir=%s", self.path)
+            log.info("stopped. To go on, run the same command with training.log_dir=%s", self.directory)
         else:
             played = self.evaluation
             score = f"; it scores {played.mean_return:.1f} over {played.episodes} episodes" if played else ""
             clock = summary.wall_clock
             pace = f" in {clock.seconds:,.0f} s, at {clock.steps_per_second:,.0f} steps/s all told" if clock else ""
-            log.info("completed %d iterations%s%s. Results: %s", summary.completed_iterations, pace, score, self.path)
+            log.info(
+                "completed %d iterations%s%s. Results: %s", summary.completed_iterations, pace, score, self.directory
+            )

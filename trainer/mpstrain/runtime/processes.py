@@ -27,7 +27,7 @@ class Processes:
     collector: Worker
     route: routing.Route
     evidence: ProcessSharing
-    watch: Watch | None
+    watch: Watch
 
 
 def start_processes(config: TrainConfig, spawn: Callable[[], Worker]) -> Processes:
@@ -37,7 +37,7 @@ def start_processes(config: TrainConfig, spawn: Callable[[], Worker]) -> Process
     if config.training.cuda_process_sharing == "mps":
         proof = probe.prove(config.training, config.simulator_for(cuda=True), spawn)
     collector = proof.collector if proof else spawn()
-    collector.submit(preload, "mpstrain.runtime.collector")
+    collector.submit(preload, "mpstrain.runtime.collector.server")
     from mpstrain.execution import compiler
     from mpstrain.runtime import torch_devices
 
@@ -59,7 +59,7 @@ def start_processes(config: TrainConfig, spawn: Callable[[], Worker]) -> Process
     evidence = ambient.observe(route.learner_device, route.collector_device, collector)
     if evidence.effective:
         log.warning("this run did not ask for MPS, but is under the daemon at %s.", evidence.control_pipe)
-    return Processes(collector, route, evidence, None)
+    return Processes(collector, route, evidence, Watch())
 
 
 def share_threads(config: TrainConfig) -> tuple[int, int]:

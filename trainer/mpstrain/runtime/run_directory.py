@@ -16,8 +16,6 @@ from mpstrain.contract.report.errors import InputError, MpstrainError
 from mpstrain.contract.report.reasons import Reason
 from mpstrain.results import run_files
 from mpstrain.results.run_files import RunConfig
-from mpstrain.tasks.options import built_in_options, keyword_arguments
-from mpstrain.tasks.recipes import recipe
 
 # Under `training.`, only these change what is learned. Under `algo.`, all do but the next ones.
 _LEARNING = ("training.env_steps_per_sync", "training.nan_guard.enabled")
@@ -62,7 +60,10 @@ def claimed(config: TrainConfig) -> Iterator[Path]:
 
 def settle(request: TrainRequest, run: Path, simulator: str, *, gpu: bool) -> RunConfig:
     """The request with every key filled in. Raises InputError if it differs from what is to be resumed."""
-    defaults = recipe(request.task, request.algorithm.lower(), simulator, gpu=gpu)
+    # The algorithm's file imports torch, which a run may not do before its probe.
+    from mpstrain.algorithms.building import recipe
+
+    defaults = recipe(request.task, request.algorithm, simulator, gpu=gpu)
     stored = run_files.read(RunConfig, run / run_files.CONFIG) if run_files.checkpoints(run) else None
     if stored:
         asked = {"algorithm": request.algorithm.lower(), "task": request.task, "simulator": simulator}
@@ -88,8 +89,8 @@ def settle(request: TrainRequest, run: Path, simulator: str, *, gpu: bool) -> Ru
 
 
 def _learning(config: TrainConfig) -> dict[str, object]:
-    options = built_in_options(config.task, config.env)
-    env = options.model_dump(mode="json") if options else keyword_arguments(config.env)
+    options = config.task_options()
+    env = options.model_dump(mode="json") if options else keys.keyword_arguments(config.env)
     return keys.flatten({"env": env}) | {
         key: value
         for key, value in config.values().items()

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from typing import Self
 
 from mpstrain.contract.report.errors import MpstrainError
 from mpstrain.contract.report.reasons import Reason
@@ -15,23 +16,26 @@ _AFTER_MPS_LOST_S = 60.0
 
 
 class Watchdog:
-    def __init__(self, watch: Watch | None, abandon: Callable[[MpstrainError], None]) -> None:
+    def __init__(self, watch: Watch, abandon: Callable[[MpstrainError], None]) -> None:
         self._watch, self._abandon = watch, abandon
         self._stopped = threading.Event()
         self.allow(START_UP_S)
+
+    def __enter__(self) -> Self:
         threading.Thread(target=self._guard, name="watchdog", daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopped.set()
 
     def allow(self, seconds: float) -> None:
-        """From now."""
+        """Gives the main thread this long, from now, until it must call again."""
         self._allowed = time.monotonic(), seconds
-
-    def stop(self) -> None:
-        self._stopped.set()
 
     def _guard(self) -> None:
         while not self._stopped.wait(0.5):
             since, seconds = self._allowed
-            if self._watch and self._watch.lost:
+            if self._watch.lost:
                 seconds = min(seconds, _AFTER_MPS_LOST_S)
             if time.monotonic() - since > seconds + _HEAD_START_S:
                 message = f"the learner made no progress in {seconds:g} s. If it is that slow, raise "

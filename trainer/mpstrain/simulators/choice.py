@@ -1,20 +1,27 @@
-"""Opens a simulator by name, and imports only that one."""
+"""Opens the simulator that a run has chosen for a built-in robot, and imports only that one."""
 
+import pkgutil
+
+from mpstrain.contract.config.registry import SIMULATORS, find_simulator, one_of
 from mpstrain.contract.report.errors import InputError
 from mpstrain.contract.report.reasons import Reason
 from mpstrain.env import Context
 from mpstrain.simulators.base import Scene, Simulator
-from mpstrain.simulators.host import HostSimulator
 
 
 def open_simulator(scene: Scene, context: Context) -> Simulator:
-    if context.simulator == "mujoco":
-        return HostSimulator(scene, context)
+    entry = find_simulator(context.simulator)
+    if entry.implementation is None:
+        able = {name: other for name, other in SIMULATORS.items() if other.implementation}
+        raise InputError(
+            Reason.INVALID_TASK, f"the built-in robots cannot run on simulator {entry.name}. Use --sim {one_of(able)}."
+        )
     try:
-        from mpstrain.simulators.mjwarp import WarpSimulator
+        implementation = pkgutil.resolve_name(entry.implementation)
     except ModuleNotFoundError as error:
         raise InputError(
             Reason.INVALID_TASK,
-            f"simulator mjwarp needs {error.name}, which is not installed. Install the mjwarp extra.",
+            f"simulator {entry.name} needs {error.name}, which is not installed. Install the {entry.name} extra.",
         ) from None
-    return WarpSimulator(scene, context)
+    simulator: Simulator = implementation(scene, context)
+    return simulator

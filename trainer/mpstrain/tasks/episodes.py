@@ -17,7 +17,7 @@ class Episodic(Environment):
     def __init__(self, context: Context) -> None:
         self.num_envs, self.device = context.num_envs, context.device
         on_cuda = self.device.type == "cuda"
-        self.kept = {"age": self.zeros().long(), "clock": torch.tensor(0, device=self.device if on_cuda else "cpu")}
+        self.state = {"age": self.zeros().long(), "clock": torch.tensor(0, device=self.device if on_cuda else "cpu")}
         self._seed = context.seed
         # On CUDA the draws come from the default generator, which the trainer seeds.
         self._random = None if on_cuda else torch.Generator(self.device).manual_seed(self._seed)
@@ -31,22 +31,22 @@ class Episodic(Environment):
 
     def tick(self) -> None:
         """For the start of each step."""
-        self.kept["age"].add_(1)
-        self.kept["clock"].add_(1)
+        self.state["age"].add_(1)
+        self.state["clock"].add_(1)
         if self._random:
-            self._random.manual_seed(derive(self._seed, "step", int(self.kept["clock"])))
+            self._random.manual_seed(derive(self._seed, "step", int(self.state["clock"])))
 
-    def keep(self, **values: Tensor) -> None:
+    def set_state(self, **values: Tensor) -> None:
         for name, value in values.items():
-            self.kept[name].copy_(value)
+            self.state[name].copy_(value)
 
     def restart(self, mask: Tensor, **fresh: Tensor | float) -> None:
         for name, value in {"age": 0, **fresh}.items():
-            old = self.kept[name]
+            old = self.state[name]
             old.copy_(torch.where(mask.view(-1, *[1] * (old.dim() - 1)), value, old))
 
     def state_dict(self) -> dict[str, Tensor]:
-        return dict(self.kept)
+        return dict(self.state)
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        self.keep(**{name: state[name] for name in self.kept})
+        self.set_state(**{name: state[name] for name in self.state})

@@ -3,6 +3,7 @@
 Gymnasium's own vector environments reset by themselves, a step late; here the trainer asks for each reset.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
@@ -11,10 +12,15 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from mpstrain.contract.config.keys import keyword_arguments
 from mpstrain.contract.report.errors import InputError
 from mpstrain.contract.report.reasons import Reason
 from mpstrain.env import Context, Environment, EnvSpec, Observation, Step
 from mpstrain.host.seeds import derive
+
+
+def build(context: Context, task: str, given: Mapping[str, object]) -> Environment:
+    return Gym(context, task.removeprefix("gym:").strip(), keyword_arguments(given))
 
 
 class Gym(Environment):

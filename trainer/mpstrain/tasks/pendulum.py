@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from mpstrain.contract.config.keys import Settings
 from mpstrain.env import Context, EnvSpec, Mirror, Observation, Step, Symmetry
 from mpstrain.tasks.episodes import Episodic
 
@@ -23,9 +24,9 @@ class Pendulum(Episodic):
         },
     )
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, options: Settings | None = None) -> None:
         super().__init__(context)
-        self.kept |= {"angle": self.zeros(), "speed": self.zeros()}
+        self.state |= {"angle": self.zeros(), "speed": self.zeros()}
         self._never = self.zeros().bool()
 
     def reset(self, mask: Tensor) -> Observation:
@@ -34,16 +35,16 @@ class Pendulum(Episodic):
 
     def step(self, action: Tensor) -> Step:
         self.tick()
-        angle, speed, torque = self.kept["angle"], self.kept["speed"], action[:, 0]
+        angle, speed, torque = self.state["angle"], self.state["speed"], action[:, 0]
         off_top = (angle + math.pi) % math.tau - math.pi
         cost = off_top.square() + 0.1 * speed.square() + 0.001 * torque.square()
         speed = (speed + (1.5 * _GRAVITY * angle.sin() + 3 * torque) * _DT).clamp(-_MAX_SPEED, _MAX_SPEED)
-        self.keep(angle=angle + speed * _DT, speed=speed)
-        timed_out = self.kept["age"] >= _STEPS
+        self.set_state(angle=angle + speed * _DT, speed=speed)
+        timed_out = self.state["age"] >= _STEPS
         return Step(observation=self._observe(), reward=-cost, terminated=self._never, truncated=timed_out)
 
     def render(self) -> Tensor:
-        angle = float(self.kept["angle"][0])
+        angle = float(self.state["angle"][0])
         axis = torch.linspace(-1.25, 1.25, 256)
         x, y = axis[None, :], -axis[:, None]
         along = (y * math.cos(angle) - x * math.sin(angle)).clamp(0, 1)
@@ -51,5 +52,5 @@ class Pendulum(Episodic):
         return torch.where(on_rod[..., None], torch.tensor([204, 77, 77]), 255).to(torch.uint8)
 
     def _observe(self) -> Observation:
-        angle = self.kept["angle"]
-        return Observation(torch.stack((angle.cos(), angle.sin(), self.kept["speed"]), dim=1))
+        angle = self.state["angle"]
+        return Observation(torch.stack((angle.cos(), angle.sin(), self.state["speed"]), dim=1))

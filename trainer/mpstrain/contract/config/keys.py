@@ -3,7 +3,7 @@
 import difflib
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
@@ -71,6 +71,20 @@ def parse_value(text: str) -> object:
             if word.endswith("]") and word.count("[") == 1:
                 return [parse_value(item.strip()) for item in word[1:-1].split(",")]
     return text
+
+
+def keyword_arguments(given: Mapping[str, object], texts: Collection[str] = ()) -> dict[str, Any]:
+    """Nests the keys of a user's task: `env.a.b=1` becomes `a={"b": 1}`. The keys in `texts` stay as typed."""
+    tree: dict[str, Any] = {}
+    for key, value in sorted(given.items()):
+        *groups, name = key.removeprefix("env.").split(".")
+        node = tree
+        for group in groups:
+            node = node.setdefault(group, {})
+            if not isinstance(node, dict):
+                raise invalid(f"{key} lies inside {group}, which is given a value too. Keep one.")
+        node[name] = parse_value(value) if isinstance(value, str) and key not in texts else value
+    return tree
 
 
 def known_keys(model: type[BaseModel], prefix: str = "") -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The trainer's configuration: what a user asks for, and the checked settings that follow from it."""
 
-import difflib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,22 +9,12 @@ from typing import Annotated, Literal
 from pydantic import Field, SerializeAsAny, create_model, field_validator
 
 from mpstrain.contract.config import keys
-from mpstrain.contract.config.algo_params import PARAMS, AlgoParams, Algorithm
+from mpstrain.contract.config.algo_params import AlgoParams
 from mpstrain.contract.config.keys import Settings, invalid
+from mpstrain.contract.config.registry import find_algorithm, find_simulator, find_task
 
 Pipeline = Literal["cpu_pinned_double_buffer", "gpu_resident"]
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
-
-# The simulators of each built-in task: its default on the host first, its default on CUDA last.
-BUILT_IN_TASKS = {
-    "pendulum": ("torch",),
-    "g1_walk_flat": ("mujoco", "mjwarp"),
-    "g1_motion_tracking": ("mujoco", "mjwarp"),
-}
-HOST_SIMULATORS = ("host", "gymnasium", "mujoco", "motrix", "drake")
-DEVICE_SIMULATORS = ("torch", "mjwarp", "newton", "isaacgym", "isaacsim", "genesis")
-
-_FACTORY = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
 
 
 class NanGuard(Settings):
@@ -120,7 +109,7 @@ class Algo(Settings):
 
 @dataclass(frozen=True)
 class TrainConfig:
-    algorithm: Algorithm
+    algorithm: str
     task: str
     simulator: str | None
     training: Training
@@ -129,9 +118,13 @@ class TrainConfig:
     env: Mapping[str, object]
 
     def simulator_for(self, *, cuda: bool) -> str:
-        """The simulator that was named, or else the task's default for such a learner."""
-        default = BUILT_IN_TASKS.get(self.task, ("gymnasium" if self.task.startswith("gym:") else "torch",))
-        return self.simulator or default[-1 if cuda else 0]
+        """Returns the simulator that was named, or else the task's default for such a learner."""
+        beside_the_host, beside_cuda = find_task(self.task).default_simulators
+        return self.simulator or (beside_cuda if cuda else beside_the_host)
+
+    def task_options(self) -> Settings | None:
+        """Checks the `env.*` keys of a built-in task, and returns None for any other. Raises InputError."""
+        return find_task(self.task).checked_options(self.env)
 
     def values(self) -> dict[str, object]:
         """Every key, dotted."""
@@ -156,16 +149,15 @@ class TrainRequest:
 
     def config(self, recipe: Mapping[str, object] | None = None) -> TrainConfig:
         """Checks the request, laid over `recipe`. Raises InputError."""
-        algorithm = self.algorithm.lower()
-        if algorithm not in PARAMS:
-            raise invalid(f"unknown algorithm {self.algorithm!r:.80}. Use one of {', '.join(PARAMS)}.")
+        algorithm, allowed = find_algorithm(self.algorithm).name, find_task(self.task).simulators
         simulator = self.simulator.lower() if self.simulator else None
-        _check_task(self.task, simulator)
+        if simulator and simulator not in allowed:
+            raise invalid(f"task {self.task} cannot run on simulator {simulator!r:.80}. Use {' or '.join(allowed)}.")
         values = {**(recipe or {}), **self.overrides}
         env = {key: values.pop(key) for key in list(values) if key.startswith("env.")}
         built = keys.build(settings_model(algorithm), values)
         # The class made for one algorithm cannot be pickled for the collector; Algo itself can.
-        config = TrainConfig(algorithm, self.task, simulator, built.training, Algo(**dict(built.algo)), env)  # type: ignore[arg-type]
+        config = TrainConfig(algorithm, self.task, simulator, built.training, Algo(**dict(built.algo)), env)
         _check_effect(config, self.overrides)
         return config
 
@@ -177,7 +169,7 @@ def mps_obstacle(training: Training, simulator: str | None) -> str | None:
         return f"MPS needs the learner on CUDA, and training.device is {name}. Use cuda"
     if training.collector_tensor_device == "cpu":
         return "MPS needs the collector on CUDA, and training.collector_tensor_device is cpu. Use auto"
-    if simulator in HOST_SIMULATORS:
+    if simulator and find_simulator(simulator).on_host:
         return f"MPS needs a simulator on the GPU, and {simulator} runs on the host. Use one such as mjwarp"
     return None
 
@@ -190,24 +182,9 @@ class _Groups(Settings):
 @cache
 def settings_model(algorithm: str) -> type[_Groups]:
     """Every key but `env.*`, for one algorithm."""
-    params = PARAMS[algorithm]
+    params = find_algorithm(algorithm).params()
     algo = create_model("Algo", __base__=Algo, algo_params=(params, params()))
     return create_model("Keys", __base__=_Groups, algo=(algo, algo()))
-
-
-def _check_task(task: str, simulator: str | None) -> None:
-    if task in BUILT_IN_TASKS:
-        allowed = BUILT_IN_TASKS[task]
-    elif task.startswith("gym:") and task[4:].strip():
-        allowed = ("gymnasium", "host", "mujoco")
-    elif _FACTORY.fullmatch(task):
-        allowed = HOST_SIMULATORS + DEVICE_SIMULATORS
-    else:
-        close = difflib.get_close_matches(task, BUILT_IN_TASKS, n=1)
-        hint = f" Did you mean {close[0]}?" if close else ""
-        raise invalid(f"unknown task {task!r:.80}.{hint} Use {', '.join(BUILT_IN_TASKS)}, gym:ID or module:factory.")
-    if simulator and simulator not in allowed:
-        raise invalid(f"task {task} cannot run on simulator {simulator!r:.80}. Use {' or '.join(allowed)}.")
 
 
 def _check_effect(config: TrainConfig, given: Mapping[str, object]) -> None:

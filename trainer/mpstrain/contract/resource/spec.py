@@ -1,11 +1,11 @@
 """The CudaMpsTraining resource: one description of a run, for the cluster and for `mpstrain train -f`."""
 
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from mpstrain.contract.config import keys
-from mpstrain.contract.config.algo_params import Algorithm
+from mpstrain.contract.config.registry import ALGORITHMS
 from mpstrain.contract.config.settings import Pipeline, TrainRequest, mps_obstacle
 from mpstrain.contract.report.errors import InputError
 from mpstrain.contract.report.reasons import Reason
@@ -42,6 +42,10 @@ FIELD_OF_KEY = {
     "algo.seed": "seed",
 }
 
+if TYPE_CHECKING:
+    Algorithm = str
+else:
+    Algorithm = Literal[*ALGORITHMS]
 Positive = Annotated[int, Field(ge=1, le=2**31 - 1), Whole]
 Natural = Annotated[int, Field(ge=0, le=2**31 - 1), Whole]
 

@@ -7,6 +7,7 @@ import mujoco
 import torch
 from torch import Tensor
 
+from mpstrain.contract.config.task_options import G1Options
 from mpstrain.contract.report.records import CONTACT_OVERFLOWS
 from mpstrain.env import Context, EnvSpec, Symmetry
 from mpstrain.simulators.base import Scene, State
@@ -14,7 +15,6 @@ from mpstrain.simulators.choice import open_simulator
 from mpstrain.tasks.episodes import Episodic
 from mpstrain.tasks.g1 import robot
 from mpstrain.tasks.g1.randomize import draw_variations
-from mpstrain.tasks.options import G1Options
 
 JOINT_COUNT = len(robot.JOINTS)
 _PUSH_CHANCE = 1 / (5 * robot.CONTROL_HZ)
@@ -36,8 +36,8 @@ class G1(Episodic):
         weights = options.rewards.model_dump()
         self._terms, self.weights = list(weights), self.constant(list(weights.values()))
         # The newest first.
-        self.kept["actions"] = self.zeros(options.randomize.action_delay + 1, JOINT_COUNT)
-        self.kept["delay"] = self.zeros().long()
+        self.state["actions"] = self.zeros(options.randomize.action_delay + 1, JOINT_COUNT)
+        self.state["delay"] = self.zeros().long()
         self._renderer: mujoco.Renderer | None = None
 
     def constant(self, values: Any) -> Tensor:
@@ -79,11 +79,11 @@ class G1(Episodic):
     def actuate(self, action: Tensor) -> tuple[State, Tensor]:
         """Steps the simulator. Also returns the squared change of the action."""
         self.tick()
-        randomize, before = self._options.randomize, self.kept["actions"]
+        randomize, before = self._options.randomize, self.state["actions"]
         change = (action - before[:, 0]).square().sum(dim=1)
         actions = torch.cat((action[:, None], before[:, :-1]), dim=1)
-        self.keep(actions=actions)
-        due = actions.take_along_dim(self.kept["delay"][:, None, None], dim=1)[:, 0]
+        self.set_state(actions=actions)
+        due = actions.take_along_dim(self.state["delay"][:, None, None], dim=1)[:, 0]
         kick = None
         if randomize.push_speed:
             kick = self.uniform(2) * randomize.push_speed * (self.uniform(1).abs() < _PUSH_CHANCE)

@@ -4,10 +4,10 @@ import mujoco
 import numpy as np
 from numpy.typing import NDArray
 
+from mpstrain.contract.config.task_options import Randomize
 from mpstrain.env import Context
 from mpstrain.host.seeds import derive
 from mpstrain.simulators.base import Variations
-from mpstrain.tasks.options import Randomize
 
 
 def draw_variations(model: mujoco.MjModel, options: Randomize, context: Context) -> Variations:

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mpstrain.contract.config.task_options import TrackingOptions
 from mpstrain.env import Context, Observation, Step
 from mpstrain.simulators.base import State
 from mpstrain.tasks import rotations
 from mpstrain.tasks.g1 import robot
 from mpstrain.tasks.g1.base import G1, JOINT_COUNT
 from mpstrain.tasks.g1.clips import generate_clip, read_clip
-from mpstrain.tasks.options import TrackingOptions
 
 _LINKS = ("hip_roll", "knee", "shoulder_roll", "elbow")
 # The root, the anchor, the inner limbs, and then the four ends.
@@ -66,7 +66,7 @@ class Tracking(G1):
         low, high = self.constant(model.jnt_range[1:].T)
         self._joint_middle, self._joint_reach = (low + high) / 2, 0.9 * (high - low) / 2
         seconds = -(-self._last_frame // robot.CONTROL_HZ)
-        self.kept |= {"frame": self.zeros().long(), "failures": self.constant([0] * seconds)}
+        self.state |= {"frame": self.zeros().long(), "failures": self.constant([0] * seconds)}
 
     def reset(self, mask: Tensor) -> Observation:
         frame = self._start_frames()
@@ -75,13 +75,13 @@ class Tracking(G1):
         velocity = start.velocity[:, 0] - rotations.cross(spin, rotations.rotate(quat, self._root_com))
         qpos = torch.cat((start.position[:, 0], quat, start.joint_pos), dim=1)
         qvel = torch.cat((velocity, rotations.rotate(rotations.inverse(quat), spin), start.joint_vel), dim=1)
-        state = self.place(mask, qpos, qvel, frame=frame)
-        return self._observe(state, self._pose(state), self._reference(self.kept["frame"]))
+        physics = self.place(mask, qpos, qvel, frame=frame)
+        return self._observe(physics, self._pose(physics), self._reference(self.state["frame"]))
 
     def step(self, action: Tensor) -> Step:
-        state, action_change = self.actuate(action)
-        frame = self.kept["frame"].add_(1).clamp_(max=self._last_frame)
-        pose, wanted = self._pose(state), self._reference(frame)
+        physics, action_change = self.actuate(action)
+        frame = self.state["frame"].add_(1).clamp_(max=self._last_frame)
+        pose, wanted = self._pose(physics), self._reference(frame)
         anchor, wanted_anchor = pose.position[:, _ANCHOR], wanted.position[:, _ANCHOR]
         facing, wanted_facing = pose.quat[:, _ANCHOR], wanted.quat[:, _ANCHOR]
 
@@ -100,25 +100,25 @@ class Tracking(G1):
             "body_spin": _closeness(wanted.spin - pose.spin, 3.14),
             "action_rate": action_change,
             "joint_limits": overreach.clamp(min=0).sum(dim=1),
-            "contacts": state.sensordata[:, 0] - state.sensordata[:, 1:].sum(dim=1),
+            "contacts": physics.sensordata[:, 0] - physics.sensordata[:, 1:].sum(dim=1),
         }
         reward, metrics = self.reward(terms, self.weights)
 
         height_error = torch.cat((offset[:, _ANCHOR, 2], offset[:, _ENDS, 2]), dim=1).abs().amax(dim=1)
         tilt_error = (rotations.gravity(wanted_facing) - rotations.gravity(facing))[:, 0, 2].abs()
         lost = (height_error > _MAX_HEIGHT_ERROR) | (tilt_error > _MAX_TILT_ERROR)
-        self.kept["failures"].mul_(0.999).index_add_(0, (frame - 1) // robot.CONTROL_HZ, lost.float())
+        self.state["failures"].mul_(0.999).index_add_(0, (frame - 1) // robot.CONTROL_HZ, lost.float())
         return Step(
-            observation=self._observe(state, pose, wanted),
+            observation=self._observe(physics, pose, wanted),
             reward=reward,
             terminated=lost,
-            truncated=(self.kept["age"] >= _EPISODE_STEPS) | (frame == self._last_frame),
+            truncated=(self.state["age"] >= _EPISODE_STEPS) | (frame == self._last_frame),
             metrics=metrics,
         )
 
     def _start_frames(self) -> Tensor:
         """Half of the starts are spread evenly. The others lead into the seconds where episodes fail."""
-        failures = self.kept["failures"] + 1e-6
+        failures = self.state["failures"] + 1e-6
         odds = (failures / failures.sum() + 1 / len(failures)).cumsum(dim=0)
         second = torch.bucketize(self.uniform() + 1, odds[:-1])
         # Up to half a second early, or the start would come after the moment that goes wrong.
@@ -128,24 +128,24 @@ class Tracking(G1):
     def _reference(self, frame: Tensor) -> _Pose:
         return _Pose(*(array.index_select(0, frame) for array in self._clip))
 
-    def _pose(self, state: State) -> _Pose:
+    def _pose(self, physics: State) -> _Pose:
         position, quat, center, twist = (
-            field.index_select(1, self._bodies) for field in (state.xpos, state.xquat, state.xipos, state.cvel)
+            field.index_select(1, self._bodies) for field in (physics.xpos, physics.xquat, physics.xipos, physics.cvel)
         )
         # MuJoCo gives each velocity at the whole robot's centre of mass.
-        velocity = twist[..., 3:] + rotations.cross(twist[..., :3], center - state.subtree_com[:, 1:2])
-        return _Pose(state.qpos[:, 7:], state.qvel[:, 6:], position, quat, velocity, twist[..., :3])
+        velocity = twist[..., 3:] + rotations.cross(twist[..., :3], center - physics.subtree_com[:, 1:2])
+        return _Pose(physics.qpos[:, 7:], physics.qvel[:, 6:], position, quat, velocity, twist[..., :3])
 
-    def _observe(self, state: State, pose: _Pose, wanted: _Pose) -> Observation:
+    def _observe(self, physics: State, pose: _Pose, wanted: _Pose) -> Observation:
         # The clip's anchor and then the robot's own bodies, all as the robot's anchor sees them.
         back = rotations.inverse(pose.quat[:, _ANCHOR])
         positions = torch.cat((wanted.position[:, _ANCHOR], pose.position), dim=1) - pose.position[:, _ANCHOR]
         positions = rotations.rotate(back, positions)
         axes = rotations.two_axes(rotations.multiply(back, torch.cat((wanted.quat[:, _ANCHOR], pose.quat), 1)))
-        velocity = rotations.rotate(rotations.inverse(state.qpos[:, 3:7]), state.qvel[:, :3])
+        velocity = rotations.rotate(rotations.inverse(physics.qpos[:, 3:7]), physics.qvel[:, :3])
         goal = wanted.joint_pos, wanted.joint_vel, positions[:, 0], axes[:, 0]
-        own = velocity, state.qvel[:, 3:6], pose.joint_pos - self.standing, pose.joint_vel
-        actor = torch.cat((*goal, *own, self.kept["actions"][:, 0]), dim=1)
+        own = velocity, physics.qvel[:, 3:6], pose.joint_pos - self.standing, pose.joint_vel
+        actor = torch.cat((*goal, *own, self.state["actions"][:, 0]), dim=1)
         privileged = positions[:, 1:].flatten(1), axes[:, 1:].flatten(1), velocity
         return Observation(actor, torch.cat((actor, *privileged), dim=1))
 

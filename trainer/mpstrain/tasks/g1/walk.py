@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
+from mpstrain.contract.config.task_options import WalkOptions
 from mpstrain.env import Context, Mirror, Observation, Step, Symmetry
 from mpstrain.simulators.base import State
 from mpstrain.tasks import rotations
 from mpstrain.tasks.g1 import robot
 from mpstrain.tasks.g1.base import G1, JOINT_COUNT
-from mpstrain.tasks.options import WalkOptions
 
 _EPISODE_STEPS = 20 * robot.CONTROL_HZ
 _GAIT_HZ, _SWING_HEIGHT = 1.5, 0.09
@@ -58,7 +58,7 @@ class Walk(G1):
         self._feet = self.body_ids(robot.FEET)
         self._pose_weights = self.constant(_POSE_WEIGHTS)
         self._command_middle, self._command_reach = self.constant([[0.2, 0, 0], [0.8, 0.4, 0.8]])
-        self.kept |= {
+        self.state |= {
             "command": self.zeros(3),
             "phase": self.zeros(2),
             "penalty_scale": self.constant(_PENALTY_SCALES[0]),
@@ -73,25 +73,25 @@ class Walk(G1):
         command = self._command_middle + self._command_reach * self.uniform(3)
         command[:, :2] *= command[:, :2].norm(dim=1, keepdim=True) >= 0.2
         phase = self.uniform()
-        state = self.place(
+        physics = self.place(
             mask,
             qpos,
             self.zeros(6 + JOINT_COUNT),
             command=command,
             phase=torch.stack((phase, phase % 2 - 1), 1),
         )
-        return self._observe(state, *self._at_rest)
+        return self._observe(physics, *self._at_rest)
 
     def step(self, action: Tensor) -> Step:
-        state, action_change = self.actuate(action)
-        kept = self.kept
-        self.keep(phase=(kept["phase"] + (1 + 2 * _GAIT_HZ / robot.CONTROL_HZ)) % 2 - 1)
-        quat = state.qpos[:, 3:7]
-        gravity, velocity = rotations.gravity(quat), rotations.rotate(rotations.inverse(quat), state.qvel[:, :3])
-        spin, command = state.qvel[:, 3:6], kept["command"]
-        swing = _SWING_HEIGHT * (math.pi * kept["phase"]).sin().clamp(min=0).square()
-        lift = state.xpos[:, :, 2].index_select(1, self._feet) - _ANKLE_HEIGHT
-        foot_gravity = rotations.gravity(state.xquat.index_select(1, self._feet))
+        physics, action_change = self.actuate(action)
+        state = self.state
+        self.set_state(phase=(state["phase"] + (1 + 2 * _GAIT_HZ / robot.CONTROL_HZ)) % 2 - 1)
+        quat = physics.qpos[:, 3:7]
+        gravity, velocity = rotations.gravity(quat), rotations.rotate(rotations.inverse(quat), physics.qvel[:, :3])
+        spin, command = physics.qvel[:, 3:6], state["command"]
+        swing = _SWING_HEIGHT * (math.pi * state["phase"]).sin().clamp(min=0).square()
+        lift = physics.xpos[:, :, 2].index_select(1, self._feet) - _ANKLE_HEIGHT
+        foot_gravity = rotations.gravity(physics.xquat.index_select(1, self._feet))
         terms = {
             "velocity": ((velocity[:, :2] - command[:, :2]).square().sum(dim=1) / -0.25).exp(),
             "yaw_rate": ((spin[:, 2] - command[:, 2]).square() / -0.25).exp(),
@@ -101,32 +101,32 @@ class Walk(G1):
             "tilt": gravity[:, :2].square().sum(dim=1),
             "action_rate": action_change,
             "foot_tilt": foot_gravity[..., :2].square().sum(dim=(1, 2)),
-            "pose": ((state.qpos[:, 7:] - self.standing).square() * self._pose_weights).sum(dim=1),
+            "pose": ((physics.qpos[:, 7:] - self.standing).square() * self._pose_weights).sum(dim=1),
         }
-        weights = torch.where(self.weights < 0, self.weights * kept["penalty_scale"], self.weights)
+        weights = torch.where(self.weights < 0, self.weights * state["penalty_scale"], self.weights)
         reward, metrics = self.reward(terms, weights)
-        fell = (gravity[:, 2] > -math.cos(_MAX_TILT)) | (state.qpos[:, 2] < _MIN_HEIGHT)
-        timed_out = kept["age"] >= _EPISODE_STEPS
+        fell = (gravity[:, 2] > -math.cos(_MAX_TILT)) | (physics.qpos[:, 2] < _MIN_HEIGHT)
+        timed_out = state["age"] >= _EPISODE_STEPS
         self._advance_curriculum(fell | timed_out)
         return Step(
-            observation=self._observe(state, gravity, velocity),
+            observation=self._observe(physics, gravity, velocity),
             reward=reward,
             terminated=fell,
             truncated=timed_out,
-            metrics=metrics | {"curriculum/penalty_scale": kept["penalty_scale"]},
+            metrics=metrics | {"curriculum/penalty_scale": state["penalty_scale"]},
         )
 
     def _advance_curriculum(self, ended: Tensor) -> None:
-        kept = self.kept
+        state = self.state
         # A mean over about as many episodes as there are worlds.
-        length = kept["mean_length"] + ((kept["age"] - kept["mean_length"]) * ended).mean()
+        length = state["mean_length"] + ((state["age"] - state["mean_length"]) * ended).mean()
         direction = (length > _LONG_EPISODE).float() - (length < _SHORT_EPISODE).float()
-        scale = (kept["penalty_scale"] * (1 + 0.001 * direction)).clamp(*_PENALTY_SCALES)
-        self.keep(mean_length=length, penalty_scale=scale)
+        scale = (state["penalty_scale"] * (1 + 0.001 * direction)).clamp(*_PENALTY_SCALES)
+        self.set_state(mean_length=length, penalty_scale=scale)
 
-    def _observe(self, state: State, gravity: Tensor, velocity: Tensor) -> Observation:
-        kept = self.kept
-        joints = state.qpos[:, 7:] - self.standing, state.qvel[:, 6:], kept["actions"][:, 0]
-        clean = torch.cat((state.qvel[:, 3:6], gravity, *joints, kept["command"], kept["phase"]), 1) * self._scale
+    def _observe(self, physics: State, gravity: Tensor, velocity: Tensor) -> Observation:
+        state = self.state
+        joints = physics.qpos[:, 7:] - self.standing, physics.qvel[:, 6:], state["actions"][:, 0]
+        clean = torch.cat((physics.qvel[:, 3:6], gravity, *joints, state["command"], state["phase"]), 1) * self._scale
         noisy = torch.addcmul(clean, self._noise, self.uniform(len(self._noise)))
         return Observation(noisy, torch.cat((clean, 2 * velocity), dim=1))

@@ -101,6 +101,11 @@ class _Twin:
 
 
 class _Values(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls):
+        # Otherwise each process would spend seconds on importing Dynamo.
+        return False
+
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         inputs = tree_leaves((args, kwargs))

@@ -15,7 +15,7 @@ from mpstrain.host import limits
 from mpstrain.host.files import write_atomically
 from mpstrain.replay.ring import FrozenRing, Ring
 from mpstrain.results import run_files, snapshot
-from mpstrain.runtime import checkpoints
+from mpstrain.runtime.learner import checkpoints
 from mpstrain.runtime.reporter import Reporter
 
 log = logging.getLogger(__name__)

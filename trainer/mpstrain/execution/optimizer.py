@@ -1,6 +1,8 @@
 """AdamW as one fused kernel, with all its state on the device, so that a CUDA graph can hold the step.
 
-torch.optim runs the same kernel, but costs seconds to import, and as much Python a step as a small update.
+torch.optim runs the same kernel behind more Python. For the pendulum recipe's critics, a step takes 14 microseconds
+here, 60 through the public function `torch.optim.adamw.adamw`, and 150 through the class, which also takes 1.5 s to
+import. An update has three such steps, so we call the private kernel. A test holds it equal to torch.optim.AdamW.
 """
 
 from collections.abc import Callable, Iterable
@@ -8,7 +10,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor, nn
 
-Losses = dict[str, Tensor]
+Metrics = dict[str, Tensor]
 
 
 class Adam(nn.Module):
@@ -40,16 +42,16 @@ class Adam(nn.Module):
         )
         self._unfreeze(False)
 
-    def minimize(self, loss_function: Callable[..., tuple[Tensor, Losses]], *args: object) -> Losses:
-        """One step down `loss_function(*args)[0]`. Returns its second result, the figures to log."""
+    def minimize(self, loss_function: Callable[..., tuple[Tensor, Metrics]], *args: object) -> Metrics:
+        """One step down `loss_function(*args)[0]`. Returns its second result, the metrics to log."""
         self._unfreeze(True)
         try:
-            loss, figures = loss_function(*args)
+            loss, metrics = loss_function(*args)
             gradients = torch.autograd.grad(loss, self._trained)
         finally:
             self._unfreeze(False)
         self.descend([gradient.contiguous() for gradient in gradients])
-        return {name: figure.detach() for name, figure in figures.items()}
+        return {name: metric.detach() for name, metric in metrics.items()}
 
     def descend(self, gradients: list[Tensor]) -> None:
         self.step += 1

@@ -1,11 +1,9 @@
 """The `env.*` keys of the built-in tasks. It imports no torch, so that a typo is refused at once."""
 
-from collections.abc import Collection, Mapping
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, create_model
 
-from mpstrain.contract.config import keys
 from mpstrain.contract.config.keys import Settings
 
 
@@ -76,29 +74,3 @@ class WalkOptions(G1Options):
 class TrackingOptions(G1Options):
     motion_file: str | None = Field(None, description="An NPZ clip. Unset: a generated squat with arm swings.")
     rewards: TrackingRewards = TrackingRewards()  # type: ignore[valid-type]
-
-
-OPTIONS: dict[str, type[Settings]] = {
-    "pendulum": Settings,
-    "g1_walk_flat": WalkOptions,
-    "g1_motion_tracking": TrackingOptions,
-}
-
-
-def built_in_options(task: str, given: Mapping[str, object]) -> Any:
-    """None for a task that checks its own keys. Raises InputError."""
-    return keys.build(OPTIONS[task], given, "env.") if task in OPTIONS else None
-
-
-def keyword_arguments(given: Mapping[str, object], texts: Collection[str] = ()) -> dict[str, Any]:
-    """For a task of someone else's: `env.a.b=1` becomes `a={"b": 1}`. The keys in `texts` stay as typed."""
-    tree: dict[str, Any] = {}
-    for key, value in sorted(given.items()):
-        *groups, name = key.removeprefix("env.").split(".")
-        node = tree
-        for group in groups:
-            node = node.setdefault(group, {})
-            if not isinstance(node, dict):
-                raise keys.invalid(f"{key} lies inside {group}, which is given a value too. Keep one.")
-        node[name] = keys.parse_value(value) if isinstance(value, str) and key not in texts else value
-    return tree

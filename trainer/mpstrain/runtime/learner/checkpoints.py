@@ -113,9 +113,9 @@ def _first_sound(candidates: list[Path], *, need_replay: bool) -> Path:
 def _verify(path: Path, need_replay: bool) -> Path:
     try:
         manifest = run_files.read(Manifest, path / MANIFEST)
-    except InputError as error:
-        if run_files.NEWER in error.message:
-            raise
+    except run_files.FromANewerRelease:
+        raise
+    except InputError:
         raise _Damaged(f"{MANIFEST} is missing or damaged") from None
     with_replay = need_replay and run_files.REPLAY in manifest.checksums
     for name in (STATE, run_files.POLICY, *([run_files.REPLAY] if with_replay else [])):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 
-class Lane:
+class ReplayStream:
     """On the CPU: work is done at once, and the host is the device."""
 
     def __init__(self, device: torch.device) -> None:
@@ -39,7 +39,7 @@ class Lane:
         self.wait()
 
 
-class InOrderLane(Lane):
+class MainStream(ReplayStream):
     """The learner's own thread queues a job's copies behind its updates, and that keeps their order."""
 
     def __init__(self, device: torch.device) -> None:
@@ -55,7 +55,7 @@ class InOrderLane(Lane):
         self._done.synchronize()
 
 
-class SideLane(Lane):
+class SideStream(ReplayStream):
     """A background thread submits to a CUDA stream of its own, beside the learner's kernels."""
 
     def __init__(self, device: torch.device) -> None:
@@ -85,11 +85,11 @@ class SideLane(Lane):
         self.wait()
 
 
-def open_lane(device: torch.device, *, long_jobs: bool) -> Lane:
+def open_stream(device: torch.device, *, long_jobs: bool) -> ReplayStream:
     """Only CUDA can do long jobs on the side: Metal has no public streams, and is unsafe from a second thread."""
     if device.type == "cpu":
-        return Lane(device)
-    return SideLane(device) if long_jobs and device.type == "cuda" else InOrderLane(device)
+        return ReplayStream(device)
+    return SideStream(device) if long_jobs and device.type == "cuda" else MainStream(device)
 
 
 def free_bytes(device: torch.device) -> int | None:

@@ -8,21 +8,20 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from mpstrain.algorithms.registry import make_noise, make_policy
+from mpstrain.algorithms.building import make_noise, make_policy
 from mpstrain.contract.config.settings import TrainConfig
 from mpstrain.contract.report.evidence import NOT_CAPTURABLE, CollectorExecution, HowItRan
 from mpstrain.env import Environment, Observation
 from mpstrain.execution.compiler import compile_whole
 from mpstrain.execution.fast_path import accelerate
 from mpstrain.execution.host_state import changed_on_the_host
+from mpstrain.execution.optimizer import Metrics
 from mpstrain.host.seeds import derive
 from mpstrain.replay.layout import DROPPED, RowLayout
 from mpstrain.results.evaluate import ActionScale
 from mpstrain.runtime import tensors
-from mpstrain.tasks.loader import check_result
+from mpstrain.tasks.checks import check_result
 
-# The mean of each of the task's metrics.
-Metrics = dict[str, Tensor]
 # In [-1, 1] as replay holds it, and in the task's own units.
 Action = tuple[Tensor, Tensor]
 
@@ -42,7 +41,7 @@ class Stepper:
         self._random = None if device.type == "cuda" else torch.Generator(device)
         self._acts_at_random = False
         self._acts_at_random_on_device = torch.tensor(False, device=device)
-        self._every_world = torch.ones(worlds, dtype=torch.bool, device=device)
+        self._every_env = torch.ones(worlds, dtype=torch.bool, device=device)
         self._seen = self._reset_all()
         self._step_is_checked = False
         self._act: Callable[[], Action] = self._choose_action
@@ -90,10 +89,10 @@ class Stepper:
             groups |= {"environment": worlds, "seen": {"now": self._seen}}
         return groups
 
-    def restore(self, state: Mapping[str, Tensor], *, with_worlds: bool) -> bool:
+    def restore(self, state: Mapping[str, Tensor], *, with_episodes: bool) -> bool:
         """From what `state` gave, joined. Returns whether the episodes go on where they were."""
         self._noise.load_state_dict(tensors.group(state, "noise"))
-        if with_worlds and "seen/now" in state:
+        if with_episodes and "seen/now" in state:
             self._environment.load_state_dict(tensors.group(state, "environment"))
             self._seen.copy_(state["seen/now"])
             return True
@@ -127,13 +126,13 @@ class Stepper:
 
         def undo() -> None:
             fresh = self._reset_all()
-            if not self.restore(state, with_worlds=True):
+            if not self.restore(state, with_episodes=True):
                 self._seen.copy_(fresh)
 
         return undo
 
     def _reset_all(self) -> Tensor:
-        first = self._environment.reset(self._every_world)
+        first = self._environment.reset(self._every_env)
         check_result(self._config.task, self._environment.spec, len(self.rows), first)
         return self._join(first)
 
@@ -159,7 +158,7 @@ class Stepper:
         torch.cat((self._seen, normalized, scalars, after), dim=1, out=rows)
         if self._guards:
             broken = ~rows.abs().amax(dim=1).isfinite()
-            rows[:, self.layout.fate].masked_fill_(broken, DROPPED)
+            rows[:, self.layout.status].masked_fill_(broken, DROPPED)
             ended = ended | broken
         if self._device.type != "cpu" or ended.any():
             after = torch.where(ended[:, None], self._join(self._environment.reset(ended)), after)

@@ -29,7 +29,7 @@ class NanGuard:
     def inspect(self, chunk: Rows) -> None:
         """Blanks the dropped rows of `chunk`, so that no sum over it is spoiled."""
         layout = self._layout
-        dropped = chunk[..., layout.fate] == DROPPED
+        dropped = chunk[..., layout.status] == DROPPED
         count, window = int(np.count_nonzero(dropped)), max(_MIN_WINDOW, 10 * dropped.size)
         self._recent_share += (count - self._recent_share * dropped.size) / window
         if not count:
@@ -38,7 +38,7 @@ class NanGuard:
             self._save(chunk[dropped][:_DUMPED_ROWS], np.nonzero(dropped)[1][:_DUMPED_ROWS])
         self.dropped += count
         chunk[dropped] = 0
-        chunk[dropped, layout.fate] = DROPPED
+        chunk[dropped, layout.status] = DROPPED
         if self._recent_share > self._max_fraction:
             raise MpstrainError(
                 Reason.NON_FINITE,

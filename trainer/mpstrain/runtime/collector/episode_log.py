@@ -23,10 +23,10 @@ class EpisodeLog:
         for step in chunk:
             self._running[:, 0] += step[:, self._layout.reward]
             self._running[:, 1] += 1
-            fate = step[:, self._layout.fate]
-            if fate.any():
-                self._recent = np.concatenate((self._recent, self._running[fate == ENDED]))[-self._window :]
-                self._running[fate != GOES_ON] = 0
+            status = step[:, self._layout.status]
+            if status.any():
+                self._recent = np.concatenate((self._recent, self._running[status == ENDED]))[-self._window :]
+                self._running[status != GOES_ON] = 0
 
     def means(self) -> dict[str, float]:
         if not len(self._recent):

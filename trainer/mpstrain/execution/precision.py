@@ -13,7 +13,7 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
-def choose_products(device: torch.device, multiplications: int) -> None:
+def choose_matmul_kernels(device: torch.device, multiplications: int) -> None:
     """For the float32 products of this process."""
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high")

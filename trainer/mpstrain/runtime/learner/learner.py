@@ -1,25 +1,30 @@
 """The learner's side of a run: the agent and its replay, and their way into and out of a checkpoint."""
 
 import logging
+import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from mpstrain.algorithms.registry import make_agent
+from mpstrain.algorithms.building import make_agent
 from mpstrain.algorithms.updater import Updater
 from mpstrain.contract.report.errors import InputError, MpstrainError
+from mpstrain.contract.report.evidence import ReplayIngress
 from mpstrain.contract.report.reasons import Reason
 from mpstrain.env import EnvSpec
 from mpstrain.replay.layout import GOES_ON, RowLayout
 from mpstrain.replay.pipelines import DoubleBuffer, Resident, Shape, leaves_room_to_train, open_pipeline
 from mpstrain.results import run_files, snapshot
 from mpstrain.results.run_files import RunConfig
-from mpstrain.runtime import checkpoints, tensors
+from mpstrain.runtime import tensors
 from mpstrain.runtime.channel import Channel
-from mpstrain.runtime.nan_guard import NanGuard
+from mpstrain.runtime.learner import checkpoints
+from mpstrain.runtime.learner.nan_guard import NanGuard
+from mpstrain.runtime.learner.saver import Contents
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +34,31 @@ _PIPELINE_KEY = "training.replay_pipeline"
 _REPLAY_KEYS = ("algo.num_envs", "algo.replay_buffer_n", "training.env_steps_per_sync")
 
 
+@dataclass(frozen=True)
+class BestPolicy:
+    """The policy at the highest mean return of the run so far."""
+
+    mean_return: float = -math.inf
+    # It is None while the best is one that an earlier attempt has saved.
+    policy: snapshot.Snapshot | None = None
+
+    @classmethod
+    def stored_in(cls, directory: Path) -> "BestPolicy":
+        try:
+            mean_return = snapshot.load(directory / run_files.BEST_POLICY).header.mean_return
+        except InputError:
+            return cls()
+        return cls() if mean_return is None else cls(mean_return)
+
+
 class Learner:
-    def __init__(self, run: RunConfig, spec: EnvSpec, device: torch.device, descriptor: int, path: Path) -> None:
+    def __init__(
+        self, run_config: RunConfig, spec: EnvSpec, device: torch.device, descriptor: int, directory: Path
+    ) -> None:
         self._spec, self._layout = spec, RowLayout(spec)
-        config = run.config()
+        config = run_config.config()
         algo, steps = config.algo, config.training.env_steps_per_sync
-        self.iteration = 0
+        self.iteration, self.last_iteration = 0, algo.max_iterations
         # The iteration after which the ring was last empty.
         self._replay_start = 0
         self._iterations_to_fill = -(-max(algo.learning_starts, 1) // steps)
@@ -45,10 +69,10 @@ class Learner:
         self.updater = Updater(agent, spec, device)
         capacity = min(algo.replay_buffer_n, algo.max_iterations * steps)
         shape = Shape(self._layout, algo.num_envs, capacity, steps, algo.batch_size * algo.updates_per_step)
-        self.run = _with_a_pipeline_that_fits(run, shape, device)
-        self.pipeline = open_pipeline(self.run.values[_PIPELINE_KEY], shape, agent.sampling(), algo.seed, device)
+        self.run_config = _with_a_pipeline_that_fits(run_config, shape, device)
+        self.pipeline = open_pipeline(self.run_config.values[_PIPELINE_KEY], shape, agent.sampling(), algo.seed, device)
         self.channel = Channel(descriptor, shape.chunk, agent.policy)
-        self.guard = NanGuard(self._layout, config.training.nan_guard.max_fraction, path)
+        self.guard = NanGuard(self._layout, config.training.nan_guard.max_fraction, directory)
         self._publish_both()
 
     @property
@@ -58,7 +82,7 @@ class Learner:
 
     @property
     def env_steps(self) -> int:
-        steps: int = self.run.values["training.env_steps_per_sync"]
+        steps: int = self.run_config.values["training.env_steps_per_sync"]
         return self.iteration * steps * self.pipeline.ring.num_envs
 
     def train(self) -> None:
@@ -70,7 +94,7 @@ class Learner:
         with self.channel.ingress.reading() as chunk:
             self.guard.inspect(chunk)
             self.pipeline.commit(chunk)
-            self.updater.agent.observe(chunk[..., self._layout.reward], chunk[..., self._layout.fate] == GOES_ON)
+            self.updater.agent.observe(chunk[..., self._layout.reward], chunk[..., self._layout.status] == GOES_ON)
         self.iteration += 1
         self.prefetch()
 
@@ -78,11 +102,25 @@ class Learner:
         if self.iteration + 1 >= self.first_update:
             self.pipeline.prefetch(self.iteration + 1)
 
+    def publish_weights(self) -> None:
+        self.channel.publish_weights(self.iteration)
+
+    def metrics(self) -> dict[str, float]:
+        ring = self.pipeline.ring
+        return {f"learner/{name}": value for name, value in self.updater.metrics().items()} | {
+            "replay/rows": ring.filled * ring.num_envs,
+            "replay/ingress_occupancy": self.channel.ingress.occupancy,
+            "replay/dropped_transitions": self.guard.dropped,
+        }
+
+    def ingress(self, *, closed: bool) -> ReplayIngress:
+        return self.channel.ingress.evidence(self.pipeline.name, closed=closed)
+
     def policy_snapshot(self, mean_return: float | None) -> snapshot.Snapshot:
         weights, ring = tensors.host_copy(self.updater.agent.policy.state_dict()), self.pipeline.ring
         rows = ring.rows[torch.linspace(0, ring.filled * ring.num_envs - 1, _SAMPLED_OBSERVATIONS).long().numpy()]
         header = snapshot.Header(
-            run=self.run,
+            run=self.run_config,
             spec=self._spec,
             iteration=self.iteration,
             mean_return=mean_return,
@@ -90,8 +128,9 @@ class Learner:
         )
         return snapshot.Snapshot(header, weights, torch.tensor(rows[:, : self._spec.obs_dim]))
 
-    def files(self, policy: snapshot.Snapshot, collector: bytes) -> dict[str, bytes]:
-        """A checkpoint's contents, but for the replay."""
+    def checkpoint(self, collector: bytes, mean_return: float | None, best: BestPolicy) -> Contents:
+        """`collector` is the collector's state after the same iteration."""
+        policy = self.policy_snapshot(mean_return)
         counters = {
             "updates": self.updater.count,
             "dropped": self.guard.dropped,
@@ -108,12 +147,14 @@ class Learner:
         )
         if not all(tensor.isfinite().all() for tensor in tensors.group(state, "agent").values()):
             raise diverged(self.iteration)
-        return {checkpoints.STATE: safetensors.torch.save(state), run_files.POLICY: policy.encode()}
+        files = {checkpoints.STATE: safetensors.torch.save(state), run_files.POLICY: policy.encode()}
+        # Before any episode has ended, the latest policy is the best that we know of.
+        return Contents(policy.header, files, policy if best.mean_return == -math.inf else best.policy)
 
     def restore(self, checkpoint: Path) -> tuple[snapshot.Header, bytes]:
         """Returns what the checkpoint says of itself, and the collector's part."""
         header, state = self._open(checkpoint, _REPLAY_KEYS)
-        if header.iteration > (planned := self.run.values["algo.max_iterations"]):
+        if header.iteration > (planned := self.last_iteration):
             raise InputError(
                 Reason.CONFIG_MISMATCH,
                 f"{checkpoint} is at iteration {header.iteration}, past algo.max_iterations={planned}. Raise that.",
@@ -134,24 +175,28 @@ class Learner:
 
     def take_weights(self, checkpoint: Path) -> None:
         stored = tensors.group(self._open(checkpoint, ())[1], "agent")
-        fresh = {name: t for name, t in self.updater.agent.state_dict().items() if "_optimizer." in name}
-        self._load(checkpoint, stored | fresh)
+        for name, optimizer in self.updater.agent.optimizers().items():
+            stored |= optimizer.state_dict(prefix=f"{name}.")
+        self._load(checkpoint, stored)
         self.random_until = 0
         self._publish_both()
 
     def _read_replay(self, checkpoint: Path, start: int) -> None:
         self._replay_start = start
-        ring, written = self.pipeline.ring, (self.iteration - start) * self.run.values["training.env_steps_per_sync"]
+        ring, written = (
+            self.pipeline.ring,
+            (self.iteration - start) * self.run_config.values["training.env_steps_per_sync"],
+        )
         with (checkpoint / run_files.REPLAY).open("rb") as file:
             file.readinto(ring.memory(min(written, ring.capacity)))
         ring.restored(written)
 
     def _open(self, checkpoint: Path, same_keys: tuple[str, ...]) -> tuple[snapshot.Header, dict[str, Tensor]]:
         header = snapshot.load(checkpoint / run_files.POLICY).header
-        pairs = {"the algorithm": (header.run.algorithm, self.run.algorithm)}
+        pairs = {"the algorithm": (header.run.algorithm, self.run_config.algorithm)}
         for size in ("obs_dim", "critic_obs_dim", "action_dim"):
             pairs[f"the task's {size}"] = getattr(header.spec, size), getattr(self._spec, size)
-        pairs |= {key: (header.run.values[key], self.run.values[key]) for key in same_keys}
+        pairs |= {key: (header.run.values[key], self.run_config.values[key]) for key in same_keys}
         if changes := [f"{name} was {old} and is now {new}" for name, (old, new) in pairs.items() if old != new]:
             hint = " Weights alone (training.init_weights_only) fit any replay." if same_keys else ""
             raise InputError(Reason.CONFIG_MISMATCH, f"{checkpoint} does not fit: {'; '.join(changes)}.{hint}")
@@ -172,12 +217,16 @@ class Learner:
             self.channel.publish_weights(slot)
 
 
-def _with_a_pipeline_that_fits(run: RunConfig, shape: Shape, device: torch.device) -> RunConfig:
+def _with_a_pipeline_that_fits(run_config: RunConfig, shape: Shape, device: torch.device) -> RunConfig:
     """A recipe's choice of the resident one holds only where the device has room."""
-    if run.values[_PIPELINE_KEY] != Resident.name or _PIPELINE_KEY in run.given or leaves_room_to_train(shape, device):
-        return run
+    if (
+        run_config.values[_PIPELINE_KEY] != Resident.name
+        or _PIPELINE_KEY in run_config.given
+        or leaves_room_to_train(shape, device)
+    ):
+        return run_config
     log.info("%s has no room for a copy of the replay, so each batch is uploaded, which is slower.", device)
-    return run.model_copy(update={"values": run.values | {_PIPELINE_KEY: DoubleBuffer.name}})
+    return run_config.model_copy(update={"values": run_config.values | {_PIPELINE_KEY: DoubleBuffer.name}})
 
 
 def diverged(iteration: int) -> MpstrainError:

@@ -1,0 +1,200 @@
+"""Every algorithm, task and simulator, with one entry each. No other module compares their names.
+
+It needs no torch, so that the operator and the command line can check a request at once. Code that does need torch
+is named as `module:attribute`, and is imported only when a run uses it.
+"""
+
+import difflib
+import pkgutil
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from mpstrain.contract.config import keys, task_recipes
+from mpstrain.contract.config.algo_params import AlgoParams
+from mpstrain.contract.config.keys import Settings, invalid
+from mpstrain.contract.config.task_options import TrackingOptions, WalkOptions
+from mpstrain.contract.config.task_recipes import Recipe
+
+# The kinds of device that a learner can be on. `mps` is Apple's Metal.
+DeviceKind = Literal["cuda", "rocm", "mps", "cpu"]
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    name: str
+    # A subclass of mpstrain.algorithms.agent.Agent. Its file also holds its keys and its recipes.
+    agent: str
+
+    def agent_class(self) -> Any:
+        return pkgutil.resolve_name(self.agent)
+
+    def params(self) -> type[AlgoParams]:
+        """Returns the model of its keys, from the copy that `make generate` keeps free of torch."""
+        from mpstrain.contract.config.generated_params import PARAMS
+
+        return PARAMS[self.name]
+
+
+@dataclass(frozen=True)
+class Simulator:
+    name: str
+    # One on the host steps there whatever the learner's device is, so it leaves MPS nothing to share.
+    on_host: bool = False
+    learners: tuple[DeviceKind, ...] = ("cuda",)
+    # The collector calls this with its Route, before it touches CUDA.
+    binder: str | None = None
+    # The keys of `Context.simulator_options` that tell it its device: by name, and by index.
+    device_name_option: str | None = None
+    device_index_option: str | None = None
+    # It takes the first visible GPU whatever it is told, so its binder hides the others.
+    takes_first_gpu: bool = False
+    # A subclass of mpstrain.simulators.base.Simulator, if the built-in robots can run on it.
+    implementation: str | None = None
+    # Whether it steps thousands of environments at once on a GPU, as the GPU recipes need.
+    gpu_scale: bool = False
+
+
+@dataclass(frozen=True)
+class Task:
+    # For a family of tasks, this shows the form of their names, and `pattern` matches them.
+    name: str
+    # It is called with the context and the checked `options`, or for a family with the context, name and raw keys.
+    factory: str
+    # The default beside a learner on the host, and the default beside one on CUDA.
+    default_simulators: tuple[str, str]
+    recipe: Recipe
+    gpu_recipe: Recipe | None = None
+    other_simulators: tuple[str, ...] = ()
+    options: type[Settings] | None = None
+    pattern: str | None = None
+    # Whether it imports code of the user's, which a cluster must be sent.
+    needs_own_code: bool = False
+    # The `env.*` keys that it needs in order to draw.
+    video_keys: Mapping[str, object] = field(default_factory=dict)
+    # With this algorithm's recipe, it is the work behind the published figures that `bench sharing` is held against.
+    benchmark_algorithm: str = "flashsac"
+
+    @property
+    def simulators(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*self.default_simulators, *self.other_simulators)))
+
+    def checked_options(self, given: Mapping[str, object]) -> Settings | None:
+        """Returns None for a task that checks its own `env.*` keys. Raises InputError."""
+        return keys.build(self.options, given, "env.") if self.options else None
+
+
+ALGORITHMS = {
+    entry.name: entry
+    for entry in (
+        Algorithm("sac", "mpstrain.algorithms.sac:Sac"),
+        Algorithm("fastsac", "mpstrain.algorithms.fastsac:FastSac"),
+        Algorithm("flashsac", "mpstrain.algorithms.flashsac:FlashSac"),
+        Algorithm("warpsac", "mpstrain.algorithms.warpsac:WarpSac"),
+    )
+}
+
+_BIND_WARP = "mpstrain.devices.binding:bind_warp"
+SIMULATORS = {
+    entry.name: entry
+    for entry in (
+        Simulator("host", on_host=True),
+        Simulator("gymnasium", on_host=True),
+        Simulator("mujoco", on_host=True, implementation="mpstrain.simulators.host:HostSimulator"),
+        Simulator("motrix", on_host=True),
+        Simulator("drake", on_host=True),
+        Simulator("torch", learners=("cuda", "rocm", "mps", "cpu")),
+        Simulator(
+            "mjwarp",
+            learners=("cuda", "cpu"),
+            binder=_BIND_WARP,
+            implementation="mpstrain.simulators.mjwarp:WarpSimulator",
+            gpu_scale=True,
+        ),
+        Simulator("newton", binder=_BIND_WARP, device_name_option="newton_device"),
+        Simulator("isaacgym", device_index_option="isaacgym_device_id"),
+        Simulator("isaacsim", device_index_option="isaacsim_device_id"),
+        Simulator(
+            "genesis",
+            binder="mpstrain.devices.binding:hide_other_gpus",
+            device_index_option="genesis_device_id",
+            takes_first_gpu=True,
+        ),
+    )
+}
+
+TASKS = {
+    entry.name: entry
+    for entry in (
+        Task(
+            "pendulum",
+            "mpstrain.tasks.pendulum:Pendulum",
+            default_simulators=("torch", "torch"),
+            recipe=task_recipes.PENDULUM,
+            options=Settings,
+        ),
+        Task(
+            "g1_walk_flat",
+            "mpstrain.tasks.g1.walk:Walk",
+            default_simulators=("mujoco", "mjwarp"),
+            recipe=task_recipes.WALKING,
+            gpu_recipe=task_recipes.WALKING_ON_GPU,
+            options=WalkOptions,
+            benchmark_algorithm="fastsac",
+        ),
+        Task(
+            "g1_motion_tracking",
+            "mpstrain.tasks.g1.tracking:Tracking",
+            default_simulators=("mujoco", "mjwarp"),
+            recipe=task_recipes.TRACKING,
+            gpu_recipe=task_recipes.TRACKING_ON_GPU,
+            options=TrackingOptions,
+        ),
+        Task(
+            "gym:ID",
+            "mpstrain.tasks.gym:build",
+            default_simulators=("gymnasium", "gymnasium"),
+            other_simulators=("host", "mujoco"),
+            recipe=task_recipes.GENERAL,
+            pattern=r"gym:\s*\S.*",
+            video_keys={"env.render_mode": "rgb_array"},
+        ),
+        Task(
+            "module:factory",
+            "mpstrain.tasks.own:build",
+            default_simulators=("torch", "torch"),
+            other_simulators=tuple(SIMULATORS),
+            recipe=task_recipes.GENERAL,
+            pattern=r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*",
+            needs_own_code=True,
+        ),
+    )
+}
+
+
+def find_algorithm(name: str) -> Algorithm:
+    if name.lower() not in ALGORITHMS:
+        raise invalid(f"unknown algorithm {name!r:.80}. Use one of {', '.join(ALGORITHMS)}.")
+    return ALGORITHMS[name.lower()]
+
+
+def find_simulator(name: str) -> Simulator:
+    if name.lower() not in SIMULATORS:
+        raise invalid(f"unknown simulator {name!r:.80}. Use one of {', '.join(SIMULATORS)}.")
+    return SIMULATORS[name.lower()]
+
+
+def find_task(name: str) -> Task:
+    for entry in TASKS.values():
+        if re.fullmatch(entry.pattern or re.escape(entry.name), name, re.DOTALL):
+            return entry
+    close = difflib.get_close_matches(name, [entry.name for entry in TASKS.values() if not entry.pattern], n=1)
+    hint = f" Did you mean {close[0]}?" if close else ""
+    raise invalid(f"unknown task {name!r:.80}.{hint} Use {one_of(TASKS)}.")
+
+
+def one_of(entries: Mapping[str, object]) -> str:
+    """Lists their names for a message, as in "a, b or c"."""
+    *others, last = entries
+    return f"{', '.join(others)} or {last}"

@@ -1,0 +1,104 @@
+"""The settings with which each task learns when the user sets nothing.
+
+A run's recipe has two layers: the task's keys from here, and over them the keys that the algorithm's own file lists
+under the same name. So a new task can take the name `general`, and every algorithm will suit it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+Keys = Mapping[str, object]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    keys: Keys
+
+
+PENDULUM = Recipe(
+    "pendulum",
+    {
+        "algo.num_envs": 32,
+        "algo.batch_size": 128,
+        "algo.replay_buffer_n": 2000,
+        "algo.learning_starts": 32,
+        "algo.updates_per_step": 3,
+        "algo.max_iterations": 1000,
+        "algo.gamma": 0.97,
+        "algo.tau": 0.05,
+        "algo.algo_params.learning_rate": 3e-3,
+        "algo.algo_params.actor_every": 1,
+        "algo.algo_params.precision": "float32",
+    },
+)
+
+# This one is for Gymnasium and for users' own tasks.
+GENERAL = Recipe(
+    "general",
+    {
+        "algo.num_envs": 16,
+        "algo.batch_size": 256,
+        "algo.replay_buffer_n": 32768,
+        "algo.learning_starts": 128,
+        "algo.updates_per_step": 4,
+        "algo.max_iterations": 5000,
+        "algo.save_interval": 2500,
+        "algo.tau": 0.02,
+        "algo.algo_params.learning_rate": 1e-3,
+        "algo.algo_params.actor_every": 2,
+    },
+)
+
+WALKING = Recipe(
+    "walking",
+    {
+        "algo.num_envs": 128,
+        "algo.batch_size": 512,
+        "algo.replay_buffer_n": 2048,
+        "algo.learning_starts": 10,
+        "algo.updates_per_step": 2,
+        "algo.max_iterations": 20000,
+        "algo.save_interval": 5000,
+        "algo.gamma": 0.97,
+        "algo.tau": 0.05,
+        "algo.algo_params.learning_rate": 1e-3,
+        "algo.algo_params.actor_every": 2,
+        "algo.algo_params.n_step": 3,
+    },
+)
+TRACKING = Recipe("tracking", WALKING.keys)
+
+# A ring holds only seconds of a GPU's work and takes longer than that to write, so these two save by the clock.
+WALKING_ON_GPU = Recipe(
+    "walking on a GPU",
+    {
+        "training.replay_pipeline": "gpu_resident",
+        "algo.num_envs": 2048,
+        "algo.batch_size": 4096,
+        "algo.replay_buffer_n": 512,
+        "algo.learning_starts": 10,
+        "algo.updates_per_step": 8,
+        "algo.max_iterations": 5000,
+        "algo.save_interval": 0,
+        "algo.save_interval_s": 300,
+        "algo.gamma": 0.97,
+        "algo.tau": 0.05,
+    },
+)
+TRACKING_ON_GPU = Recipe(
+    "tracking on a GPU",
+    {
+        "training.replay_pipeline": "gpu_resident",
+        "algo.num_envs": 2048,
+        "algo.batch_size": 4096,
+        "algo.replay_buffer_n": 512,
+        "algo.learning_starts": 10,
+        "algo.updates_per_step": 4,
+        "algo.max_iterations": 20000,
+        "algo.save_interval": 0,
+        "algo.save_interval_s": 300,
+        "algo.gamma": 0.99,
+        "algo.tau": 0.05,
+    },
+)
