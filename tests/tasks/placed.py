@@ -1,0 +1,96 @@
+"""Steps a G1 task from a chosen state, and the same state in plain MuJoCo, for a test to work out its own values.
+
+All that the tests of rewards and episode ends know of a task's inside is here.
+"""
+
+import mujoco
+import numpy as np
+import torch
+
+from mpstrain.env import Context
+from mpstrain.tasks.g1 import robot
+from mpstrain.tasks.loader import build_environment
+
+STEP_SECONDS, PHYSICS_STEPS = 0.02, 3
+STANDING = np.array(robot.STANDING_POSE)
+JOINTS = len(STANDING)
+X, Y, Z = np.eye(3)
+
+
+def build(name, worlds=1, **options):
+    context = Context(num_envs=worlds, seed=0, device=torch.device("cpu"), simulator="mujoco", threads=1)
+    task = build_environment(name, {f"env.{key}": value for key, value in options.items()}, context)
+    task.reset(torch.ones(worlds, dtype=torch.bool))
+    return task
+
+
+def plain_model():
+    return robot.build_model(None)
+
+
+def state_of(task, name):
+    return task.kept[name]
+
+
+def set_state(task, **values):
+    for name, value in values.items():
+        state_of(task, name).copy_(torch.as_tensor(np.array(value)))
+
+
+def step_from(task, qpos, qvel, action, last_action, **state):
+    """Each array is one world's, or has a row for each. `state` sets the task's own, such as `age`."""
+    set_state(task, actions=np.reshape(last_action, (-1, 1, JOINTS)), **state)
+    qpos, qvel, action = (torch.tensor(np.atleast_2d(array), dtype=torch.float32) for array in (qpos, qvel, action))
+    task.simulator.place(torch.ones(len(qpos), dtype=torch.bool), qpos, qvel)
+    return task.step(action)
+
+
+def plain_data(model, qpos, qvel=0):
+    data = mujoco.MjData(model)
+    data.qpos, data.qvel = qpos, qvel
+    mujoco.mj_forward(model, data)
+    return data
+
+
+def plain_step(model, qpos, qvel, joint_targets):
+    """As MuJoCo leaves it: bodies and contacts are those at the start of the last physics step."""
+    data = mujoco.MjData(model)
+    data.qpos, data.qvel, data.ctrl = qpos, qvel, joint_targets
+    mujoco.mj_step(model, data, PHYSICS_STEPS)
+    return data
+
+
+def joints(base=STANDING, **changes):
+    """`base`, with each change added to the joints whose names hold its key."""
+    return base + [sum(change for word, change in changes.items() if word in name) for name in robot.JOINTS]
+
+
+def rotation(axis, angle):
+    quat = np.zeros(4)
+    mujoco.mju_axisAngle2Quat(quat, np.array(axis, float) / np.linalg.norm(axis), angle)
+    return matrix_of(quat)
+
+
+def matrix_of(quat):
+    matrix = np.zeros(9)
+    mujoco.mju_quat2Mat(matrix, quat)
+    return matrix.reshape(3, 3)
+
+
+def quat_of(matrix):
+    quat = np.zeros(4)
+    mujoco.mju_mat2Quat(quat, matrix.ravel())
+    return quat
+
+
+def qpos_of(position, orientation, angles):
+    return np.concatenate((position, quat_of(orientation), angles))
+
+
+def part(step, term):
+    """The term's part in the step's reward."""
+    return step.metrics[f"reward/{term}"].item()
+
+
+def ending(step):
+    return {name for name in ("terminated", "truncated") if getattr(step, name).item()}
