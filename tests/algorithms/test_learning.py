@@ -16,7 +16,7 @@ WORLDS, BATCH_ROWS, ITERATIONS, UPDATES = 16, 64, 60, 4
 SEED = 3
 RESIDUAL = {"actor_width": 8, "critic_width": 16, "num_atoms": 21}
 LAYERED = {"actor_layers": [16], "critic_layers": [32, 32]}
-PARAMS = {
+ALGORITHMS = {
     "sac": LAYERED,
     "fastsac": LAYERED | {"num_atoms": 21, "value_range": 2},
     "flashsac": RESIDUAL,
@@ -51,7 +51,7 @@ def learned_stakes(algorithm, seed):
     """For each cue, with no noise."""
     algo = {"seed": seed, "num_envs": WORLDS, "batch_size": BATCH_ROWS, "gamma": GAMMA, "tau": 0.2}
     algo |= {"updates_per_step": UPDATES, "max_iterations": ITERATIONS}
-    made = updater(algorithm, algo=algo, learning_rate=0.01, initial_alpha=0.05, **PARAMS[algorithm])
+    made = updater(algorithm, algo=algo, learning_rate=0.01, initial_alpha=0.05, **ALGORITHMS[algorithm])
     random, replay = torch.Generator().manual_seed(seed), torch.empty(0, LAYOUT.width)
     for iteration in range(ITERATIONS):
         episodes = play_episodes(made.agent, random)
@@ -62,7 +62,7 @@ def learned_stakes(algorithm, seed):
     return (cue * made.agent.policy(observe(0, cue, torch.zeros(2))[:, :3])[:, 0]).tolist()
 
 
-@pytest.mark.parametrize("algorithm", PARAMS)
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_it_learns_to_pay_now_for_a_reward_three_steps_later(algorithm):
     # The best stake is 1, and a new agent's is about 0.
     assert min(learned_stakes(algorithm, SEED)) > 0.5

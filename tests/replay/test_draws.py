@@ -24,7 +24,7 @@ def test_a_draw_changes_with_the_seed_and_the_iteration_and_not_with_earlier_dra
 
 def test_rows_that_were_dropped_before_a_checkpoint_are_not_drawn_after_it():
     steps = np.zeros((STEPS, WORLDS, LAYOUT.width), np.float32)
-    steps[2, 1, LAYOUT.fate] = DROPPED
+    steps[2, 1, LAYOUT.status] = DROPPED
     saved, resumed = Ring(LAYOUT, STEPS, WORLDS), Ring(LAYOUT, STEPS, WORLDS)
     saved.append(steps)
     resumed.memory(STEPS)[:] = saved.memory(STEPS)

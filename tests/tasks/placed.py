@@ -29,7 +29,7 @@ def plain_model():
 
 
 def state_of(task, name):
-    return task.kept[name]
+    return task.state[name]
 
 
 def set_state(task, **values):
