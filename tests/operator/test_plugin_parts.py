@@ -3,8 +3,8 @@ import tarfile
 
 import pytest
 
+from kubectl_mpstrain import code, fetch, remote, variants
 from mpstrain.contract.report.errors import InputError
-from mpstrain_operator.kubectl import code, fetch, remote, variants
 from tests.operator.world import resource
 
 

@@ -1,4 +1,4 @@
-"""From one resource, settings and sweeps to the checked resources that `submit` creates."""
+"""Expands one resource, its settings and its sweeps into the checked resources that `submit` creates."""
 
 import copy
 import itertools
@@ -8,20 +8,19 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 
+from kubectl_mpstrain.client import Object
 from mpstrain.contract.config import keys
-from mpstrain.contract.resource import spec as resource
-from mpstrain.contract.resource.spec import FIELD_OF_KEY, Spec, parse_resource
-from mpstrain_operator.objects import Object
+from mpstrain.contract.resource.spec import FIELD_OF_KEY, GROUP, SWEEP_LABEL, Spec, parse_resource
 
 MAX_RUNS = 256
-SWEEP_ANNOTATION = f"{resource.GROUP}/sweep-values"
+SWEEP_ANNOTATION = f"{GROUP}/sweep-values"
 _SPEC_FIELDS = [field.alias for field in Spec.model_fields.values()]
-# What a run that was read back from a cluster carries about its former self.
-_FORMER = ("kubectl.kubernetes.io/", f"{resource.GROUP}/")
+# A resource that was read back from a cluster has such labels and annotations, which describe the earlier run.
+_STALE_PREFIXES = ("kubectl.kubernetes.io/", f"{GROUP}/")
 
 
 def parse_sweeps(arguments: Sequence[str]) -> list[dict[str, object]]:
-    """Each combination. A comma inside brackets belongs to its value."""
+    """Returns every combination of the swept values. A comma inside brackets belongs to its value."""
     axes = {key: re.split(r",(?![^\[]*\])", str(text)) for key, text in keys.parse_assignments(arguments).items()}
     for key, values in axes.items():
         if "" in values or len(set(values)) < len(values):
@@ -32,39 +31,42 @@ def parse_sweeps(arguments: Sequence[str]) -> list[dict[str, object]]:
 
 
 def expand(document: Object, settings: Mapping[str, object], sweeps: list[dict[str, object]]) -> list[Object]:
-    """Under fresh names, and with one label for all. Raises InputError before anything is created."""
+    """Returns a resource for each combination, with fresh names and one label for all, or raises InputError."""
     if both := settings.keys() & sweeps[0].keys():
         raise keys.invalid(f"{both.pop()} is both set and swept. Keep one.")
     old = document.get("metadata") or {}
     stem = str(old.get("name") or old.get("generateName") or "run")[:52].rstrip("-")
-    batch, runs = f"{stem}-{secrets.token_hex(3)}", []
+    batch, resources = f"{stem}-{secrets.token_hex(3)}", []
     for index, values in enumerate(sweeps):
         labels, annotations = (
-            {key: value for key, value in (old.get(part) or {}).items() if not key.startswith(_FORMER)}
+            {key: value for key, value in (old.get(part) or {}).items() if not key.startswith(_STALE_PREFIXES)}
             for part in ("labels", "annotations")
         )
         metadata = {
             "name": f"{batch}-{index}" if values else batch,
-            "labels": labels | {resource.SWEEP_LABEL: batch},
+            "labels": labels | {SWEEP_LABEL: batch},
             "annotations": annotations | ({SWEEP_ANNOTATION: json.dumps(values)} if values else {}),
         }
-        run = {key: value for key, value in document.items() if key != "status"} | {"metadata": metadata}
-        run["spec"] = _with(copy.deepcopy(document.get("spec")), {**settings, **values})
-        spec = parse_resource(run).spec
+        resource = {key: value for key, value in document.items() if key != "status"} | {"metadata": metadata}
+        resource["spec"] = _with_settings(copy.deepcopy(document.get("spec")), {**settings, **values})
+        spec = parse_resource(resource).spec
         if not spec.probe_only:
             config = spec.checked_request().config()
             config.task_options()
-        # As the API server wants it, whichever way it was written.
-        runs.append(run | {"spec": spec.manifest() | {"overrides": _stored(keys.flatten(spec.overrides))}})
-    return runs
+        # The API server takes only the canonical spelling of each value.
+        resources.append(
+            resource | {"spec": spec.manifest() | {"overrides": _nulls_as_text(keys.flatten(spec.overrides))}}
+        )
+    return resources
 
 
-def _stored(overrides: dict[str, object]) -> dict[str, object]:
-    """A null does not survive every way of applying a resource; its text does."""
+def _nulls_as_text(overrides: dict[str, object]) -> dict[str, object]:
+    """Spells each null as text, because a client-side `kubectl apply` drops real nulls."""
     return {key: "null" if value is None else value for key, value in overrides.items()}
 
 
-def _with(spec: object, settings: Mapping[str, object]) -> object:
+def _with_settings(spec: object, settings: Mapping[str, object]) -> object:
+    """Puts each setting in its spec field, or else in `overrides`. A malformed spec is left for the parser."""
     if not isinstance(spec, dict) or not isinstance(spec.get("overrides") or {}, dict):
         return spec
     spec["overrides"] = keys.flatten(spec.get("overrides") or {})

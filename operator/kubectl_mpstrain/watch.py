@@ -1,4 +1,4 @@
-"""Follows runs until all have ended: as progress bars on a terminal, and as plain lines elsewhere."""
+"""Follows runs until all have ended, with progress bars on a terminal and with plain lines elsewhere."""
 
 import logging
 import sys
@@ -7,10 +7,10 @@ import time
 from rich.markup import escape
 from rich.progress import BarColumn, MofNCompleteColumn, Progress
 
+from kubectl_mpstrain.client import TRAININGS, Kubectl
 from mpstrain.contract.config.keys import invalid
 from mpstrain.contract.report.errors import MpstrainError
 from mpstrain.contract.resource.status import ConditionType, Phase, Status
-from mpstrain_operator.kubectl.client import RUNS, Kubectl
 
 log = logging.getLogger("mpstrain.kubectl")
 
@@ -21,12 +21,12 @@ _DELETED = Status(phase=Phase.FAILED, reason="Deleted", message="the run was del
 
 
 def watch(kubectl: Kubectl, names: list[str], selector: str | None) -> bool:
-    """Returns whether all succeeded."""
+    """Shows the runs' progress until all have ended, and returns whether all succeeded."""
     statuses = _read(kubectl, names, selector)
     if missing := set(names) - statuses.keys() or not statuses:
         wanted = f"is called {min(missing)}" if isinstance(missing, set) else f"matches {selector}"
         raise invalid(f"no run {wanted}. Check the namespace.")
-    on_terminal, lines, heard = sys.stdout.isatty(), dict[str, str](), time.monotonic()
+    on_terminal, lines, last_read_at = sys.stdout.isatty(), dict[str, str](), time.monotonic()
     columns = "{task.description}", BarColumn(20), MofNCompleteColumn(), "{task.fields[state]}"
     with Progress(*columns, disable=not on_terminal) as bars:
         tasks = {name: bars.add_task(name, total=None, state="") for name in statuses}
@@ -43,12 +43,12 @@ def watch(kubectl: Kubectl, names: list[str], selector: str | None) -> bool:
                 break
             time.sleep(_POLL_S)
             try:
-                now, heard = _read(kubectl, names, selector), time.monotonic()
+                latest, last_read_at = _read(kubectl, names, selector), time.monotonic()
             except MpstrainError:
-                if time.monotonic() - heard > _PATIENCE_S:
+                if time.monotonic() - last_read_at > _PATIENCE_S:
                     raise
                 continue
-            statuses = {name: now.get(name, old if old.final else _DELETED) for name, old in statuses.items()}
+            statuses = {name: latest.get(name, old if old.final else _DELETED) for name, old in statuses.items()}
     for name, status in statuses.items():
         if status.phase == Phase.FAILED:
             log.error("%s failed. %s: %s", name, status.reason, _printable(status.message or ""))
@@ -56,8 +56,8 @@ def watch(kubectl: Kubectl, names: list[str], selector: str | None) -> bool:
 
 
 def _read(kubectl: Kubectl, names: list[str], selector: str | None) -> dict[str, Status]:
-    runs = kubectl.get(RUNS, *names, selector=selector)
-    return {run["metadata"]["name"]: Status.model_validate(run.get("status", {})) for run in runs}
+    resources = kubectl.get(TRAININGS, *names, selector=selector)
+    return {resource["metadata"]["name"]: Status.model_validate(resource.get("status", {})) for resource in resources}
 
 
 def _describe(status: Status) -> str:
@@ -73,5 +73,5 @@ def _describe(status: Status) -> str:
 
 
 def _printable(text: str) -> str:
-    """A pod wrote it, and may not steer the terminal."""
+    """Removes control characters, so that text written by a pod cannot steer the user's terminal."""
     return "".join(letter for letter in text if letter.isprintable() or letter == "\n")

@@ -1,4 +1,4 @@
-"""The plugin's commands."""
+"""Declares the plugin's commands and their flags. The work of each is done in the module of its name."""
 
 import json
 import logging
@@ -9,16 +9,17 @@ from typing import Annotated
 
 import typer
 
+from kubectl_mpstrain import fetch as fetching
+from kubectl_mpstrain import submit as submitting
+from kubectl_mpstrain import variants
+from kubectl_mpstrain import watch as watching
+from kubectl_mpstrain.client import Kubectl
+from kubectl_mpstrain.locate import locate
 from mpstrain.cli.shell import Json, new_app, run_app
 from mpstrain.contract.config import keys
 from mpstrain.contract.report.errors import MpstrainError
 from mpstrain.contract.resource.documents import read_document
 from mpstrain.contract.resource.spec import SWEEP_LABEL
-from mpstrain_operator.kubectl import fetch as fetching
-from mpstrain_operator.kubectl import submit as submitting
-from mpstrain_operator.kubectl import variants
-from mpstrain_operator.kubectl import watch as watching
-from mpstrain_operator.kubectl.client import Kubectl
 
 log = logging.getLogger("mpstrain.kubectl")
 app = new_app("Submit, watch and fetch CudaMpsTraining runs.")
@@ -48,18 +49,16 @@ def submit(
     if whole_state and not source:
         raise keys.invalid("--whole-state has no effect without --from. Give both.")
     document = read_document(file)
-    runs = variants.expand(document, keys.parse_assignments(settings or ()), variants.parse_sweeps(sweep or ()))
+    resources = variants.expand(document, keys.parse_assignments(settings or ()), variants.parse_sweeps(sweep or ()))
     namespace = namespace or (document.get("metadata") or {}).get("namespace")
     kubectl = Kubectl(namespace, context, kubeconfig)
     if source:
-        start = submitting.source_of(kubectl, source, weights_only=not whole_state)
-        for run in runs:
-            run["spec"]["initFrom"] = start
-    submitting.submit(kubectl, runs, code)
-    names, label = (
-        [run["metadata"]["name"] for run in runs],
-        f"{SWEEP_LABEL}={runs[0]['metadata']['labels'][SWEEP_LABEL]}",
-    )
+        init_from = submitting.source_of(kubectl, source, weights_only=not whole_state)
+        for resource in resources:
+            resource["spec"]["initFrom"] = init_from
+    submitting.submit(kubectl, resources, code)
+    names = [resource["metadata"]["name"] for resource in resources]
+    label = f"{SWEEP_LABEL}={resources[0]['metadata']['labels'][SWEEP_LABEL]}"
     print(json.dumps({"names": names, "selector": label}) if as_json else "\n".join(names))
     log.info("follow with: kubectl mpstrain watch -l %s%s", label, f" -n {namespace}" if namespace else "")
 
@@ -89,7 +88,7 @@ def fetch(
 ) -> None:
     """Copy results off their claims, while a run lasts or after it was deleted."""
     kubectl, failed = Kubectl(namespace, context, kubeconfig), False
-    for found in fetching.locate(kubectl, _chosen(names, selector), selector):
+    for found in locate(kubectl, _chosen(names, selector), selector):
         try:
             print(fetching.fetch(kubectl, found, output, with_replay=replay), flush=True)
         except MpstrainError as error:
@@ -101,17 +100,18 @@ def fetch(
 
 
 def _chosen(names: list[str] | None, selector: str | None) -> list[str]:
+    """Checks that runs were chosen in exactly one way, and returns their names without a `kind/` prefix."""
     if bool(names) == bool(selector):
         raise keys.invalid("give the names of runs, or a label with -l, and not both.")
     return [name.rpartition("/")[2] for name in names or ()]
 
 
 def main() -> None:
-    def leave(number: int, _: object) -> None:
+    def exit_on_signal(number: int, _: object) -> None:
         # As an exception, so that the helper pod and any half-written folder are removed on the way out.
         sys.exit(128 + number)
 
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name):
-            signal.signal(getattr(signal, name), leave)
+            signal.signal(getattr(signal, name), exit_on_signal)
     run_app(app)

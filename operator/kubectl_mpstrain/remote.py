@@ -1,4 +1,7 @@
-"""Runs in the helper pod, which is sent this file's text. So it may use the standard library alone."""
+"""Holds the half of each transfer that runs in the helper pod.
+
+The pod is sent this file's text, so the file may import only the standard library.
+"""
 
 import hashlib
 import os
@@ -13,7 +16,7 @@ _IDLE_S = 60
 
 
 def idle() -> None:
-    """Ends by itself once no transfer is under way, in case the plugin was killed."""
+    """Keeps the pod alive, and returns once no transfer has run for a while, in case the plugin was killed."""
     last_busy = time.monotonic()
     while time.monotonic() - last_busy < _IDLE_S:
         time.sleep(1)
@@ -44,7 +47,7 @@ def receive(folder: str, size: str, sha256: str) -> None:
 
 
 def send(folder: str, with_replay: str) -> None:
-    """Writes a run directory to standard output. All is opened first: the trainer may prune as we read."""
+    """Writes a run directory to standard output. It opens every file first, as the trainer may prune meanwhile."""
     root = Path(folder)
     if not root.is_dir():
         sys.exit("the run has written nothing yet")

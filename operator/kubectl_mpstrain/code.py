@@ -1,4 +1,7 @@
-"""Packs a folder of the user's own into an archive whose hash depends on its contents alone."""
+"""Packs the folder given to `submit --code`, so that a user's own task runs without an image build.
+
+The archive's hash depends on the files' names and contents alone, and names the folder that holds them on the claim.
+"""
 
 import gzip
 import hashlib
@@ -25,7 +28,7 @@ Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
 def import_root(folder: Path) -> Path:
-    """What must be on Python's path: the folder, or its parent if it is a package itself."""
+    """Returns the folder that must be on Python's path: this one, or its parent if it is itself a package."""
     folder = folder.resolve()
     if not folder.is_dir():
         raise invalid(f"--code {folder} is not a folder.")
@@ -33,7 +36,7 @@ def import_root(folder: Path) -> Path:
 
 
 def shipped(folder: Path) -> dict[str, Path]:
-    """The files, by their names on the cluster."""
+    """Returns the files to ship, by their names on the cluster. Ignore files apply as they do in git."""
     root, folder = import_root(folder), folder.resolve()
     top = next((parent for parent in (folder, *folder.parents) if (parent / ".git").exists()), folder)
     rules = [(folder, _ALWAYS_IGNORED)]
@@ -49,7 +52,7 @@ def shipped(folder: Path) -> dict[str, Path]:
 
 
 def pack(files: dict[str, Path], out: IO[bytes]) -> str:
-    """Returns the SHA-256 of what it wrote."""
+    """Writes the files to `out` as a gzipped tar archive, and returns its SHA-256."""
     with (
         gzip.GzipFile("", "wb", 1, out, mtime=0) as zipped,
         tarfile.open(fileobj=zipped, mode="w") as archive,
@@ -71,18 +74,18 @@ def _rules_in(folder: Path) -> Rules:
     return [(folder, GitIgnoreSpec.from_lines(text.splitlines())) for text in texts]
 
 
-def _walk(folder: Path, rules: Rules, above: tuple[Path, ...]) -> Iterator[Path]:
-    """Links are followed, since what they point to is not on the cluster."""
-    rules, above = rules + _rules_in(folder), (*above, folder.resolve())
+def _walk(folder: Path, rules: Rules, ancestors: tuple[Path, ...]) -> Iterator[Path]:
+    """Yields the files that no rule ignores. It follows links, since their targets are not on the cluster."""
+    rules, ancestors = rules + _rules_in(folder), (*ancestors, folder.resolve())
     for path in sorted(folder.iterdir()):
         suffix = "/" if path.is_dir() else ""
         verdicts = [spec.check_file(path.relative_to(base).as_posix() + suffix).include for base, spec in rules]
-        # The nearest rule that speaks decides, as in git.
+        # The nearest rule that matches decides, as in git.
         if next((verdict for verdict in reversed(verdicts) if verdict is not None), False):
             continue
         if path.is_file():
             if not os.access(path, os.R_OK):
                 raise invalid(f"--code cannot read {path}. Mend its mode, or list it in .mpstrainignore.")
             yield path
-        elif suffix and path.resolve() not in above and not any((path / name).exists() for name in _NOT_CODE):
-            yield from _walk(path, rules, above)
+        elif suffix and path.resolve() not in ancestors and not any((path / name).exists() for name in _NOT_CODE):
+            yield from _walk(path, rules, ancestors)

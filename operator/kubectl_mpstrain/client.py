@@ -1,21 +1,26 @@
-"""Runs kubectl with the user's choice of cluster and namespace."""
+"""Reaches the cluster by running kubectl, so that every context and way of logging in works as the user set it up."""
 
 import json
 import shutil
 import subprocess
 from dataclasses import dataclass
+from typing import Any
 
 from mpstrain.contract.config.keys import invalid
 from mpstrain.contract.report.errors import MpstrainError
 from mpstrain.contract.report.reasons import Reason
-from mpstrain.contract.resource import spec as resource
-from mpstrain_operator.objects import Object
+from mpstrain.contract.resource.spec import GROUP, PLURAL
 
-RUNS = f"{resource.PLURAL}.{resource.GROUP}"
+# A Kubernetes object, as its JSON.
+Object = dict[str, Any]
+
+TRAININGS = f"{PLURAL}.{GROUP}"
 
 
 @dataclass(frozen=True)
 class Kubectl:
+    """Runs kubectl with the user's choice of namespace, context and kubeconfig."""
+
     namespace: str | None = None
     context: str | None = None
     kubeconfig: str | None = None
@@ -25,15 +30,16 @@ class Kubectl:
             raise invalid("kubectl is not on PATH. Install it.")
         return ["kubectl", *(f"--{name}={value}" for name, value in vars(self).items() if value), *words]
 
-    def run(self, *words: str, given: object = None) -> str:
-        text = "" if given is None else json.dumps(given)
+    def run(self, *words: str, stdin: object = None) -> str:
+        """Returns what kubectl printed, and raises if it failed. `stdin` is sent to it as JSON."""
+        text = "" if stdin is None else json.dumps(stdin)
         done = subprocess.run(self.command(*words), input=text, capture_output=True, encoding="utf-8")
         if done.returncode:
             raise failure(done.stderr)
         return done.stdout
 
     def get(self, kind: str, *names: str, selector: str | None = None) -> list[Object]:
-        """Those of them that exist."""
+        """Returns the objects with these names, or with this label. One that does not exist is left out."""
         chosen = [f"--selector={selector}"] if selector else ["--", *names]
         text = self.run("get", kind, "--ignore-not-found", "--output=json", *chosen)
         found = json.loads(text) if text.strip() else {"items": []}
@@ -41,13 +47,14 @@ class Kubectl:
         return items
 
     def create(self, manifests: list[Object], *flags: str) -> None:
-        self.run("create", "--filename=-", *flags, given={"apiVersion": "v1", "kind": "List", "items": manifests})
+        self.run("create", "--filename=-", *flags, stdin={"apiVersion": "v1", "kind": "List", "items": manifests})
 
     def delete(self, kind: str, *names: str, flags: tuple[str, ...] = ("--wait=false",)) -> None:
         if names:
             self.run("delete", kind, "--ignore-not-found", *flags, "--", *names)
 
 
-def failure(said: str) -> MpstrainError:
-    hint = " Is the mpstrain chart installed?" if resource.PLURAL in said and "resource type" in said else ""
-    return MpstrainError(Reason.KUBECTL_FAILED, f"{said.strip()[-2000:] or 'kubectl failed.'}{hint}")
+def failure(message: str) -> MpstrainError:
+    """Returns the error for something that went wrong on the cluster's side."""
+    hint = " Is the mpstrain chart installed?" if PLURAL in message and "resource type" in message else ""
+    return MpstrainError(Reason.KUBECTL_FAILED, f"{message.strip()[-2000:] or 'kubectl failed.'}{hint}")
