@@ -1,20 +1,24 @@
-"""What `helm test` runs: one probeOnly run, which passes only if the operator reports MPS as validated."""
+"""Implements `helm test`, which shows in one step that the operator, the images and a GPU node work together.
+
+It creates one probeOnly run, and passes only if the operator reports MPS as validated.
+"""
 
 import asyncio
 import json
 import sys
 
-from mpstrain.contract.resource import spec as resource
+from mpstrain.contract.resource.spec import API_VERSION, KIND
 from mpstrain.contract.resource.status import Phase, Status
-from mpstrain_operator.api import Api
-from mpstrain_operator.objects import RUNS
+from mpstrain_operator.controller.api import Api
+from mpstrain_operator.objects import TRAININGS
 
 
 async def probe(namespace: str, timeout: float) -> int:
+    """Creates the resource, waits for its end, deletes it, and returns the test's exit code."""
     api, status = await Api.connect(), Status()
-    manifest = {"apiVersion": resource.API_VERSION, "kind": resource.KIND, "spec": {"probeOnly": True}}
-    made = await api.create(RUNS.path(namespace), manifest | {"metadata": {"generateName": "helm-test-"}})
-    path = RUNS.path(namespace, made["metadata"]["name"])
+    manifest = {"apiVersion": API_VERSION, "kind": KIND, "spec": {"probeOnly": True}}
+    resource = await api.create(TRAININGS.path(namespace), manifest | {"metadata": {"generateName": "helm-test-"}})
+    path = TRAININGS.path(namespace, resource["metadata"]["name"])
     try:
         async with asyncio.timeout(timeout):
             while not status.final:
@@ -23,7 +27,7 @@ async def probe(namespace: str, timeout: float) -> int:
     except TimeoutError:
         print(f"The run did not end in {timeout:g} s." + ("" if status.phase else " Is the operator running?"))
     finally:
-        await api.delete(path, made["metadata"]["uid"])
+        await api.delete(path, resource["metadata"]["uid"])
         await api.close()
     print(f"{status.phase} with gpu.allocation={status.allocation}. {status.reason}: {status.message}")
     if status.evidence:

@@ -1,22 +1,33 @@
-"""The kinds of object that the operator handles, and the few marks that it puts on them."""
+"""Names the kinds of Kubernetes object that the operator handles, and reads the fields that they have in common.
+
+Objects stay plain JSON dictionaries throughout, and every layer of the operator uses these few helpers on them.
+"""
 
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from mpstrain.contract.resource import spec as resource
+from mpstrain.contract.resource.spec import API_VERSION, GROUP, PLURAL
 
 Object = dict[str, Any]
-# A run's namespace and name, which are its Job's too.
-Key = tuple[str, str]
 
-MANAGED = {"app.kubernetes.io/managed-by": "mpstrain"}
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
-# On a Job: what it was built for, since the operator's settings may change before that is in the status.
-RECORD_ANNOTATION = f"{resource.GROUP}/built-for"
+# A Job records here what it was built for, because the operator's settings may change before the status says so.
+BUILT_FOR_ANNOTATION = f"{GROUP}/built-for"
+# The cache adds this top-level field to its last copy of a pod that no longer exists.
+GONE = "gone"
 REPORT_PORT = 8780
 
 
+class Key(NamedTuple):
+    """Identifies a run. Its resource and its Job both have this namespace and name."""
+
+    namespace: str
+    name: str
+
+
 class Kind(NamedTuple):
+    """A kind of object, by the two names that make up its paths on the API server."""
+
     api_version: str
     plural: str
 
@@ -26,7 +37,7 @@ class Kind(NamedTuple):
         return f"{root}{self.api_version}{scope}/{self.plural}{f'/{name}' if name else ''}"
 
 
-RUNS = Kind(resource.API_VERSION, resource.PLURAL)
+TRAININGS = Kind(API_VERSION, PLURAL)
 JOBS = Kind("batch/v1", "jobs")
 PODS = Kind("v1", "pods")
 EVENTS = Kind("v1", "events")
@@ -38,14 +49,28 @@ def kind_of(manifest: Object) -> Kind:
     return Kind(manifest["apiVersion"], f"{manifest['kind'].lower()}s")
 
 
-def owned_by(child: Object, uid: str) -> bool:
-    return any(owner["uid"] == uid for owner in child["metadata"].get("ownerReferences", ()))
+def uid_of(item: Object) -> str:
+    uid: str = item["metadata"]["uid"]
+    return uid
 
 
-def true_condition(item: Object, kind: str) -> Object | None:
+def version_of(item: Object) -> int:
+    return int(item["metadata"]["resourceVersion"])
+
+
+def created_at(item: Object) -> datetime:
+    return datetime.fromisoformat(item["metadata"]["creationTimestamp"])
+
+
+def is_being_deleted(item: Object) -> bool:
+    return "deletionTimestamp" in item["metadata"]
+
+
+def is_owned_by(child: Object, owner_uid: str) -> bool:
+    return any(owner["uid"] == owner_uid for owner in child["metadata"].get("ownerReferences", ()))
+
+
+def true_condition(item: Object, condition_type: str) -> Object | None:
+    """Returns the object's condition of this type if its status is True."""
     conditions = item.get("status", {}).get("conditions", ())
-    return next((found for found in conditions if found["type"] == kind and found["status"] == "True"), None)
-
-
-def moment(text: str) -> datetime:
-    return datetime.fromisoformat(text)
+    return next((found for found in conditions if found["type"] == condition_type and found["status"] == "True"), None)

@@ -1,4 +1,7 @@
-"""What the chart tells the operator, in one file."""
+"""Defines the operator's settings, which the chart writes into one JSON file.
+
+They have no defaults here, so that the chart's `values.yaml` is the only place that gives any.
+"""
 
 from pathlib import Path
 from typing import Literal
@@ -13,21 +16,27 @@ from mpstrain.contract.resource.status import Allocation
 
 
 class Images(Strict):
+    """Names the images of a run's containers."""
+
     trainer: str
     mps: str
     pull_policy: Literal["Always", "IfNotPresent", "Never"]
 
 
 class Gpu(Strict):
+    """Says how a run's pod asks for its GPU."""
+
     allocation: Allocation | Literal["auto"]
     device_class_name: str
     resource_name: str
-    # Used where the cluster has it.
+    # A pod names this RuntimeClass only if the cluster has it.
     runtime_class_name: str
     host_pid: bool = Field(alias="hostPID")
 
 
 class RunDefaults(Strict):
+    """Holds the values that apply where a resource sets none of its own."""
+
     resources: Resources
     sidecar_resources: Resources
     tolerations: list[Toleration]
@@ -41,7 +50,9 @@ class RunDefaults(Strict):
 
 
 class Settings(Strict):
-    # Empty: all of them.
+    """Holds all that the chart tells the operator."""
+
+    # An empty list stands for every namespace.
     namespaces: list[str]
     workers: int = Field(ge=1)
     progress_seconds: float = Field(gt=0)
@@ -51,7 +62,8 @@ class Settings(Strict):
     run_defaults: RunDefaults
 
 
-def load(path: Path) -> Settings:
+def load_settings(path: Path) -> Settings:
+    """Reads and checks the file. Raises InputError."""
     try:
         return Settings.model_validate_json(path.read_bytes())
     except OSError as error:

@@ -12,8 +12,8 @@ from statistics import median
 
 import psutil
 
-from mpstrain_operator.api import Api
-from mpstrain_operator.objects import RUNS
+from mpstrain_operator.controller.api import Api
+from mpstrain_operator.objects import TRAININGS
 from tests.cluster.lab import Lab, tiny
 from tests.cluster.operators import Operators
 from tests.testbed import lifecycle
@@ -43,10 +43,10 @@ def create_at_once(lab, runs):
 
         async def sender():
             for run in waiting:
-                await api.create(RUNS.path(lab.namespace), run)
+                await api.create(TRAININGS.path(lab.namespace), run)
                 if "status" in run:
                     await api.patch(
-                        f"{RUNS.path(lab.namespace, run['metadata']['name'])}/status", {"status": run["status"]}
+                        f"{TRAININGS.path(lab.namespace, run['metadata']['name'])}/status", {"status": run["status"]}
                     )
 
         await asyncio.gather(*(sender() for _ in range(16)))
@@ -87,7 +87,7 @@ def burst():
                     operators.start("-m", "tests.benchmarks.textbook_operator", operators.folder / "settings.json")
                 seconds_until_each_has_its_job(lab, 1)
                 times[name].append(seconds_until_each_has_its_job(lab, 500))
-                cluster.kubectl("delete", "--raw", RUNS.path(lab.namespace))
+                cluster.kubectl("delete", "--raw", TRAININGS.path(lab.namespace))
             cluster.kubectl("delete", "namespace", lab.namespace, "--timeout=10m")
     return {"seconds": times, "ratio": median(times["textbook"]) / median(times["ours"])}
 
@@ -95,7 +95,7 @@ def burst():
 def scale():
     """Its 11,000 runs go with the cluster: deleting them would take longer than all the rest."""
     lifecycle.down()
-    figures = {}
+    metrics = {}
     with lifecycle.running() as cluster, fresh_lab(cluster) as (lab, operators):
 
         def measure(label, count, batches=1):
@@ -106,7 +106,7 @@ def scale():
             settle(process)
             writes = len(cluster.audit(lab.namespace))
             time.sleep(5)
-            figures[label] = {
+            metrics[label] = {
                 "ms_per_run": 1000 * spent / count,
                 "rss_mib": process.memory_info().rss / 2**20,
                 "writes_when_settled": len(cluster.audit(lab.namespace)) - writes,
@@ -118,7 +118,7 @@ def scale():
         wait_until(lambda: not operators.running, "the operator to end")
         create_at_once(lab, (FINISHED | {"metadata": {"name": f"finished-{i}"}} for i in range(10_000)))
         measure("100 more, beside 10,000 finished", 100, batches=3)
-    return figures
+    return metrics
 
 
 def settle(process):

@@ -8,17 +8,19 @@ import kopf
 import kubernetes
 
 from mpstrain.contract.resource.spec import GROUP, PLURAL, VERSION, parse_resource
-from mpstrain_operator import manifests, settings
+from mpstrain_operator.manifests.job import GpuAccess
+from mpstrain_operator.manifests.workload import workload
+from mpstrain_operator.settings import load_settings
 
-SETTINGS = settings.load(Path(sys.argv[1]))
+SETTINGS = load_settings(Path(sys.argv[1]))
 kubernetes.config.load_kube_config()
 JOBS = kubernetes.client.BatchV1Api()
 
 
 @kopf.on.create(GROUP, VERSION, PLURAL)
 def create(body, namespace, patch, **_):
-    run = json.loads(json.dumps(dict(body)))
-    job = manifests.workload(run, parse_resource(run).spec, SETTINGS, manifests.GpuAccess("dra"))[-1]
+    resource = json.loads(json.dumps(dict(body)))
+    job = workload(resource, parse_resource(resource).spec, SETTINGS, GpuAccess("dra"))[-1]
     made = JOBS.create_namespaced_job(namespace, job)
     patch.status["job"] = {"name": made.metadata.name, "uid": made.metadata.uid}
 

@@ -46,8 +46,8 @@ POD_CHANGES = {
 }
 
 
-def pod_of(run, allocation="dra", settings=SETTINGS):
-    return workload(run, allocation, settings)[-1]["spec"]["template"]["spec"]
+def pod_of(document, allocation="dra", settings=SETTINGS):
+    return workload(document, allocation, settings)[-1]["spec"]["template"]["spec"]
 
 
 def test_every_spec_field_changes_something():

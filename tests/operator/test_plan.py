@@ -1,14 +1,15 @@
+"""The planner's policies, each seen through the real reconciler."""
+
 import json
 
 import pytest
 
 from mpstrain.contract.report.records import encode
 from mpstrain.contract.resource.spec import parse_resource
-from mpstrain.contract.resource.status import Status
-from mpstrain_operator import events
-from mpstrain_operator.plan.model import Refusal, Write
-from mpstrain_operator.reconciler import merge_patch
-from tests.operator.world import World, full_report, with_job
+from mpstrain_operator.controller import events
+from mpstrain_operator.controller.writer import merge_patch
+from tests.operator.api_stand_in import Fault
+from tests.operator.world import CREATE_JOB, DELETE_JOB, DELETE_POD, KEY, World, full_report, with_job
 from tests.testbed.cache import REPOSITORY
 
 GOOD = encode(full_report("pod-1")).decode()
@@ -57,7 +58,7 @@ def test_an_unusable_report_proves_nothing_live_or_last(flaw):
     world.end_trainer(message=UNUSABLE[flaw])
     world.end_pod()
     world.reconcile()
-    assert world.verdict("MpsValidated") == world.verdict("ReplayIntact") == ("Unknown", "NoEvidence")
+    assert world.condition("MpsValidated") == world.condition("ReplayIntact") == ("Unknown", "NoEvidence")
     assert outcome(world) == ("Failed", "EvidenceLost")
     assert "run-1a2b3c4d/run_summary.json" in world.status.message
 
@@ -91,7 +92,7 @@ def test_a_claim_that_its_own_measurements_contradict_is_false(claim):
 def test_replay_intact_says_which_part_failed(changes, reason):
     world = with_job()
     world.attempt(**changes)
-    assert world.verdict("ReplayIntact") == ("False", reason)
+    assert world.condition("ReplayIntact") == ("False", reason)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +112,7 @@ def test_a_stored_validation_stands_for_its_own_pod_alone(replaced, expected):
     world.pods.clear()
     world.reconcile()
     assert outcome(world) == expected
-    assert world.verdict("ReplayIntact")[0] == "Unknown"
+    assert world.condition("ReplayIntact")[0] == "Unknown"
 
 
 @pytest.mark.parametrize("survivor", [0, 1])
@@ -122,7 +123,7 @@ def test_of_two_pods_at_once_the_one_that_kubernetes_keeps_speaks_for_the_run(su
         world.add_pod()
         world.start_trainer()
     kept, surplus = world.pods[survivor], world.pods[1 - survivor]
-    world.pods = [surplus]
+    world.pods[:] = [surplus]
     world.reconcile()
     surplus["metadata"]["deletionTimestamp"] = world.stamp()
     world.end_trainer(143, state="interrupted")
@@ -143,21 +144,22 @@ def test_live_progress_never_goes_back():
     world.add_pod()
     world.start_trainer()
     for iteration in (5, 3):
-        assert world.reconcile(report=world.live_report(progress={"iteration": iteration})).pull_from == "10.0.0.1"
+        world.reconcile(report=world.live_report(progress={"iteration": iteration}))
+        assert world.operator.reports.address == "10.0.0.1"
     assert world.status.progress.summary == "5/9"
 
 
 def test_lost_mps_is_retried_in_a_new_pod_until_the_limit():
     world, lost = with_job(backoffLimit=1), {"state": "failed", "error": {"reason": "MpsLost", "message": "gone"}}
     world.attempt(1, **lost)
-    assert (world.verdict("MpsValidated"), world.verdict("Started"), world.status.retries) == (
+    assert (world.condition("MpsValidated"), world.condition("Started"), world.status.retries) == (
         ("False", "MpsLost"),
         ("False", "BackingOff"),
         1,
     )
     world.attempt(1, **lost)
     assert (outcome(world), world.status.retries, world.status.attempts) == (("Failed", "MpsLost"), 1, 2)
-    assert (world.verdict("Stalled")[0], world.verdict("Reconciling")[0]) == ("True", "False")
+    assert (world.condition("Stalled")[0], world.condition("Reconciling")[0]) == ("True", "False")
 
 
 @pytest.mark.parametrize(
@@ -167,8 +169,8 @@ def test_a_sidecar_that_cannot_start_ends_a_fresh_run(message, code, reason):
     world = with_job()
     world.add_pod()
     world.fail_sidecar(*([message, code] if message else []))
-    assert world.reconcile().write == Write.DELETE_JOB
-    assert (outcome(world), world.verdict("MpsDaemonReady")) == (("Failed", reason), ("False", reason))
+    assert world.reconcile().write == DELETE_JOB
+    assert (outcome(world), world.condition("MpsDaemonReady")) == (("Failed", reason), ("False", reason))
 
 
 def test_a_sidecar_that_cannot_start_costs_a_validated_run_one_pod():
@@ -176,7 +178,7 @@ def test_a_sidecar_that_cannot_start_costs_a_validated_run_one_pod():
     world.attempt(143, state="interrupted")
     world.add_pod()
     world.fail_sidecar()
-    assert world.reconcile().write == Write.DELETE_POD
+    assert world.reconcile().write == DELETE_POD
     assert world.reconcile().write is None
     world.end_pod()
     world.attempt()
@@ -189,14 +191,14 @@ def test_a_sidecar_that_cannot_start_costs_a_validated_run_one_pod():
 
 @pytest.mark.parametrize(
     ("code", "write", "phase"),
-    [(0, Write.DELETE_JOB, "Succeeded"), (2, Write.DELETE_JOB, "Failed"), (1, Write.DELETE_POD, "Running")],
+    [(0, DELETE_JOB, "Succeeded"), (2, DELETE_JOB, "Failed"), (1, DELETE_POD, "Running")],
 )
 def test_a_pod_that_outlives_its_trainer_is_stopped(code, write, phase):
     world = with_job()
     world.add_pod()
     world.start_trainer()
     world.end_trainer(code)
-    world.now = world.reconcile().wake_at
+    world.wait(world.reconcile().requeue_after)
     assert (world.reconcile().write, world.status.phase) == (write, phase)
 
 
@@ -204,20 +206,23 @@ def test_queue_time_is_no_part_of_the_start_deadline():
     world = with_job({"kueue.x-k8s.io/queue-name": "q"}, startDeadlineSeconds=60, suspend=True)
     world.wait(1000)
     assert world.reconcile().write is None
-    assert (outcome(world), world.verdict("Suspended")) == (("Queued", "Queued"), ("False", "ManagedByQueue"))
+    assert (outcome(world), world.condition("Suspended")) == (("Queued", "Queued"), ("False", "ManagedByQueue"))
     world.job["spec"]["suspend"], world.job["status"]["startTime"] = False, world.stamp()
     world.wait(59)
     assert (world.reconcile().write, world.status.phase) == (None, "Pending")
     world.wait(1)
-    assert (world.reconcile().write, world.status.reason) == (Write.DELETE_JOB, "StartDeadlineExceeded")
+    assert (world.reconcile().write, world.status.reason) == (DELETE_JOB, "StartDeadlineExceeded")
 
 
 def test_a_name_that_is_taken_or_a_refused_job_is_waited_out():
     world = World()
-    assert world.reconcile(refusal=Refusal(403, "exceeded quota: jobs")).wake_at > world.now
-    assert world.verdict("Started") == ("False", "QuotaExceeded")
-    world.job = {"metadata": {"name": "run", "uid": "someone else's"}}
-    assert (world.reconcile().write, world.verdict("Started")) == (None, ("False", "NameTaken"))
+    world.server.faults[CREATE_JOB] = Fault(403, "Forbidden", "exceeded quota: jobs")
+    assert world.reconcile().requeue_after > 0
+    assert world.condition("Started") == ("False", "QuotaExceeded")
+    world.job = {"metadata": KEY._asdict() | {"uid": "someone else's"}}
+    assert world.reconcile().requeue_after > 0
+    assert (world.jobs_made, world.status.job, world.condition("Started")) == (0, None, ("False", "NameTaken"))
+    assert world.job["metadata"]["uid"] == "someone else's"
     world.job = None
     world.reconcile()
     assert (world.jobs_made, world.status.job.uid) == (1, "job-1")
@@ -229,8 +234,8 @@ def test_a_status_patch_removes_what_has_gone_and_spares_what_it_does_not_know()
 
 def test_a_stored_resource_of_format_1_opens_whole_and_is_left_alone():
     world = World()
-    world.run = json.loads((REPOSITORY / "tests/formats/1/resource.json").read_text())
-    world.status = Status.model_validate(world.run["status"])
-    assert world.status.manifest() == world.run["status"]
-    assert parse_resource(world.run).spec.manifest().items() >= world.run["spec"].items()
-    assert (world.plan().status, world.plan().write) == (world.status, None)
+    world.resource = json.loads((REPOSITORY / "tests/formats/1/resource.json").read_text())
+    world.resource["metadata"] |= KEY._asdict()
+    assert world.status.manifest() == world.resource["status"]
+    assert parse_resource(world.resource).spec.manifest().items() >= world.resource["spec"].items()
+    assert world.reconcile().requests == []

@@ -1,20 +1,31 @@
-"""A run with its Job and pods as plain objects, for driving `plan` by hand. The cluster tests check the shapes."""
+"""A cluster with one run, in which a test plays the user, the kubelet and the Job controller around a real operator.
 
-import copy
-import json
+The cluster tests check that real objects have the shapes that are written here.
+"""
+
+import asyncio
+import weakref
 from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
 
 import yaml
 
 from mpstrain.contract.report.records import DaemonFailure, Report, encode
-from mpstrain.contract.resource.spec import API_VERSION, KIND, parse_resource
+from mpstrain.contract.resource.spec import API_VERSION, KIND, PLURAL, RUN_LABEL, parse_resource
 from mpstrain.contract.resource.status import Status
-from mpstrain_operator import manifests
-from mpstrain_operator.manifests import GpuAccess
-from mpstrain_operator.plan.main import plan
-from mpstrain_operator.plan.model import Observed, Write
+from mpstrain_operator.manifests import workload as manifests
+from mpstrain_operator.manifests.job import GpuAccess
+from mpstrain_operator.objects import Key
 from mpstrain_operator.settings import Settings
+from tests.operator.api_stand_in import Request, StandInApiServer
+from tests.operator.harness import Operator
+from tests.operator.virtual_time import VirtualTimeLoop
 from tests.testbed.cache import REPOSITORY
+
+KEY = Key("lab", "run")
+CREATE_JOB, PATCH_JOB, DELETE_JOB = (Request(method, "jobs") for method in ("POST", "PATCH", "DELETE"))
+DELETE_POD = Request("DELETE", "pods")
+PATCH_STATUS = Request("PATCH", PLURAL)
 
 _VALUES = yaml.safe_load((REPOSITORY / "charts/mpstrain/values.yaml").read_text())
 SETTINGS = Settings.model_validate(
@@ -74,49 +85,101 @@ def resource(labels=None, **spec):
     return {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": {"task": "pendulum"} | spec}
 
 
-def workload(run, allocation="dra", settings=SETTINGS):
-    return manifests.workload(run, parse_resource(run).spec, settings, GpuAccess(allocation, "nvidia"))
+def workload(document, allocation="dra", settings=SETTINGS):
+    return manifests.workload(document, parse_resource(document).spec, settings, GpuAccess(allocation, "nvidia"))
+
+
+def _only_object(plural):
+    """An attribute for the server's one object of a kind, which is None if there is none."""
+
+    def replace(world, item):
+        world.server.objects[plural] = [item] if item else []
+
+    return property(lambda world: next(iter(world.server.objects[plural]), None), replace)
+
+
+class Pass(NamedTuple):
+    """What one pass of the reconciler did."""
+
+    requests: list[Request]
+    requeue_after: float | None
+
+    @property
+    def write(self):
+        """The pass's write to the Job or a pod, of which there is at most one."""
+        writes = [r for r in self.requests if r.method != "GET" and r.plural in ("jobs", "pods")]
+        assert len(writes) <= 1
+        return writes[0] if writes else None
 
 
 class World:
     def __init__(self, labels=None, **spec):
-        self.now = datetime(2030, 1, 1, tzinfo=UTC)
-        self.run = resource(labels, **spec)
-        self.run["metadata"]["creationTimestamp"] = self.stamp()
-        self.job, self.pods, self.status = None, [], Status()
-        self.jobs_made = self.pods_made = 0
+        # The clocks hold no reference to the world, so that its loop is closed as soon as a test lets go of it.
+        self._loop = loop = VirtualTimeLoop()
+        self._clock = clock = lambda: datetime(2030, 1, 1, tzinfo=UTC) + timedelta(seconds=loop.time())
+        weakref.finalize(self, loop.close)
+        self.server = StandInApiServer(lambda: clock().replace(microsecond=0).isoformat())
+        self.server.objects["deviceclasses"] = [{"metadata": {"name": SETTINGS.gpu.device_class_name, "uid": "gpus"}}]
+        self.resource = resource(labels, **spec)
+        self.resource["metadata"]["creationTimestamp"] = self.stamp()
+        self.pods_made = 0
+        self.operator = self.new_operator()
+
+    def new_operator(self):
+        return Operator(self.server, self._loop, SETTINGS, self._clock)
 
     def stamp(self):
-        return self.now.isoformat()
+        return self._clock().replace(microsecond=0).isoformat()
 
     def wait(self, seconds):
-        self.now += timedelta(seconds=seconds)
+        self._loop.run_until_complete(asyncio.sleep(seconds))
 
-    def plan(self, **more):
-        return plan(Observed(self.run, self.job, self.pods, **more), self.status, SETTINGS, self.now)
+    def reconcile(self, report=None, *, lagging=False):
+        """Makes one pass of the real reconciler. Unless it is `lagging`, its cache has had every event."""
+        if not lagging:
+            self.operator.receive_events()
+        self.operator.reports.report = report
+        self.server.requests.clear()
+        requeue_after = self.operator.reconcile(KEY)
+        return Pass(list(self.server.requests), requeue_after)
 
-    def reconcile(self, **more):
-        """One pass, with its writes applied as the API server would."""
-        decided = self.plan(**more)
-        if decided.write == Write.CREATE_JOB:
-            self.jobs_made += 1
-            self.job = copy.deepcopy(workload(self.run)[-1]) | {"status": {"startTime": self.stamp()}}
-            self.job["metadata"] |= {"uid": f"job-{self.jobs_made}", "creationTimestamp": self.stamp()}
-            decided = self.plan(**more)
-        self.status = Status.model_validate(json.loads(json.dumps(decided.status.manifest())))
-        if decided.write == Write.DELETE_JOB:
-            self.job = None
-        elif decided.write == Write.PATCH_JOB:
-            self.job["spec"] |= decided.patch
-        elif decided.write == Write.DELETE_POD:
-            self.pod["metadata"]["deletionTimestamp"] = self.stamp()
-        return decided
+    resource = _only_object(PLURAL)
+    job = _only_object("jobs")
+
+    @property
+    def pods(self):
+        return self.server.objects["pods"]
+
+    @property
+    def status(self):
+        return Status.model_validate(self.resource.get("status", {}))
+
+    @property
+    def jobs_made(self):
+        return self.server.created["jobs"]
+
+    def change_spec(self, **fields):
+        self.resource["spec"] |= fields
+        self.resource["metadata"]["generation"] += 1
+
+    def warn(self, subject, reason, message):
+        """Adds a warning event about a Job or a pod."""
+        name = f"warning-{len(self.server.objects['events'])}"
+        self.server.objects["events"].append(
+            {
+                "metadata": {"name": name, "namespace": KEY.namespace, "uid": name, "creationTimestamp": self.stamp()},
+                "involvedObject": {"uid": subject["metadata"]["uid"]},
+                "type": "Warning",
+                "reason": reason,
+                "message": message,
+            }
+        )
 
     @property
     def pod(self):
         return self.pods[-1]
 
-    def verdict(self, kind):
+    def condition(self, kind):
         found = self.status.condition(kind)
         return found.status, found.reason
 
@@ -131,7 +194,8 @@ class World:
         }
         self.pods.append(
             {
-                "metadata": {"name": name, "uid": name} | owner,
+                "metadata": {"name": name, "namespace": KEY.namespace, "uid": name, "labels": {RUN_LABEL: KEY.name}}
+                | owner,
                 "spec": {"nodeName": "n"},
                 "status": {"phase": "Pending"} | containers,
             }
@@ -162,7 +226,7 @@ class World:
         self.pod["status"]["containerStatuses"][0] |= {"ready": False, "state": {"terminated": ending}}
 
     def end_pod(self):
-        """And the Job's answer to that, by its failure policy."""
+        """Ends the pod, and lets the Job answer by its failure policy."""
         code = self.pod["status"]["containerStatuses"][0]["state"].get("terminated", {}).get("exitCode", 137)
         self.pod["status"]["phase"] = "Failed" if code else "Succeeded"
         if self.job is None or code in (130, 143):

@@ -1,55 +1,95 @@
-"""A run that has no Job yet."""
+"""Handles a run that has no Job yet: what to create for it, and what its status says until that has worked."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from mpstrain.contract.report.errors import InputError
 from mpstrain.contract.report.reasons import Reason
-from mpstrain.contract.resource.spec import AWAITING_CODE, parse_resource
+from mpstrain.contract.resource.spec import AWAITING_CODE, Spec, parse_resource
 from mpstrain.contract.resource.status import ConditionType, Phase
-from mpstrain_operator import manifests
-from mpstrain_operator.objects import moment
-from mpstrain_operator.placement import affinity
-from mpstrain_operator.plan import deadlines, evidence, waiting
+from mpstrain_operator.manifests import placement
+from mpstrain_operator.manifests.output import output_of
+from mpstrain_operator.objects import Object, created_at, is_being_deleted
+from mpstrain_operator.plan import evidence, start_deadline, waiting
+from mpstrain_operator.plan.actions import CreateClaim, CreateJob, Creation
 from mpstrain_operator.plan.draft import Draft
-from mpstrain_operator.plan.model import Observed, Plan, Why, Write
+from mpstrain_operator.plan.model import Cause, Observed, Plan
 from mpstrain_operator.settings import Settings
 
-_INVALID = (400, 413, 422)
-_RETRY = timedelta(seconds=10)
+# These HTTP codes say that the object itself is wrong, so trying again cannot help.
+_INVALID_OBJECT_CODES = (400, 413, 422)
+# The operator watches neither quotas nor other people's Jobs, so it has to try again by the clock.
+_RETRY_AFTER = timedelta(seconds=10)
 
 
-def plan_creation(draft: Draft, seen: Observed, settings: Settings) -> Plan:
-    metadata = seen.run["metadata"]
+def what_to_create(observed: Observed, now: datetime) -> Creation | None:
+    """Returns what the run lacks. A run that has ever had a Job lacks nothing, and neither does an invalid one."""
+    resource = observed.resource
+    if observed.job or observed.status.job or observed.status.final or is_being_deleted(resource):
+        return None
     try:
-        spec = parse_resource(seen.run).spec
-        draft.set(process_sharing="mps" if spec.uses_mps else "none")
-        evidence.forget(draft, probe_only=spec.probe_only)
-        affinity(spec)
-        if not spec.probe_only:
-            spec.checked_request()
+        spec = parse_resource(resource).spec
+        _check_buildable(spec)
+    except InputError:
+        return None
+    if not _awaits_code(resource):
+        return CreateJob(resource, spec)
+    deadline = _deadline(resource, spec)
+    return None if deadline and now >= deadline else CreateClaim(resource, spec)
+
+
+def plan_without_job(draft: Draft, observed: Observed, settings: Settings) -> Plan:
+    """Fails the run if it can never get a Job, and otherwise says what it is waiting for."""
+    resource, refusal = observed.resource, observed.refusal
+    try:
+        spec = parse_resource(resource).spec
+        draft.update(process_sharing="mps" if spec.uses_mps else "none")
+        evidence.reset(draft, resource)
+        _check_buildable(spec)
     except InputError as error:
-        draft.enter(Phase.FAILED, Why(Reason.INVALID_SPEC, error.message))
-        return Plan(draft.done())
+        draft.set_phase(Phase.FAILED, Cause(Reason.INVALID_SPEC, error.message))
+        return Plan(draft.finish())
 
-    write, why = Write.CREATE_JOB, Why(Reason.WAITING_FOR_POD, "the Job is being made")
-    if AWAITING_CODE in metadata.get("annotations", {}):
-        write, why = Write.CREATE_CLAIM, Why(Reason.WAITING_FOR_CODE, "`kubectl mpstrain submit` is uploading")
-        draft.set(output=manifests.output_of(seen.run, spec, settings))
-    if seen.job:
-        why = Why(Reason.NAME_TAKEN, f"another Job is called {metadata['name']}. Delete it, or rename this run.")
-    elif seen.refusal and seen.refusal.code in _INVALID:
-        draft.enter(Phase.FAILED, Why(Reason.INVALID_SPEC, seen.refusal.message))
-        return Plan(draft.done())
-    elif seen.refusal:
-        why = waiting.refused(seen.refusal.message, Reason.JOB_REFUSED)
+    if _awaits_code(resource):
+        # The plugin reads from here which claim to upload to.
+        draft.update(output=output_of(resource, spec, settings))
+    if refusal and refusal.code in _INVALID_OBJECT_CODES and not observed.job:
+        draft.set_phase(Phase.FAILED, Cause(Reason.INVALID_SPEC, refusal.message))
+        return Plan(draft.finish())
 
-    due = None if spec.suspend else deadlines.start_due(draft, seen.run, moment(metadata["creationTimestamp"]))
-    blocked = why.reason != Reason.WAITING_FOR_POD
-    if blocked and due and draft.now >= due:
-        deadlines.miss_start(draft, seen.run, why)
-        return Plan(draft.done())
-    draft.judge(ConditionType.STARTED, False, *why)
-    draft.enter(Phase.PENDING, why)
-    retry = draft.now + _RETRY if seen.job or seen.refusal else None
-    wake_at = min(filter(None, (due, retry)), default=None)
-    return Plan(draft.done(), None if seen.job or seen.refusal else write, wake_at=wake_at)
+    obstacle, deadline = _obstacle(observed), _deadline(resource, spec)
+    if obstacle and deadline and draft.now >= deadline:
+        start_deadline.fail(draft, resource, obstacle)
+        return Plan(draft.finish())
+
+    cause = obstacle or Cause(Reason.WAITING_FOR_POD, "the Job is being made")
+    draft.set_condition(ConditionType.STARTED, False, *cause)
+    draft.set_phase(Phase.PENDING, cause)
+    retry_at = draft.now + _RETRY_AFTER if observed.job or refusal else None
+    return Plan(draft.finish(), wake_at=min(filter(None, (deadline, retry_at)), default=None))
+
+
+def _check_buildable(spec: Spec) -> None:
+    """Raises the InputError that building the Job would raise."""
+    placement.affinity(spec)
+    if not spec.probe_only:
+        spec.checked_request()
+
+
+def _obstacle(observed: Observed) -> Cause | None:
+    """Returns what keeps the Job from being created, if anything does."""
+    if observed.job:
+        name = observed.resource["metadata"]["name"]
+        return Cause(Reason.NAME_TAKEN, f"another Job is called {name}. Delete it, or rename this run.")
+    if observed.refusal:
+        return waiting.cause_of_refusal(observed.refusal.message, Reason.JOB_REFUSED)
+    if _awaits_code(observed.resource):
+        return Cause(Reason.WAITING_FOR_CODE, "`kubectl mpstrain submit` is uploading")
+    return None
+
+
+def _awaits_code(resource: Object) -> bool:
+    return AWAITING_CODE in resource["metadata"].get("annotations", {})
+
+
+def _deadline(resource: Object, spec: Spec) -> datetime | None:
+    return None if spec.suspend else start_deadline.deadline_after(created_at(resource), resource)

@@ -1,68 +1,75 @@
-"""A status while it is being worked out."""
+"""Collects the policies' changes to a status, and keeps the phase and the conditions in agreement."""
 
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from mpstrain.contract.report.reasons import Reason
 from mpstrain.contract.resource.status import Condition, ConditionType, Phase, Status, Truth
-from mpstrain_operator.plan.model import Why
+from mpstrain_operator.plan.model import Cause
 
-_MAX_MESSAGE = 2048
+_MAX_MESSAGE_LENGTH = 2048
+
+
+class DraftCondition(NamedTuple):
+    """Holds a condition until `Draft.finish` gives it a transition time."""
+
+    status: Truth
+    reason: str
+    message: str
 
 
 class Draft:
-    def __init__(self, stored: Status, generation: int, now: datetime) -> None:
-        self.now = now.replace(microsecond=0)
-        self.status = stored
-        self._stored = stored
-        self._verdicts: dict[str, tuple[Truth, str, str]] = {
-            found.type: (found.status, found.reason, found.message) for found in stored.conditions
-        }
-        self.set(observed_generation=generation)
+    """Holds a status while it is being worked out. Its conditions are kept apart until `finish`."""
 
-    def set(self, **fields: Any) -> None:
+    def __init__(self, stored: Status, generation: int, now: datetime) -> None:
+        # Kubernetes keeps times in whole seconds.
+        self.now = now.replace(microsecond=0)
+        self.stored = stored
+        self.status = stored
+        self._conditions = {old.type: DraftCondition(old.status, old.reason, old.message) for old in stored.conditions}
+        self.update(observed_generation=generation)
+
+    def update(self, **fields: Any) -> None:
         self.status = self.status.model_copy(update=fields)
 
-    def judge(self, kind: ConditionType, truth: bool | None, reason: str, message: str = "") -> None:
-        word: Truth = "Unknown" if truth is None else "True" if truth else "False"
-        self._verdicts[kind] = word, str(reason), message[:_MAX_MESSAGE]
+    def condition(self, condition_type: ConditionType) -> DraftCondition:
+        return self._conditions.get(condition_type, DraftCondition("Unknown", "", ""))
 
-    def verdict(self, kind: ConditionType) -> tuple[Truth, str, str]:
-        return self._verdicts.get(kind, ("Unknown", "", ""))
+    def set_condition(self, condition_type: ConditionType, holds: bool | None, reason: str, message: str = "") -> None:
+        """Sets a condition to True or False, or to Unknown if `holds` is None."""
+        status: Truth = "Unknown" if holds is None else "True" if holds else "False"
+        self._conditions[condition_type] = DraftCondition(status, str(reason), message[:_MAX_MESSAGE_LENGTH])
 
-    def holds(self, kind: ConditionType) -> bool:
-        return self.verdict(kind)[0] == "True"
-
-    def enter(self, phase: Phase, why: Why) -> None:
+    def set_phase(self, phase: Phase, cause: Cause) -> None:
         """Sets the phase, and the conditions that only restate it."""
-        self.set(phase=phase, reason=str(why.reason), message=why.message[:_MAX_MESSAGE])
-        for kind, truth in (
+        self.update(phase=phase, reason=str(cause.reason), message=cause.message[:_MAX_MESSAGE_LENGTH])
+        for condition_type, holds in (
             (ConditionType.COMPLETE, phase == Phase.SUCCEEDED),
             (ConditionType.FAILED, phase == Phase.FAILED),
             (ConditionType.STALLED, phase == Phase.FAILED),
             (ConditionType.RECONCILING, phase in (Phase.PENDING, Phase.QUEUED, Phase.RUNNING)),
         ):
-            self.judge(kind, truth, *(why if truth else (phase, "")))
+            self.set_condition(condition_type, holds, *(cause if holds else Cause(phase)))
         if self.status.final:
-            self.set(completion_time=self.now)
-            self.judge(ConditionType.SUSPENDED, False, Reason.NOT_SUSPENDED)
+            self.update(completion_time=self.now)
+            self.set_condition(ConditionType.SUSPENDED, False, Reason.NOT_SUSPENDED)
             if self.status.start_time:
-                self.judge(ConditionType.STARTED, True, Reason.TRAINER_STARTED)
+                self.set_condition(ConditionType.STARTED, True, Reason.TRAINER_STARTED)
             elif phase == Phase.FAILED:
-                self.judge(ConditionType.STARTED, False, *why)
+                self.set_condition(ConditionType.STARTED, False, *cause)
 
-    def done(self) -> Status:
-        conditions = []
-        for kind, (truth, reason, message) in self._verdicts.items():
-            before = next((c for c in self._stored.conditions if c.type == kind and c.status == truth), None)
-            conditions.append(
-                Condition(
-                    type=kind,
-                    status=truth,
-                    reason=reason,
-                    message=message,
-                    last_transition_time=before.last_transition_time if before else self.now,
-                    observed_generation=self.status.observed_generation,
-                )
+    def finish(self) -> Status:
+        """Returns the status. A condition keeps its transition time unless its own status has changed."""
+        transition_times = {(old.type, old.status): old.last_transition_time for old in self.stored.conditions}
+        conditions = [
+            Condition(
+                type=condition_type,
+                status=status,
+                reason=reason,
+                message=message,
+                last_transition_time=transition_times.get((condition_type, status), self.now),
+                observed_generation=self.status.observed_generation,
             )
+            for condition_type, (status, reason, message) in self._conditions.items()
+        ]
         return self.status.model_copy(update={"conditions": conditions})

@@ -1,24 +1,23 @@
-"""What goes into a plan, and what comes out."""
+"""Defines what the planner is given and what it returns, which is all that it shares with the controller."""
 
 from dataclasses import dataclass
 from datetime import datetime
-from enum import Enum, auto
 from typing import NamedTuple
 
 from mpstrain.contract.resource.status import Status
 from mpstrain_operator.objects import Object
-
-# Set by the cache on a pod that was deleted, whose last state it keeps.
-GONE = "gone"
+from mpstrain_operator.plan.actions import Action
 
 
-class Why(NamedTuple):
+class Cause(NamedTuple):
+    """Explains a phase or a condition, with a reason for programs and a message for people."""
+
     reason: str
-    message: str
+    message: str = ""
 
 
 class Refusal(NamedTuple):
-    """The API server's answer when the run's objects were last being created."""
+    """Holds the API server's answer when it would not create one of the run's objects."""
 
     code: int
     message: str
@@ -26,33 +25,30 @@ class Refusal(NamedTuple):
 
 @dataclass(frozen=True)
 class Observed:
-    run: Object
-    # The Job with the run's name, whoever owns it.
+    """Holds all that is known about one run at the moment of planning."""
+
+    resource: Object
+    # The status that is stored on the resource, parsed.
+    status: Status
+    # The Job that has the run's name, whoever owns it.
     job: Object | None
     pods: list[Object]
-    # What the running trainer has just answered.
-    report: bytes | None = None
-    # Warning events about the object that `Plan.explain` named.
+    # The running trainer's latest answer, unchecked.
+    live_report: bytes | None = None
+    # The warning events of the object that `Plan.waiting_on` named.
     warnings: tuple[Object, ...] = ()
     refusal: Refusal | None = None
 
 
-class Write(Enum):
-    CREATE_CLAIM = auto()
-    CREATE_JOB = auto()
-    PATCH_JOB = auto()
-    DELETE_JOB = auto()
-    DELETE_POD = auto()
-
-
 @dataclass(frozen=True)
 class Plan:
+    """Holds the status that a run should have, at most one action, and what to look out for next."""
+
     status: Status
-    # Creation comes before the status is stored, and everything else after.
-    write: Write | None = None
-    patch: Object | None = None
-    # The UID of an object whose events would say why the run is waiting.
-    explain: str | None = None
-    # The address of a trainer that can be asked for its report.
-    pull_from: str | None = None
+    action: Action | None = None
+    # The Job or pod whose warning events may say why the trainer has not started.
+    waiting_on: Object | None = None
+    # The IP address of a trainer that can be asked for its report.
+    report_address: str | None = None
+    # When the plan will change even if nothing else does.
     wake_at: datetime | None = None

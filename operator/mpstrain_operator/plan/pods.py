@@ -1,4 +1,7 @@
-"""Reads a pod: how far it got, and what its containers left behind. Their messages are untrusted."""
+"""Reads a pod for the policies: how far it got, and what its containers left behind when they ended.
+
+A user's own code can write those termination messages, so they are limited in size and parsed strictly.
+"""
 
 from datetime import datetime
 from typing import TypeVar
@@ -8,82 +11,103 @@ from pydantic import BaseModel, ValidationError
 from mpstrain.contract.report.errors import ExitCode
 from mpstrain.contract.report.reasons import Reason
 from mpstrain.contract.report.records import DaemonFailure, Report
-from mpstrain_operator.objects import Object, moment, true_condition
-from mpstrain_operator.plan.model import GONE, Why
+from mpstrain_operator.objects import GONE, Object, created_at, is_being_deleted, true_condition, uid_of
+from mpstrain_operator.plan.model import Cause
 
 MAX_REPORT_BYTES = 4096
+# After the trainer exits with one of these, the Job makes no other pod.
+FINAL_EXIT_CODES = (ExitCode.COMPLETED, ExitCode.BAD_INPUT, ExitCode.PROBE_REFUSED)
 
 Message = TypeVar("Message", bound=BaseModel)
 
 
 class Pod:
+    """Gives a read-only view of one of a run's pods."""
+
     def __init__(self, pod: Object) -> None:
-        metadata, self.status = pod["metadata"], pod.get("status", {})
         self.object = pod
-        self.name: str = metadata["name"]
-        self.uid: str = metadata["uid"]
-        self.created: datetime = moment(metadata["creationTimestamp"])
+        self.status: Object = pod.get("status", {})
+        self.name: str = pod["metadata"]["name"]
+        self.uid = uid_of(pod)
+        self.created_at = created_at(pod)
         self.node: str | None = pod["spec"].get("nodeName")
-        self.leaving = "deletionTimestamp" in metadata or GONE in pod
-        self.over = GONE in pod or self.status.get("phase") in ("Succeeded", "Failed")
+        self.gone = GONE in pod
+        self.deleting = self.gone or is_being_deleted(pod)
+        self.finished = self.gone or self.status.get("phase") in ("Succeeded", "Failed")
         listed = (*self.status.get("initContainerStatuses", ()), *self.status.get("containerStatuses", ()))
         self.containers: dict[str, Object] = {container["name"]: container for container in listed}
-        state = self.containers.get("trainer", {}).get("state", {})
-        self.ending: Object | None = state.get("terminated")
-        # The kubelet also marks a container that never ran as terminated, with no start time.
-        began = (state.get("running") or self.ending or {}).get("startedAt")
-        self.trainer_started: datetime | None = moment(began) if began and began > "1971" else None
+        trainer_state = self.containers.get("trainer", {}).get("state", {})
+        # How the trainer's container ended, once it has.
+        self.termination: Object | None = trainer_state.get("terminated")
+        # The kubelet also marks a container that never ran as terminated, with no start time or with the epoch.
+        started = (trainer_state.get("running") or self.termination or {}).get("startedAt")
+        self.trainer_started_at = datetime.fromisoformat(started) if started and started > "1971" else None
 
     @property
     def exit_code(self) -> int | None:
-        return self.ending["exitCode"] if self.ending and self.trainer_started else None
+        """The trainer's exit code, if it really ran and has ended."""
+        return self.termination["exitCode"] if self.termination and self.trainer_started_at else None
 
     @property
-    def address(self) -> str | None:
-        """Where the trainer serves its report, once it does."""
-        serving = self.containers.get("trainer", {}).get("ready") and not self.ending and not self.over
+    def report_address(self) -> str | None:
+        """The IP address at which the trainer serves its report, for as long as it does."""
+        serving = self.containers.get("trainer", {}).get("ready") and not self.termination and not self.finished
         return self.status.get("podIP") if serving else None
 
-    def report(self, live: bytes | None) -> Report | None:
-        found = _parse(Report, self.ending.get("message") if self.ending else live)
-        return found if found and found.id == self.uid else None
+    @property
+    def lacks_gpu_claim(self) -> bool:
+        """Whether the pod asks for a GPU by DRA and its claim has not been made."""
+        return bool(self.object["spec"].get("resourceClaims")) and not self.status.get("resourceClaimStatuses")
 
-    def daemon_failure(self) -> Why | None:
-        """From the sidecar, the container that pins its GPU, or `mps run` around the trainer."""
+    def report(self, live_report: bytes | None = None) -> Report | None:
+        """Returns the trainer's last report if it has ended, or else the live one. It must name this very pod."""
+        report = _parse(Report, self.termination.get("message") if self.termination else live_report)
+        return report if report and report.id == self.uid else None
+
+    def daemon_failure(self) -> Cause | None:
+        """Returns why there is no MPS daemon, as told by the sidecar, the container that pins its GPU, or `mps run`."""
         for name in ("gpu", "mps", "trainer"):
             container = self.containers.get(name, {})
-            # The message comes and goes between these two as the kubelet restarts a sidecar.
-            for ending in (container.get(state, {}).get("terminated") for state in ("state", "lastState")):
-                if not ending:
+            # The message moves between these two states as the kubelet restarts a sidecar.
+            for termination in (container.get(state, {}).get("terminated") for state in ("state", "lastState")):
+                if not termination:
                     continue
-                if failure := _parse(DaemonFailure, ending.get("message")):
-                    return Why(failure.reason, failure.message)
-                # A sidecar that its startup probe killed can show exit 0, so any early end of it counts.
-                early = ending["exitCode"] != 0 if name == "gpu" else name == "mps"
-                if early and not self.trainer_started and not self.leaving and not self._disrupted():
-                    return Why(Reason.DAEMON_FAILED, f"the {name} container {_how(ending)}")
+                if failure := _parse(DaemonFailure, termination.get("message")):
+                    return Cause(failure.reason, failure.message)
+                # A sidecar that its startup probe killed can show exit code 0, so any early end of it counts.
+                failed = termination["exitCode"] != 0 if name == "gpu" else name == "mps"
+                if failed and not self.trainer_started_at and not self.deleting and not self._disrupted():
+                    return Cause(Reason.DAEMON_FAILED, f"the {name} container {_describe(termination)}")
         return None
 
-    def fault(self) -> Why | None:
-        """Why this attempt failed. A pod that was asked to stop, and did, has no fault."""
-        stopped = self.exit_code in (ExitCode.COMPLETED, ExitCode.SIGINT, ExitCode.SIGTERM)
-        if stopped or self._disrupted():
+    def failure(self) -> Cause | None:
+        """Returns why this attempt failed. A pod that was evicted, or was asked to stop and did, has not failed."""
+        if self.exit_code in (ExitCode.COMPLETED, ExitCode.SIGINT, ExitCode.SIGTERM) or self._disrupted():
             return None
-        if not self.trainer_started and (failure := self.daemon_failure()):
+        if not self.trainer_started_at and (failure := self.daemon_failure()):
             return failure
-        if self.ending and self.ending.get("reason") == "OOMKilled":
-            progress = (report := self.report(None)) and report.progress
-            when = f"at iteration {progress.iteration} of {progress.total}" if progress else "before it trained"
-            fix = "Raise spec.pod.resources.limits.memory, or lower algo.replay_buffer_n."
-            return Why(Reason.OOM_KILLED, f"the trainer ran out of memory {when}. {fix}")
-        if self.ending and (self.trainer_started or self.ending.get("reason") == "StartError"):
-            if (report := self.report(None)) and report.error:
-                return Why(report.error.reason, report.error.message)
-            said = self.ending | {"message": ""} if report else self.ending
-            return self.daemon_failure() or Why(Reason.TRAINER_FAILED, f"the trainer {_how(said)}")
-        if self.status.get("phase") == "Failed" and not self.leaving:
-            return Why(Reason.POD_FAILED, f"{self.status.get('reason', 'Failed')}: {self.status.get('message', '')}")
+        if self.termination and self.termination.get("reason") == "OOMKilled":
+            return self._out_of_memory()
+        if self.termination and (self.trainer_started_at or self.termination.get("reason") == "StartError"):
+            return self._trainer_failure(self.termination)
+        if self.status.get("phase") == "Failed" and not self.deleting:
+            return Cause(Reason.POD_FAILED, f"{self.status.get('reason', 'Failed')}: {self.status.get('message', '')}")
         return None
+
+    def _out_of_memory(self) -> Cause:
+        progress = report.progress if (report := self.report()) else None
+        when = f"at iteration {progress.iteration} of {progress.total}" if progress else "before it trained"
+        advice = "Raise spec.pod.resources.limits.memory, or lower algo.replay_buffer_n."
+        return Cause(Reason.OOM_KILLED, f"the trainer ran out of memory {when}. {advice}")
+
+    def _trainer_failure(self, termination: Object) -> Cause:
+        report = self.report()
+        if report and report.error:
+            return Cause(report.error.reason, report.error.message)
+        if report:
+            # The message is a report and not the tail of the log, so it has no line worth quoting.
+            termination = termination | {"message": ""}
+        return self.daemon_failure() or Cause(Reason.TRAINER_FAILED, f"the trainer {_describe(termination)}")
 
     def _disrupted(self) -> bool:
         return true_condition(self.object, "DisruptionTarget") is not None
@@ -96,7 +120,7 @@ def _parse(model: type[Message], text: str | bytes | None) -> Message | None:
         return None
 
 
-def _how(ending: Object) -> str:
-    lines = ending.get("message", "").strip().splitlines()
-    said = f' Its last log line: "{lines[-1][-500:]}"' if lines else ""
-    return f"ended with exit code {ending['exitCode']} ({ending.get('reason', 'no reason')}).{said}"
+def _describe(termination: Object) -> str:
+    lines = termination.get("message", "").strip().splitlines()
+    last_line = f' Its last log line: "{lines[-1][-500:]}"' if lines else ""
+    return f"ended with exit code {termination['exitCode']} ({termination.get('reason', 'no reason')}).{last_line}"

@@ -1,23 +1,18 @@
-"""Says why a trainer is not running yet. Some causes show only as events, on the Job or on the pod."""
+"""Explains why a run is Pending, so that its user need not search the Job, the pod and their events for the cause."""
 
 import re
-from collections.abc import Sequence
 from datetime import datetime
 
 from mpstrain.contract.report.reasons import Reason
-from mpstrain.contract.resource.status import Status
-from mpstrain_operator.objects import Object, moment
-from mpstrain_operator.plan.model import Why
+from mpstrain.contract.resource.status import Phase
+from mpstrain_operator.objects import Object
+from mpstrain_operator.plan.active import ActiveRun, PhaseChoice
+from mpstrain_operator.plan.draft import Draft
+from mpstrain_operator.plan.model import Cause
 from mpstrain_operator.plan.pods import Pod
 
-_IMAGE_TROUBLE = (
-    "ErrImagePull",
-    "ImagePullBackOff",
-    "InvalidImageName",
-    "ErrImageNeverPull",
-    "RegistryUnavailable",
-)
-_POD_EVENTS = {
+_IMAGE_ERRORS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "RegistryUnavailable")
+_REASON_OF_POD_EVENT = {
     "FailedMount": Reason.VOLUME_UNAVAILABLE,
     "FailedAttachVolume": Reason.VOLUME_UNAVAILABLE,
     "FailedPrepareDynamicResources": Reason.GPU_UNAVAILABLE,
@@ -26,53 +21,80 @@ _POD_EVENTS = {
 }
 
 
-def for_pod_to_exist(status: Status, warnings: Sequence[Object]) -> Why:
-    since = status.pod.creation_time if status.pod else None
-    if event := _newest([e for e in warnings if e["reason"] == "FailedCreate"], since):
-        return refused(event.get("message", ""), Reason.POD_REFUSED)
-    if status.pod:
-        return Why(
+def waiting_for_trainer(draft: Draft, run: ActiveRun) -> PhaseChoice | None:
+    """Applies while there is a pod whose trainer has not started."""
+    pod = run.pod
+    if pod is None:
+        return None
+    if cause := _cause_in_containers(pod):
+        if cause.reason == Reason.IMAGE_UNAVAILABLE == draft.status.reason:
+            # The kubelet alternates between two texts, and only the first says why the pull failed.
+            cause = Cause(cause.reason, draft.status.message or "")
+        return PhaseChoice(Phase.PENDING, cause)
+    # A pod's events say more than its status only once it has a node, or while its GPU claim cannot be made.
+    if pod.node or pod.lacks_gpu_claim:
+        cause = _cause_in_pod_events(run.warnings) or _cause_in_scheduling(pod)
+        return PhaseChoice(Phase.PENDING, cause, waiting_on=pod.object)
+    return PhaseChoice(Phase.PENDING, _cause_in_scheduling(pod))
+
+
+def waiting_for_pod(draft: Draft, run: ActiveRun) -> PhaseChoice:
+    """Applies whenever no other phase policy does, which leaves a Job that has yet to make its next pod."""
+    last_pod = draft.status.pod
+    refusals = [event for event in run.warnings if event["reason"] == "FailedCreate"]
+    refusals = [event for event in refusals if last_pod is None or _last_seen(event) > last_pod.creation_time]
+    if refusals:
+        cause = cause_of_refusal(max(refusals, key=_last_seen).get("message", ""), Reason.POD_REFUSED)
+    elif last_pod:
+        cause = Cause(
             Reason.BACKING_OFF,
-            f"pod {status.pod.name} has ended. Kubernetes waits before it makes the next: 10 s at first, and "
+            f"pod {last_pod.name} has ended. Kubernetes waits before it makes the next: 10 s at first, and "
             "twice as long each time, up to some minutes. That holds after an eviction too.",
         )
-    return Why(Reason.WAITING_FOR_POD, "the Job has made no pod yet")
+    else:
+        cause = Cause(Reason.WAITING_FOR_POD, "the Job has made no pod yet")
+    return PhaseChoice(Phase.PENDING, cause, waiting_on=run.job)
 
 
-def for_trainer(pod: Pod, warnings: Sequence[Object]) -> tuple[Why, bool]:
-    """Also returns whether the pod's events could say more."""
+def cause_of_refusal(message: str, default_reason: Reason) -> Cause:
+    """Recognises a quota or Pod Security in a refusal. Kubernetes tells them apart only in the message's text."""
+    # The prefix names the pod, differently at each try, and keeping it would cause a status write each time.
+    message = re.sub(r'.*?\S+ "[^"]*" is forbidden: ', "", message, count=1)
+    if "quota" in message:
+        return Cause(Reason.QUOTA_EXCEEDED, message)
+    return Cause(Reason.POD_SECURITY if "PodSecurity" in message else default_reason, message)
+
+
+def _cause_in_containers(pod: Pod) -> Cause | None:
     for name, container in pod.containers.items():
         waiting = container.get("state", {}).get("waiting", {})
-        cause = f"container {name}, image {container.get('image')}: {waiting.get('message', '')}"
-        if waiting.get("reason") in _IMAGE_TROUBLE:
-            return Why(Reason.IMAGE_UNAVAILABLE, cause), False
+        message = f"container {name}, image {container.get('image')}: {waiting.get('message', '')}"
+        if waiting.get("reason") in _IMAGE_ERRORS:
+            return Cause(Reason.IMAGE_UNAVAILABLE, message)
         if waiting.get("reason", "").startswith("CreateContainer"):
-            return Why(Reason.CONTAINER_NOT_CREATED, cause), False
-    if "running" in (sidecar := pod.containers.get("mps", {})).get("state", {}) and not sidecar.get("started"):
-        return Why(Reason.SIDECAR_STARTING, "the MPS sidecar has no live server yet"), False
+            return Cause(Reason.CONTAINER_NOT_CREATED, message)
+    sidecar = pod.containers.get("mps", {})
+    if "running" in sidecar.get("state", {}) and not sidecar.get("started"):
+        return Cause(Reason.SIDECAR_STARTING, "the MPS sidecar has no live server yet")
+    return None
 
-    lacks_claim = bool(pod.object["spec"].get("resourceClaims")) and not pod.status.get("resourceClaimStatuses")
-    ask = bool(pod.node) or lacks_claim
-    if ask and (event := _newest([e for e in warnings if e["reason"] in _POD_EVENTS], None)):
-        return refused(event.get("message", ""), _POD_EVENTS[event["reason"]]), True
+
+def _cause_in_pod_events(warnings: tuple[Object, ...]) -> Cause | None:
+    relevant = [event for event in warnings if event["reason"] in _REASON_OF_POD_EVENT]
+    if not relevant:
+        return None
+    newest = max(relevant, key=_last_seen)
+    return cause_of_refusal(newest.get("message", ""), _REASON_OF_POD_EVENT[newest["reason"]])
+
+
+def _cause_in_scheduling(pod: Pod) -> Cause:
     for condition in pod.status.get("conditions", ()):
         if condition["type"] == "PodScheduled" and condition["status"] == "False":
             message = condition.get("message", "")
             about_storage = re.search("persistentvolume|persistent volume", message, re.IGNORECASE)
-            return Why(Reason.VOLUME_UNAVAILABLE if about_storage else Reason.UNSCHEDULABLE, message), ask
-    return Why(Reason.POD_STARTING, f"pod {pod.name} is starting"), ask
+            return Cause(Reason.VOLUME_UNAVAILABLE if about_storage else Reason.UNSCHEDULABLE, message)
+    return Cause(Reason.POD_STARTING, f"pod {pod.name} is starting")
 
 
-def refused(message: str, otherwise: Reason) -> Why:
-    # Each try has another random name, which would be a status write each time.
-    message = re.sub(r'.*?\S+ "[^"]*" is forbidden: ', "", message, count=1)
-    if "quota" in message:
-        return Why(Reason.QUOTA_EXCEEDED, message)
-    return Why(Reason.POD_SECURITY if "PodSecurity" in message else otherwise, message)
-
-
-def _newest(events: list[Object], since: datetime | None) -> Object | None:
-    def when(event: Object) -> datetime:
-        return moment(event.get("lastTimestamp") or event["metadata"]["creationTimestamp"])
-
-    return max((e for e in events if since is None or when(e) > since), key=when, default=None)
+def _last_seen(event: Object) -> datetime:
+    return datetime.fromisoformat(event.get("lastTimestamp") or event["metadata"]["creationTimestamp"])

@@ -1,4 +1,8 @@
-"""Fills the templates. A value never passes through YAML, so no text of a user's can change a manifest's shape."""
+"""Fills the templates in a way that lets no text of a user's change a manifest's shape.
+
+A value never passes through YAML. Jinja leaves a numbered slot in its place, the text is parsed, and only then does the
+value take the slot. Most runs give the same text, so the parse is cached as well.
+"""
 
 import functools
 from dataclasses import dataclass
@@ -22,7 +26,7 @@ _Loader.add_constructor("!value", lambda _, node: _Slot(int(node.value)))
 
 @jinja2.pass_context
 def _as_slot(context: jinja2.runtime.Context, value: object) -> str:
-    """Every `{{ }}` goes through here, and leaves only a numbered slot in the text."""
+    """Sets aside the value of a `{{ }}` expression, and returns the slot that stands for it in the text."""
     if isinstance(value, jinja2.Undefined):
         value._fail_with_undefined_error()
     context["_values"].append(value)
@@ -30,7 +34,7 @@ def _as_slot(context: jinja2.runtime.Context, value: object) -> str:
 
 
 _TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("mpstrain_operator"),
+    loader=jinja2.PackageLoader("mpstrain_operator.manifests"),
     undefined=jinja2.StrictUndefined,
     finalize=_as_slot,
     trim_blocks=True,
@@ -41,7 +45,7 @@ _TEMPLATES = jinja2.Environment(
 
 
 def render(template: str, **context: object) -> dict[str, Any]:
-    """A key whose value is None is left out."""
+    """Returns the manifest that a template describes. A key whose value is None is left out."""
     values: list[object] = []
     text = _TEMPLATES.get_template(f"{template}.yaml.j2").render(_values=values, **context)
     manifest: dict[str, Any] = _filled(_parsed(text), values)

@@ -1,4 +1,4 @@
-"""Which nodes a run's pod may land on."""
+"""Decides which nodes a run's pod may land on, by adding the operator's own rules to those of the user."""
 
 from mpstrain.contract.report.errors import InputError
 from mpstrain.contract.report.reasons import Reason
@@ -15,12 +15,14 @@ _NO_NODE_MPS = [
 
 
 def tolerations(spec: Spec, settings: Settings) -> list[Object]:
+    """Returns the user's tolerations or else the chart's, and for a GPU run one for the taint of GPU nodes."""
     chosen = settings.run_defaults.tolerations if spec.pod.tolerations is None else spec.pod.tolerations
     gpu_nodes = {"key": settings.gpu.resource_name, "operator": "Exists", "effect": "NoSchedule"}
     return [toleration.manifest() for toleration in chosen] + ([gpu_nodes] if spec.device == "cuda" else [])
 
 
 def affinity(spec: Spec) -> Object | None:
+    """Returns the user's affinity, narrowed for a GPU run to nodes without an MPS of their own. Raises InputError."""
     own = spec.pod.affinity
     if spec.device != "cuda":
         return own

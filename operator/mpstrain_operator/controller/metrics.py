@@ -1,4 +1,4 @@
-"""The operator's Prometheus metrics."""
+"""Declares the operator's Prometheus metrics in one place, because their names are public and alerts rely on them."""
 
 from prometheus_client import Counter, Gauge, Histogram
 

@@ -1,4 +1,8 @@
-"""The API server as plain JSON. The client's typed models would cost more time and memory than all else."""
+"""Talks to the API server in plain JSON.
+
+The Kubernetes client supplies the login and the connection. Its typed models are not used, because they would cost more
+time and memory than all the rest of the operator.
+"""
 
 import json
 from collections.abc import AsyncIterator
@@ -8,27 +12,31 @@ from urllib.request import getproxies
 from kubernetes.aio import client, config
 
 from mpstrain.contract.config.keys import invalid
-from mpstrain_operator import metrics
+from mpstrain_operator.controller import metrics
 from mpstrain_operator.objects import Kind, Object
 
 _TIMEOUT_S = 30
-_PAGE = 500
+_PAGE_SIZE = 500
 
 
 class ApiError(Exception):
-    def __init__(self, code: int, message: str) -> None:
+    """Holds an error from the API server: its HTTP code, its reason for programs and its message for people."""
+
+    def __init__(self, code: int, reason: str, message: str) -> None:
         super().__init__(f"{code}: {message}")
-        self.code, self.message = code, message
+        self.code, self.reason, self.message = code, reason, message
 
 
 class Api:
+    """Sends requests to the API server, and raises ApiError when one is refused."""
+
     def __init__(self, connection: Any) -> None:
         self._client = connection
         self.configuration = connection.configuration
 
     @classmethod
     async def connect(cls, kubeconfig: str | None = None) -> "Api":
-        """By that file, or else as the pod that we are in. The user's own context is never assumed."""
+        """Logs in with this kubeconfig, or else as the pod that we are in. It never assumes the user's own context."""
         configuration = client.Configuration()
         # aiohttp would look for a proxy on another thread, for every request.
         configuration.client_session_kwargs = {"trust_env": "https" in getproxies()}
@@ -45,6 +53,7 @@ class Api:
         await self._client.close()
 
     async def get(self, path: str) -> Object | None:
+        """Returns the object, or None if it does not exist."""
         try:
             return await self._request("GET", path)
         except ApiError as error:
@@ -53,8 +62,9 @@ class Api:
             raise
 
     async def list(self, kind: Kind, namespace: str | None, **query: str) -> AsyncIterator[Object]:
+        """Yields the objects that match the query, in one namespace or in all, a page at a time."""
         while True:
-            page = await self._request("GET", kind.path(namespace), query=query | {"limit": str(_PAGE)})
+            page = await self._request("GET", kind.path(namespace), query=query | {"limit": str(_PAGE_SIZE)})
             for item in page["items"]:
                 yield item
             if not (token := page["metadata"].get("continue")):
@@ -69,7 +79,7 @@ class Api:
         return await self._request("PATCH", path, changes, "application/merge-patch+json")
 
     async def delete(self, path: str, uid: str) -> None:
-        """That very object, and not a later one with its name."""
+        """Deletes the object with this UID, and never a later one of the same name. It may be gone already."""
         try:
             await self._request("DELETE", path, {"propagationPolicy": "Background", "preconditions": {"uid": uid}})
         except ApiError as error:
@@ -95,10 +105,15 @@ class Api:
         response = await self._client.call_api(method, url, headers, body, _request_timeout=_TIMEOUT_S)
         data = await response.read()
         if response.status >= 400:
-            try:
-                message = json.loads(data)["message"]
-            except (ValueError, KeyError):
-                message = data[:200].decode(errors="replace")
-            raise ApiError(response.status, message)
+            raise _error_from(response.status, data)
         answer: Object = json.loads(data)
         return answer
+
+
+def _error_from(code: int, body: bytes) -> ApiError:
+    """Reads the API server's Status object. A proxy in between may have answered with plain text instead."""
+    try:
+        status = json.loads(body)
+        return ApiError(code, status.get("reason", ""), status["message"])
+    except (ValueError, KeyError, AttributeError):
+        return ApiError(code, "", body[:200].decode(errors="replace"))

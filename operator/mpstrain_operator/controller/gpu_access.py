@@ -1,10 +1,14 @@
-"""Finds out how this cluster hands out GPUs. It is asked as each Job is made, and remembered briefly."""
+"""Finds out how this cluster hands out GPUs.
+
+A driver may be installed after the operator, so the cluster is asked whenever a Job is made. The answer is remembered
+briefly, so that a burst of runs shares it.
+"""
 
 import math
 import time
 
-from mpstrain_operator.api import Api
-from mpstrain_operator.manifests import GpuAccess
+from mpstrain_operator.controller.api import Api
+from mpstrain_operator.manifests.job import GpuAccess
 from mpstrain_operator.objects import DEVICE_CLASSES, RUNTIME_CLASSES
 from mpstrain_operator.settings import Gpu
 
@@ -12,6 +16,8 @@ _REMEMBER_S = 0.5
 
 
 class GpuAccessFinder:
+    """Resolves `gpu.allocation: auto`, and checks that the configured RuntimeClass exists."""
+
     def __init__(self, api: Api, settings: Gpu) -> None:
         self._api, self._settings = api, settings
         self._found, self._found_at = GpuAccess("dra"), -math.inf

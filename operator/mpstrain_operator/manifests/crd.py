@@ -1,11 +1,22 @@
-"""Generates the CustomResourceDefinition from the contract's models."""
+"""Generates the CustomResourceDefinition from the contract's models.
+
+The API server and the Python code thus check a resource by the same rules. `make generate` writes it into the chart.
+"""
 
 from typing import Any
 
 from pydantic import BaseModel
 
-from mpstrain.contract.resource import spec as resource
-from mpstrain.contract.resource.spec import Spec
+from mpstrain.contract.resource.spec import (
+    GROUP,
+    KIND,
+    MUTABLE_FIELDS,
+    NAME_LENGTH,
+    NAME_PATTERN,
+    PLURAL,
+    VERSION,
+    Spec,
+)
 from mpstrain.contract.resource.status import Status
 
 Schema = dict[str, Any]
@@ -24,23 +35,23 @@ _COLUMNS = (
 
 
 def definition() -> Schema:
+    """Returns the whole CustomResourceDefinition."""
     spec = schema_of(Spec, defaults=True)
-    # On `spec`, because a rule on the field itself would let it be removed.
+    # These rules sit on `spec`, because a rule on a field itself would let the field be removed.
     spec["x-kubernetes-validations"] += [
         {
             "rule": f"has(self.{f}) ? has(oldSelf.{f}) && self.{f} == oldSelf.{f} : !has(oldSelf.{f})",
             "message": f"{f} cannot change after creation; make a new run, with initFrom to go on from this one",
         }
         for f in spec["properties"]
-        if f not in resource.MUTABLE_FIELDS
+        if f not in MUTABLE_FIELDS
     ]
     status = schema_of(Status, defaults=False)
-    # As on a Job. In a map, the API server would track an owner for each field of each condition, on every write.
+    # The list is atomic, as on a Job. As a map, the API server would track an owner for each field on every write.
     status["properties"]["conditions"]["x-kubernetes-list-type"] = "atomic"
     name_rule = {
-        "rule": f"size(self.metadata.name) <= {resource.NAME_LENGTH} && "
-        f"self.metadata.name.matches('{resource.NAME_PATTERN}')",
-        "message": f"the name must have at most {resource.NAME_LENGTH} lower-case letters, digits and dashes",
+        "rule": f"size(self.metadata.name) <= {NAME_LENGTH} && self.metadata.name.matches('{NAME_PATTERN}')",
+        "message": f"the name must have at most {NAME_LENGTH} lower-case letters, digits and dashes",
     }
     root = {
         "type": "object",
@@ -56,7 +67,7 @@ def definition() -> Schema:
         },
     }
     version = {
-        "name": resource.VERSION,
+        "name": VERSION,
         "served": True,
         "storage": True,
         "subresources": {"status": {}},
@@ -65,17 +76,17 @@ def definition() -> Schema:
         ],
         "schema": {"openAPIV3Schema": root},
     }
-    names = {"kind": resource.KIND, "plural": resource.PLURAL, "singular": resource.KIND.lower()}
+    names = {"kind": KIND, "plural": PLURAL, "singular": KIND.lower()}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
         # Without the policy, an uninstall would delete every run and its evidence.
         "metadata": {
-            "name": f"{resource.PLURAL}.{resource.GROUP}",
+            "name": f"{PLURAL}.{GROUP}",
             "annotations": {"helm.sh/resource-policy": "keep"},
         },
         "spec": {
-            "group": resource.GROUP,
+            "group": GROUP,
             "names": names | {"shortNames": ["cmt"]},
             "scope": "Namespaced",
             "versions": [version],
@@ -84,7 +95,7 @@ def definition() -> Schema:
 
 
 def schema_of(model: type[BaseModel], *, defaults: bool) -> Schema:
-    """pydantic's JSON Schema as a structural one: no references, no null, no unions."""
+    """Converts a model's JSON Schema to the structural form that a CRD needs, without references, nulls or unions."""
     whole = model.model_json_schema()
 
     def convert(node: Schema) -> Schema:

@@ -1,0 +1,121 @@
+"""Feeds the cache and the queue, from watch events and from a periodic list of everything.
+
+A watch can lose an event or hang without an error. The list makes up for the first, and reveals the second: it shows
+versions that a working watch would have delivered.
+"""
+
+import asyncio
+import logging
+import time
+from typing import NamedTuple
+
+from mpstrain.contract.resource.spec import RUN_LABEL
+from mpstrain_operator.controller.api import Api
+from mpstrain_operator.controller.cache import Cache, key_of
+from mpstrain_operator.controller.queue import WorkQueue
+from mpstrain_operator.objects import JOBS, PODS, TRAININGS, Kind, Object, uid_of, version_of
+from mpstrain_operator.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# The kinds that the operator follows, each with the label selector that narrows it.
+LABEL_SELECTORS = {TRAININGS: "", JOBS: RUN_LABEL, PODS: RUN_LABEL}
+# A watch has until this many further lists to deliver a version that one list showed.
+_LISTS_OF_GRACE = 2
+
+
+class WatchStalled(Exception):
+    """Says that a watch has stopped delivering. The operator exits on it, to be started afresh."""
+
+
+class _Watch(NamedTuple):
+    kind: Kind
+    # None stands for every namespace.
+    namespace: str | None
+
+
+class _Expectation(NamedTuple):
+    """Holds a version that a list showed, and how many lists have passed without the watch delivering it."""
+
+    version: int
+    lists_waited: int
+
+
+class Informer:
+    """Puts every change into the cache, and queues the run that it belongs to."""
+
+    def __init__(self, api: Api, cache: Cache, queue: WorkQueue, settings: Settings) -> None:
+        self._api, self._cache, self._queue, self._settings = api, cache, queue, settings
+        self._listed_at: float | None = None
+        self._delivered: dict[_Watch, int] = {}
+        self._expected: dict[_Watch, _Expectation] = {}
+
+    @property
+    def healthy(self) -> bool:
+        """Whether the lists succeed and the watches keep up with them."""
+        if self._listed_at is None or time.monotonic() - self._listed_at > 3 * self._settings.relist_seconds:
+            return False
+        # A watch may trail the latest list but not the one before, and must have delivered something.
+        return all(
+            self._delivered.get(watch, 0) >= version or (watch in self._delivered and not lists_waited)
+            for watch, (version, lists_waited) in self._expected.items()
+        )
+
+    def on_event(self, kind: Kind, item: Object, *, deleted: bool) -> None:
+        """Takes in one event from a watch."""
+        key = key_of(kind, item)
+        watch = _Watch(kind, key.namespace if self._settings.namespaces else None)
+        self._delivered[watch] = max(self._delivered.get(watch, 0), version_of(item))
+        if self._cache.put(kind, item, gone=deleted):
+            self._queue.add(key)
+
+    async def keep_listing(self) -> None:
+        """Lists at the configured interval, until it raises WatchStalled."""
+        while True:
+            await asyncio.sleep(self._settings.relist_seconds)
+            await self.relist()
+
+    async def relist(self) -> bool:
+        """Lists every kind, and returns whether that worked. Raises WatchStalled."""
+        newest: dict[_Watch, int] = {}
+        for kind in LABEL_SELECTORS:
+            try:
+                newest |= await self._list(kind)
+            except Exception as error:
+                log.warning("cannot list %s: %r", kind.plural, error)
+                # While the API server is out of reach, a silent watch is not at fault.
+                self._expected.clear()
+                return False
+        self._listed_at = time.monotonic()
+        self._check_watches(newest)
+        return True
+
+    async def _list(self, kind: Kind) -> dict[_Watch, int]:
+        """Brings the cache up to date with one kind, and returns the newest version that each watch should reach."""
+        newest: dict[_Watch, int] = {}
+        # Only an object that was known before the list began is proven gone by its absence from the list.
+        unconfirmed = self._cache.existing(kind)
+        for namespace in (*self._settings.namespaces,) or (None,):
+            watch = _Watch(kind, namespace)
+            async for item in self._api.list(kind, namespace, labelSelector=LABEL_SELECTORS[kind]):
+                key = key_of(kind, item)
+                unconfirmed.discard((key, uid_of(item)))
+                newest[watch] = max(newest.get(watch, 0), version_of(item))
+                if self._cache.put(kind, item):
+                    self._queue.add(key)
+        for key, uid in unconfirmed:
+            self._cache.mark_gone(kind, key, uid)
+            self._queue.add(key)
+        return newest
+
+    def _check_watches(self, newest: dict[_Watch, int]) -> None:
+        expected = {}
+        for watch, version in newest.items():
+            earlier = self._expected.get(watch, _Expectation(0, 0))
+            if self._delivered.get(watch, 0) < earlier.version <= version:
+                expected[watch] = _Expectation(earlier.version, earlier.lists_waited + 1)
+            else:
+                expected[watch] = _Expectation(version, 0)
+            if expected[watch].lists_waited >= _LISTS_OF_GRACE:
+                raise WatchStalled(f"the watch on {watch.kind.plural} has not delivered version {earlier.version}")
+        self._expected = expected

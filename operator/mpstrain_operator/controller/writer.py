@@ -1,0 +1,91 @@
+"""Makes the writes that the planner asks for, each in a way that is harmless to repeat.
+
+Names are fixed and every change names its object's UID, so a second try, or a second operator, creates nothing twice
+and touches nothing newer. What the API server answers goes into the cache, so that the next pass sees its own writes.
+"""
+
+from dataclasses import replace
+from typing import assert_never
+
+from mpstrain.contract.resource.status import Status
+from mpstrain_operator.controller.api import Api, ApiError
+from mpstrain_operator.controller.cache import Cache
+from mpstrain_operator.controller.gpu_access import GpuAccessFinder
+from mpstrain_operator.manifests import workload
+from mpstrain_operator.objects import JOBS, PODS, TRAININGS, Key, Object, kind_of
+from mpstrain_operator.plan.actions import Action, CreateClaim, CreateJob, Creation, DeleteJob, DeletePod, PatchJob
+from mpstrain_operator.plan.model import Observed, Refusal
+from mpstrain_operator.settings import Settings
+
+# With these HTTP codes the API server refuses an object, which the run's user must hear of. Others are passing faults.
+_REFUSAL_CODES = (400, 403, 404, 413, 422)
+
+
+class Writer:
+    """Sends all of the reconciler's writes."""
+
+    def __init__(self, api: Api, cache: Cache, settings: Settings) -> None:
+        self._api, self._cache, self._settings = api, cache, settings
+        self._gpu_access = GpuAccessFinder(api, settings.gpu)
+
+    async def create(self, key: Key, creation: Creation, observed: Observed) -> Observed:
+        """Creates the objects in order, and returns `observed` with the resulting Job or with the refusal."""
+        for manifest in await self._manifests(creation):
+            kind = kind_of(manifest)
+            try:
+                created = await self._api.create(kind.path(key.namespace), manifest)
+            except ApiError as error:
+                if error.code in _REFUSAL_CODES:
+                    message = f"the API server refused the run's {manifest['kind']}: {error.message}"
+                    return replace(observed, refusal=Refusal(error.code, message))
+                # The code alone does not tell, since a quota that two writers count at once gives 409 too.
+                if error.reason != "AlreadyExists":
+                    raise
+                if kind == JOBS:
+                    # The Job may be someone else's, which no watch would keep current, so it stays out of the cache.
+                    if existing := await self._api.get(JOBS.path(*key)):
+                        return replace(observed, job=existing)
+                    # It has just been deleted. No event will tell of that, so the conflict must bring the next pass.
+                    raise
+            else:
+                if kind == JOBS:
+                    self._cache.put(JOBS, created)
+                    return replace(observed, job=created)
+        return observed
+
+    async def store_status(self, key: Key, observed: Observed, status: Status) -> None:
+        """Patches the status. The API server refuses with 409 if the resource has changed since it was observed."""
+        precondition = {name: observed.resource["metadata"][name] for name in ("uid", "resourceVersion")}
+        # Unlike an update, a patch leaves alone any fields that a newer operator has written.
+        changes = {"metadata": precondition, "status": merge_patch(observed.status.manifest(), status.manifest())}
+        self._cache.put(TRAININGS, await self._api.patch(f"{TRAININGS.path(*key)}/status", changes))
+
+    async def take_action(self, namespace: str, action: Action) -> None:
+        match action:
+            case PatchJob(name, uid, spec):
+                changes = {"metadata": {"uid": uid}, "spec": spec}
+                self._cache.put(JOBS, await self._api.patch(JOBS.path(namespace, name), changes))
+            case DeleteJob(name, uid):
+                await self._api.delete(JOBS.path(namespace, name), uid)
+            case DeletePod(name, uid):
+                await self._api.delete(PODS.path(namespace, name), uid)
+            case _:
+                assert_never(action)
+
+    async def _manifests(self, creation: Creation) -> list[Object]:
+        match creation:
+            case CreateClaim(resource, spec):
+                return workload.storage(resource, spec, self._settings)
+            case CreateJob(resource, spec):
+                return workload.workload(resource, spec, self._settings, await self._gpu_access.find())
+            case _:
+                assert_never(creation)
+
+
+def merge_patch(old: Object, new: Object) -> Object:
+    """Returns a JSON merge patch that holds all of `new`, and null for each field that only `old` has."""
+    patch = dict.fromkeys(old) | new
+    for name, value in new.items():
+        if isinstance(value, dict) and isinstance(old.get(name), dict):
+            patch[name] = merge_patch(old[name], value)
+    return patch

@@ -1,0 +1,24 @@
+"""Decides where a run's results go. The claim, the Job and `status.output` all follow this one answer."""
+
+from mpstrain.contract.resource.spec import Spec, Storage
+from mpstrain.contract.resource.status import Access, Output
+from mpstrain_operator.objects import Object, uid_of
+from mpstrain_operator.settings import Settings
+
+
+def output_of(resource: Object, spec: Spec, settings: Settings) -> Output:
+    """Returns the claim, the run directory on it, and the identity with which the plugin can reach them."""
+    pod, defaults, storage = spec.pod, settings.run_defaults, spec.storage or Storage()
+    # The UID keeps a later run of the same name away from these results.
+    run_directory = f"{resource['metadata']['name']}-{uid_of(resource)[:8]}"
+    secrets = defaults.image_pull_secrets if pod.image_pull_secrets is None else pod.image_pull_secrets
+    return Output(
+        claim_name=None if spec.probe_only or storage.ephemeral else storage.claim_name or run_directory,
+        path=run_directory,
+        access=Access(
+            image=settings.images.mps,
+            image_pull_secrets=[secret.name for secret in secrets],
+            run_as_user=pod.run_as_user or defaults.run_as_user,
+            fs_group=pod.fs_group or defaults.fs_group,
+        ),
+    )
