@@ -56,9 +56,12 @@ def submit(kubectl: Kubectl, resources: list[Object], folder: Path | None) -> No
         undo.callback(_withdraw, kubectl, names)
         kubectl.create(resources)
         if folder:
-            outputs = [(_wait_for_claim(kubectl, resource), resource) for resource in resources]
             # Runs that share a claim share one upload.
-            for output, resource in {output.claim_name: (output, resource) for output, resource in outputs}.values():
+            uploads = {}
+            for resource in resources:
+                output = _wait_for_claim(kubectl, resource)
+                uploads[output.claim_name] = output, resource
+            for output, resource in uploads.values():
                 _upload(kubectl, output, resource, archive)
             kubectl.run("annotate", TRAININGS, *names, f"{AWAITING_CODE}-")
         undo.pop_all()

@@ -54,9 +54,8 @@ def expand(document: Object, settings: Mapping[str, object], sweeps: list[dict[s
             config = spec.checked_request().config()
             config.task_options()
         # The API server takes only the canonical spelling of each value.
-        resources.append(
-            resource | {"spec": spec.manifest() | {"overrides": _nulls_as_text(keys.flatten(spec.overrides))}}
-        )
+        resource["spec"] = spec.manifest() | {"overrides": _nulls_as_text(keys.flatten(spec.overrides))}
+        resources.append(resource)
     return resources
 
 

@@ -239,3 +239,55 @@ def test_a_stored_resource_of_format_1_opens_whole_and_is_left_alone():
     assert world.status.manifest() == world.resource["status"]
     assert parse_resource(world.resource).spec.manifest().items() >= world.resource["spec"].items()
     assert world.reconcile().requests == []
+
+
+def test_a_job_that_was_restored_under_a_new_uid_is_not_the_runs():
+    world = with_job()
+    world.job["metadata"]["uid"] = "restored from a backup"
+    assert (world.reconcile().write, outcome(world)) == (None, ("Failed", "JobDeleted"))
+
+
+def test_a_run_is_suspended_only_once_no_pod_holds_its_gpu():
+    world = with_job()
+    world.add_pod()
+    world.start_trainer()
+    world.change_spec(suspend=True)
+    for _ in range(2):
+        world.reconcile()
+    assert (world.status.phase, world.condition("Suspended")) == ("Running", ("False", "Suspending"))
+    world.pods.clear()
+    world.job["status"]["terminating"] = 1
+    world.reconcile()
+    assert world.condition("Suspended") == ("False", "Suspending")
+    world.job["status"]["terminating"] = 0
+    world.reconcile()
+    assert (world.status.phase, world.condition("Suspended")) == ("Suspended", ("True", "Suspended"))
+
+
+def test_an_eviction_is_no_failure_even_if_the_trainer_had_to_be_killed():
+    world = with_job()
+    world.add_pod()
+    world.start_trainer()
+    world.pod["status"]["conditions"] = [{"type": "DisruptionTarget", "status": "True"}]
+    world.end_trainer(137, message="")
+    world.reconcile()
+    assert (world.status.pod.exit_code, world.status.last_failure) == (137, None)
+
+
+def test_a_new_pod_starts_with_no_evidence():
+    world = with_job()
+    world.attempt(143, state="interrupted")
+    assert world.condition("MpsValidated") == ("True", "Validated")
+    world.add_pod()
+    world.reconcile()
+    assert (world.condition("MpsValidated"), world.status.evidence) == (("Unknown", "NoEvidence"), None)
+
+
+def test_a_failed_pull_keeps_the_first_message_which_has_the_cause():
+    world = with_job()
+    world.add_pod()
+    for reason, message in (("ErrImagePull", "no such tag"), ("ImagePullBackOff", "backing off")):
+        world.pod["status"]["containerStatuses"][0]["state"] = {"waiting": {"reason": reason, "message": message}}
+        world.reconcile()
+        assert outcome(world) == ("Pending", "ImageUnavailable")
+        assert world.status.message.endswith("no such tag")

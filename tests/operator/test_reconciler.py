@@ -3,7 +3,7 @@
 import pytest
 
 from mpstrain.contract.resource.spec import AWAITING_CODE, PLURAL
-from mpstrain_operator.objects import PODS
+from mpstrain_operator.objects import PODS, TRAININGS
 from tests.operator.api_stand_in import Fault, Request
 from tests.operator.world import (
     CREATE_JOB,
@@ -233,3 +233,20 @@ def test_a_deleted_run_is_let_go_of_entirely():
     world.resource = resource
     world.operator.receive_events()
     assert world.operator.cache.observe(KEY).pods == []
+
+
+def test_a_cache_that_lags_does_not_lead_the_status_back_to_an_older_pod():
+    world = with_job()
+    world.add_pod()
+    world.start_trainer()
+    world.reconcile()
+    late = world.new_operator()
+    late.receive_events()
+    world.end_trainer(143, state="interrupted")
+    world.end_pod()
+    world.add_pod()
+    world.reconcile()
+    # Its watch on the resource has kept up, and its watch on the pods has not.
+    late.informer.on_event(TRAININGS, world.resource, deleted=False)
+    late.reconcile(KEY)
+    assert (world.status.pod.uid, world.status.attempts) == ("pod-2", 2)
