@@ -4,10 +4,13 @@ BIN := .venv/bin
 READY := .venv/.ready
 TESTBED := $(BIN)/python -m tests.testbed
 
-.PHONY: test lint format generate demo cluster-up cluster-down images bench gpu-check
+.PHONY: test test-fast lint format generate demo cluster-up cluster-down images bench gpu-check
 
 test: lint
 	$(BIN)/pytest --numprocesses=2 --dist=loadgroup $(ARGS)
+
+test-fast: $(READY)
+	$(BIN)/pytest --numprocesses=2 --dist=loadgroup -m 'not (cluster or daemon or slow)' $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -22,6 +22,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("cluster"):
             item.add_marker(pytest.mark.xdist_group("cluster"))
+        elif item.get_closest_marker("xdist_group"):
+            # The other group needs Warp's kernels, which take minutes to compile.
+            item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: not item.get_closest_marker("cluster"))
 
 

@@ -4,11 +4,14 @@ import site
 import sys
 import zipfile
 
+import pytest
+
 from tests.programs import mpstrain, training
 from tests.testbed.cache import REPOSITORY
 from tests.testbed.commands import run
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_every_source_file_and_trains_and_exports(tmp_path):
     run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, REPOSITORY)
     (wheel,) = tmp_path.glob("*.whl")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kubectl_mpstrain.client import Object
 from mpstrain.contract.config.keys import invalid
-from mpstrain.contract.config.settings import BUILT_IN_TASKS
+from mpstrain.contract.config.registry import find_task
 from mpstrain.contract.resource.spec import parse_resource
 
 log = logging.getLogger("mpstrain.kubectl")
@@ -16,7 +16,7 @@ log = logging.getLogger("mpstrain.kubectl")
 def check_own_task(resources: list[Object], folder: Path, files: dict[str, Path]) -> None:
     """Raises InputError if a task's module is not among `files`, or its factory refuses the `env.*` keys."""
     for config in (parse_resource(resource).spec.request().config() for resource in resources):
-        if config.task in BUILT_IN_TASKS or config.task.startswith("gym:"):
+        if not find_task(config.task).needs_own_code:
             continue
         module = config.task.partition(":")[0].replace(".", "/")
         if not {f"{module}.py", f"{module}/__init__.py"} & files.keys():
@@ -24,7 +24,7 @@ def check_own_task(resources: list[Object], folder: Path, files: dict[str, Path]
                 f"--code {folder} ships no {module}.py, which {config.task} needs. Is it ignored, or in src/?"
             )
         # This imports torch, which takes seconds and which no other command of the plugin needs.
-        from mpstrain.tasks.loader import check_factory
+        from mpstrain.tasks.own import check_factory
 
         sys.path.insert(0, str(folder))
         try:

@@ -168,6 +168,6 @@ def test_rewards_are_scaled_by_the_running_returns_spread_or_size(reach):
 
 def test_noise_is_held_for_k_steps_with_odds_of_one_over_k_squared():
     noise, random = Noise(20_000, 1, 4), torch.Generator().manual_seed(0)
-    draws = torch.stack([noise(random)[:, 0] for _ in range(5)])
+    draws = torch.stack([noise(random)[:, 0].clone() for _ in range(5)])
     odds = 1 / np.arange(1, 5) ** 2
     assert np.allclose((draws == draws[0]).sum(0).bincount()[1:] / 20_000, odds / odds.sum(), atol=0.01)

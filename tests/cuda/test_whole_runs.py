@@ -12,6 +12,8 @@ from tests.programs import is_clean, last_report, summary, training
 from tests.testbed.commands import wait_until
 from tests.testbed.drivers import counts
 
+pytestmark = pytest.mark.slow
+
 MPS = {"training.cuda_process_sharing": "mps"}
 OUR_LINES = ("run directory:", "MPS is in effect", "fastsac on", "sac on", "iteration ", "completed ", "the last check")
 

@@ -17,6 +17,8 @@ SHAPE = (2, 64, 64)
 def test_the_ingress_is_a_queue_of_whole_chunks(actions):
     ingress, queue, published, abandoned = Ingress(memoryview(bytearray(Ingress.size(SHAPE))), SHAPE), [], 0, 0
     for number, action in enumerate(actions):
+        # Otherwise a write to an ingress that is wrongly full would wait for ever.
+        assert ingress.occupancy == len(queue)
         with contextlib.suppress(ZeroDivisionError):
             if "write" in action and len(queue) < SLOTS:
                 with ingress.writing() as slot:

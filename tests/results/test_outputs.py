@@ -48,6 +48,7 @@ def test_onnx_takes_raw_observations_in_any_batch_and_gives_the_live_policys_act
         export.check((tmp_path / "policy.onnx").read_bytes(), raw, expected + 0.01, 2)
 
 
+@pytest.mark.slow
 def test_a_video_is_rendered_with_no_display(walker):
     if not any(map(ctypes.util.find_library, ("OSMesa", "EGL"))):
         pytest.skip("rendering needs OSMesa or EGL: apt-get install libosmesa6")

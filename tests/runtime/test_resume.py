@@ -27,6 +27,7 @@ def newest(run):
     return max((int(path.name[-9:]) for path in run_files.checkpoints(run)), default=0)
 
 
+@pytest.mark.slow
 def test_a_run_stopped_five_times_ends_as_one_never_stopped_with_either_pipeline(tmp_path):
     # WarpSAC has the most state: batch norms, a reward scale, held noise, a schedule, n-step chains.
     settings = {"algo.max_iterations": 450, "algo.save_interval": 7, "training.env_steps_per_sync": 2}
@@ -50,6 +51,7 @@ def test_a_run_stopped_five_times_ends_as_one_never_stopped_with_either_pipeline
     assert [path.name for path in run_files.checkpoints(cut)] == ["iteration-000000450", "iteration-000000448"]
 
 
+@pytest.mark.slow
 def test_a_stop_whose_grace_period_cannot_hold_the_replay_keeps_the_networks_and_refills(tmp_path):
     # The replay takes this disk over ten seconds, and the rest a fraction of one.
     settings = {"algo.num_envs": 2000, "algo.replay_buffer_n": 200, "algo.save_interval": 0, "algo.learning_starts": 5}
@@ -155,6 +157,7 @@ def test_another_configuration_is_refused_by_its_keys(stored):
         settle({}, "sac")
 
 
+@pytest.mark.slow
 def test_init_from_takes_the_whole_state_or_the_weights_alone(stored, tmp_path):
     go_on(tmp_path / "whole", settings={"training.init_from": stored})
     for checkpoint in run_files.checkpoints(stored):
@@ -171,6 +174,7 @@ def test_init_from_takes_the_whole_state_or_the_weights_alone(stored, tmp_path):
     assert summary(tmp_path / "weights")["policy_sha256"] == summary(stored)["policy_sha256"]
 
 
+@pytest.mark.slow
 def test_an_environment_with_no_state_restarts_its_episodes_and_keeps_the_rest(tmp_path):
     for iterations in (10, 14):
         mpstrain(*training(tmp_path, {"algo.max_iterations": iterations}, "gym:InvertedPendulum-v5"))

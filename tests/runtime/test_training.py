@@ -22,6 +22,7 @@ COUNTER = "tests.runtime.toy_tasks:Counter"
 ENDLESS = {"algo.max_iterations": 10**6}
 
 
+@pytest.mark.slow
 def test_pendulum_learns_with_no_other_argument(tmp_path):
     done = mpstrain("train", "--task", "pendulum", cwd=tmp_path)
     (run,) = (tmp_path / "runs").iterdir()
@@ -42,6 +43,7 @@ def test_pendulum_learns_with_no_other_argument(tmp_path):
     assert snapshot.find(run, best=True).header.mean_return == pytest.approx(best)
 
 
+@pytest.mark.slow
 def test_the_example_of_an_own_task_learns_from_its_resource(tmp_path):
     mpstrain(
         "train",
@@ -99,6 +101,7 @@ def test_a_fault_is_named_and_never_called_completed(tmp_path, task, settings, c
     assert not list(tmp_path.glob("checkpoints/*"))
 
 
+@pytest.mark.slow
 def test_a_stuck_collector_trips_the_deadline_and_a_slow_start_does_not(tmp_path):
     slow = {"training.stall_timeout_s": 2, "env.build_s": 3, "env.first_step_s": 3, "env.hang_at": 9}
     mpstrain(*training(tmp_path, slow, COUNTER), code=1)
@@ -141,6 +144,7 @@ def test_a_live_run_reports_refuses_a_second_writer_and_leaves_nothing_when_kill
     assert not (tmp_path / "run/run_summary.json").exists()
 
 
+@pytest.mark.slow
 def test_wandb_keeps_one_run_id_across_a_resume(tmp_path):
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": tmp_path}
     for iterations in (5, 10):

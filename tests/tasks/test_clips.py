@@ -35,6 +35,7 @@ def test_unilabs_layout_loads(tmp_path, model, unilab):
     assert same(read(tmp_path, model, unilab), clips.generate_clip(model, BODIES))
 
 
+@pytest.mark.slow
 def test_a_real_holosoma_clip_loads_and_is_matched_by_name(tmp_path, model):
     arrays = dict(np.load(holosoma.clip()))
     clip = clips.read_clip(str(holosoma.clip()), model, BODIES)

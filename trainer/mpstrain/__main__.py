@@ -1,5 +1,6 @@
 """Where `mpstrain` starts."""
 
+import gc
 import signal
 import sys
 
@@ -10,7 +11,11 @@ def main() -> None:
     from mpstrain.cli.main import app
     from mpstrain.cli.shell import run_app
 
-    run_app(app)
+    try:
+        run_app(app)
+    finally:
+        # Python's last garbage collection takes seconds once torch is loaded, and all that while a pod holds its GPU.
+        gc.freeze()
 
 
 if __name__ == "__main__":

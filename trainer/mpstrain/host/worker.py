@@ -5,6 +5,7 @@ It uses one socket and no named semaphore, so a kill leaves nothing behind.
 """
 
 import contextlib
+import gc
 import importlib
 import os
 import signal
@@ -124,6 +125,8 @@ def _serve(descriptor: int, parent: int) -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             connection.send(_attempt(*connection.recv()))
+    # Python's last garbage collection takes seconds in a process that has loaded torch, and the parent is waiting.
+    gc.freeze()
 
 
 def _attempt(function: Callable[..., object], args: tuple[object, ...]) -> tuple[bool, object]:
