@@ -1,1 +1,1 @@
-"""Private. One file for each algorithm, over shared networks and one way to run updates."""
+"""This private package has one file for each algorithm, the networks they share, and one way to run updates."""

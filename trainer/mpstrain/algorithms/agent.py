@@ -1,4 +1,4 @@
-"""What the trainer needs of an off-policy algorithm: an actor, critics with their targets, and an update."""
+"""Defines what the trainer needs of an off-policy algorithm: an actor, critics with their targets, and an update."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -31,19 +31,19 @@ class Policy(nn.Module, ABC):
 
     @abstractmethod
     def explore(self, obs: Tensor, noise: Tensor) -> Tensor:
-        """Returns the action to collect with. `noise` is standard normal, and is its only source of chance."""
+        """Returns the action to collect with. `noise` is standard normal, and is the only source of randomness."""
 
 
 class Agent(nn.Module, ABC, Generic[Params]):
-    """Its `state_dict` holds all that it has learned, the optimisers' moments included.
+    """An agent is one algorithm. Its `state_dict` holds all that it has learned, the optimisers' moments included.
 
     An update is replayed as a CUDA graph. So it changes its state in place, never waits for the device, and draws no
     random number: its noise is an argument. Mark the losses with `@stage`, and they are compiled too.
     """
 
-    # The model of its keys under `algo.algo_params`.
+    # This model declares the algorithm's keys under `algo.algo_params`.
     PARAMS: ClassVar[type[AlgoParams]]
-    # What it adds to the tasks' recipes, by their names in contract/config/task_recipes.py.
+    # The algorithm adds these keys to the tasks' recipes, which go by their names in contract/config/task_recipes.py.
     RECIPES: ClassVar[Mapping[str, Keys]] = {}
 
     def __init__(self, spec: EnvSpec, algo: Algo, device: torch.device) -> None:
@@ -51,7 +51,7 @@ class Agent(nn.Module, ABC, Generic[Params]):
         self.algo = algo
         self.params = cast(Params, algo.algo_params)
         self.stage_runner = StageRunner()
-        # They are made on the CPU, so that a seed gives the same first weights on every device.
+        # The networks are made on the CPU, so that a seed gives the same initial weights on every device.
         self.policy = self.make_policy(spec, self.params).to(device)
         self.critics = self.make_critics((spec.critic_obs_dim or spec.obs_dim) + spec.action_dim).to(device)
         self.targets = copy.deepcopy(self.critics).requires_grad_(False)
@@ -66,11 +66,11 @@ class Agent(nn.Module, ABC, Generic[Params]):
 
     @abstractmethod
     def make_critics(self, inputs: int) -> nn.Module:
-        """The critics take the critic's observation and the action, side by side."""
+        """Makes the critics, whose input is the critic's observation concatenated with the action."""
 
     @abstractmethod
     def update(self, batch: Batch, noise: Tensor, with_actor: bool) -> Metrics:
-        """Does one update, and returns numbers to log.
+        """Does one update, and returns the metrics to log.
 
         `noise` is standard normal, of shape [2, rows, action size]: for the actions at `obs`, and at `next_obs`.
         """
@@ -80,20 +80,20 @@ class Agent(nn.Module, ABC, Generic[Params]):
 
     @staticmethod
     def max_noise_repeat(params: Params) -> int:
-        """Returns for how many steps at most an environment keeps one draw of exploration noise."""
+        """Returns the largest number of steps for which an environment keeps one draw of exploration noise."""
         return 1
 
     def sampling(self) -> Sampling:
         return Sampling(self.algo.gamma, self.params.n_step)
 
     def schedule(self, progress: float) -> None:
-        """Is called before each iteration, with the share of the run that is done."""
+        """The updater calls this before each iteration's updates, with the fraction of the run that is done."""
 
     def observe(self, rewards: NDArray[np.float32], goes_on: NDArray[np.bool_]) -> None:
-        """Is called on the host with each new chunk. Both arrays are [steps, environments]."""
+        """The learner calls this on the host with each new chunk. Both arrays are [steps, environments]."""
 
     def metrics(self) -> Metrics:
-        """Returns numbers to log that no update returns."""
+        """Returns the metrics to log besides those that `update` returns."""
         return {}
 
     def optimizers(self) -> dict[str, Adam]:

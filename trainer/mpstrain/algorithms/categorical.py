@@ -1,4 +1,4 @@
-"""Values as distributions over evenly spaced atoms (C51, arXiv 1707.06887)."""
+"""Represents values as distributions over evenly spaced atoms (C51, arXiv 1707.06887)."""
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ class Atoms(nn.Module):
         self.register_buffer("values", torch.linspace(-reach, reach, count), persistent=False)
 
     def mean(self, probabilities: Tensor) -> Tensor:
-        # Not a matrix product, which autocast would round to bfloat16.
+        # This avoids a matmul, which autocast would round to bfloat16.
         return (probabilities * self.values).sum(dim=-1)
 
     def project(self, probabilities: Tensor, offset: Tensor, discount: Tensor) -> Tensor:
@@ -37,5 +37,5 @@ def probabilities(logits: Tensor) -> Tensor:
 
 
 def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
-    """The mean over critics and rows."""
+    """Returns the cross-entropy, averaged over critics and rows."""
     return -(target * logits.log_softmax(dim=-1, dtype=torch.float32)).sum(dim=-1).mean()

@@ -1,11 +1,11 @@
-"""The noise that the collector adds to its actions."""
+"""Draws the noise with which the collector explores."""
 
 import torch
 from torch import Tensor, nn
 
 
 class Noise(nn.Module):
-    """Standard normal. Each world holds its draw for k steps, with P(k) ~ 1 / k^2 up to `max_repeat`."""
+    """Draws standard normal noise. Each environment holds a draw for k <= `max_repeat` steps, with P(k) ~ 1 / k^2."""
 
     held: Tensor
     steps_left: Tensor

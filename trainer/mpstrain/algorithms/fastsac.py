@@ -1,4 +1,4 @@
-"""FastSAC (arXiv 2512.01996): wide LayerNorm networks, and distributional critics with no minimum."""
+"""Implements FastSAC (arXiv 2512.01996): wide LayerNorm networks, and distributional critics with no minimum."""
 
 import numpy as np
 import torch

@@ -1,4 +1,4 @@
-"""FlashSAC (arXiv 2604.04539): residual networks whose weights, features and rewards all have bounded size."""
+"""Implements FlashSAC (arXiv 2604.04539): residual networks whose weights, features and rewards are all bounded."""
 
 import math
 from typing import TypeVar
@@ -119,7 +119,7 @@ class FlashSac(SoftAgent[Params]):
     @stage
     def critic_loss(self, batch: Batch, noise: Tensor) -> tuple[Tensor, Metrics]:
         next_action, log_prob = self.policy.sample(batch.next_obs, noise)
-        # (s, a) and (s', a') as one batch, so that both are normalised alike.
+        # (s, a) and (s', a') go through as one batch, so that both are normalised alike.
         both = torch.cat(
             (
                 torch.cat((batch.critic_obs, batch.action), dim=-1),

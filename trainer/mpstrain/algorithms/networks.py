@@ -1,4 +1,4 @@
-"""The layers that the algorithms share. Twin critics are one ensemble, so each layer is one batched product."""
+"""The algorithms share these layers. Twin critics are one ensemble, so each layer is one batched matmul."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 
 class Normalizer(nn.Module):
-    """Shifts and scales each input by the mean and deviation of all that it was shown."""
+    """Shifts and scales each input by the mean and standard deviation of all the batches that it has observed."""
 
     mean: Tensor
     variance: Tensor
@@ -33,7 +33,7 @@ class Normalizer(nn.Module):
 
 
 class EnsembleLinear(nn.Module):
-    """[members, rows, inputs] to [members, rows, outputs]; each member starts as nn.Linear would."""
+    """Maps [members, rows, inputs] to [members, rows, outputs]. Each member is initialised as nn.Linear would be."""
 
     def __init__(self, members: int, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -43,7 +43,7 @@ class EnsembleLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.weight.shape[-1] == 1:
-            # Faster than a product with one column. And autocast leaves it in float32, as a scalar Q needs.
+            # This is faster than a matmul with one column, and autocast leaves it in float32, as a scalar Q needs.
             return (x * self.weight.mT).sum(dim=-1, keepdim=True) + self.bias
         return torch.baddbmm(self.bias, x.expand(len(self.weight), -1, -1), self.weight)
 
@@ -60,7 +60,10 @@ class EnsembleLayerNorm(nn.Module):
 
 
 def mlp(widths: Sequence[int], outputs: int, *, layer_norm: bool, members: int | None = None) -> nn.Sequential:
-    """ReLU layers, or LayerNorm and SiLU ones, from `widths[0]` inputs. With `members`, an ensemble."""
+    """Builds an MLP with `widths[0]` inputs, from ReLU layers or from LayerNorm and SiLU ones.
+
+    With `members`, it is an ensemble of that many networks.
+    """
 
     def linear(inputs: int, width: int) -> nn.Module:
         return EnsembleLinear(members, inputs, width) if members else nn.Linear(inputs, width)

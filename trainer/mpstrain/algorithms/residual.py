@@ -1,4 +1,4 @@
-"""FlashSAC's network: an ensemble of residual stacks with batch norm, whose weights can be held at fixed norm.
+"""FlashSAC's network is an ensemble of residual stacks with batch norm, whose weights can be held at a fixed norm.
 
 Inside, activations are [members, features, rows], so that one batch norm call serves all members.
 """
@@ -48,7 +48,7 @@ class _Block(nn.Module):
 
 
 class ResidualNet(nn.Module):
-    """[rows, inputs] to [members, rows, outputs]. In training mode it normalises by the batch."""
+    """Maps [rows, inputs] to [members, rows, outputs]. In training mode it normalises by the batch's statistics."""
 
     def __init__(self, members: int, inputs: int, width: int, blocks: int, outputs: int) -> None:
         super().__init__()
@@ -84,7 +84,7 @@ class ResidualNet(nn.Module):
 
 
 class SingleResidualNet(ResidualNet):
-    """[rows, inputs] to [rows, outputs]."""
+    """An ensemble with one member maps [rows, inputs] to [rows, outputs]."""
 
     def __init__(self, inputs: int, width: int, blocks: int, outputs: int) -> None:
         super().__init__(1, inputs, width, blocks, outputs)

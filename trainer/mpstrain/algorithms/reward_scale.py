@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 class RewardScale(nn.Module):
-    """Divides by max(the deviation of the running discounted return, its largest size / `reach`)."""
+    """Divides rewards by max(the running discounted return's standard deviation, its largest magnitude / `reach`)."""
 
     divisor: Tensor
 
@@ -17,7 +17,8 @@ class RewardScale(nn.Module):
         super().__init__()
         self._gamma, self._reach = gamma, reach
         self.register_buffer("divisor", torch.ones(()))
-        # On the host, where chunks arrive: count, sum, sum of squares and largest size, then each world's return.
+        # This stays on the host, where chunks arrive. It holds the count, sum, sum of squares and largest magnitude of
+        # the returns, and then each environment's running return.
         self._state = np.zeros(4 + num_envs)
 
     def forward(self, reward: Tensor) -> Tensor:
@@ -38,6 +39,6 @@ class RewardScale(nn.Module):
         return torch.from_numpy(self._state)
 
     def set_extra_state(self, state: Tensor) -> None:
-        # Weights may come from a run with another number of worlds.
+        # Weights may come from a run with another number of environments.
         known = len(state) if len(state) == len(self._state) else 4
         self._state[:known] = state[:known].numpy()

@@ -1,4 +1,4 @@
-"""Soft Actor-Critic (arXiv 1801.01290), with a learned temperature."""
+"""Implements Soft Actor-Critic (arXiv 1801.01290), with a learned temperature."""
 
 import torch
 from pydantic import Field

@@ -1,4 +1,4 @@
-"""What the four variants of Soft Actor-Critic share: a tanh-squashed Gaussian policy, and a learned temperature."""
+"""The four variants of Soft Actor-Critic share a tanh-squashed Gaussian policy and a learned temperature."""
 
 import math
 from abc import abstractmethod
@@ -16,7 +16,7 @@ from mpstrain.execution.optimizer import Adam, Metrics
 
 
 class GaussianPolicy(Policy):
-    """`body` gives a mean and a spread for each action. The log of the deviation stays within `log_std`."""
+    """`body` gives a mean and a spread for each action. The log of the standard deviation stays within `log_std`."""
 
     def __init__(self, body: nn.Module, log_std: tuple[float, float], normalizer: Normalizer | None = None):
         super().__init__()
@@ -51,7 +51,7 @@ class Temperature(NamedTuple):
 
 
 class SoftAgent(Agent[Params]):
-    """Its temperature, alpha, weighs the policy's entropy against the return, and is tuned towards a target entropy."""
+    """A soft agent weighs entropy against return with a temperature, alpha, which it tunes towards a target entropy."""
 
     policy: GaussianPolicy
     log_alpha: Tensor
@@ -69,5 +69,5 @@ class SoftAgent(Agent[Params]):
         return {"alpha": self.log_alpha.exp()}
 
     def tune_temperature(self, entropy: Tensor) -> None:
-        # This is the gradient of alpha * (entropy - target) by log(alpha).
+        # This is the gradient of alpha * (entropy - target) with respect to log(alpha).
         self.alpha_optimizer.descend([self.log_alpha.exp() * (entropy - self.target_entropy)])

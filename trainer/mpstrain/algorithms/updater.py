@@ -20,7 +20,7 @@ from mpstrain.host.seeds import derive
 from mpstrain.replay.layout import RowLayout
 from mpstrain.replay.pipelines import Gather
 
-# For each update of an iteration, whether the actor is trained too.
+# This says, for each update of an iteration, whether the actor is trained too.
 ActorTurns = tuple[bool, ...]
 
 
@@ -41,14 +41,15 @@ class Updater:
 
         precision = self._algo.algo_params.precision
         self._bfloat16 = has_bfloat16(device) if precision == "auto" else precision == "bfloat16"
-        # Those of one pass through the critics, which says how large the update's matmuls are.
+        # The multiplications in one pass through the critics are a measure of how large the update's matmuls are.
         self._multiplications = rows * sum(parameter.numel() for parameter in agent.critics.parameters())
         self._run_stages(compiled=False)
 
     def prepare(self, gathers: Sequence[Gather]) -> None:
         """Compiles and captures each kind of iteration that `train` can meet, and leaves the agent as it was.
 
-        It needs no data, so it runs while the collector compiles its own step. It also chooses the process's matmuls.
+        It needs no data, so it runs while the collector compiles its own step. It also chooses the matmul kernels for
+        the whole process.
         """
         choose_matmul_kernels(self._device, self._multiplications)
         asked, on_cuda = self._algo.algo_params.use_compile, self._device.type == "cuda"
@@ -79,7 +80,7 @@ class Updater:
         self.count += len(turns)
 
     def metrics(self) -> dict[str, float]:
-        """Of the latest update. This waits for the device."""
+        """Returns the metrics of the latest update. This waits for the device."""
         if not self._metrics:
             return {}
         metrics = self._metrics | self.agent.metrics()
@@ -99,7 +100,8 @@ class Updater:
         metrics: Metrics = {}
         for rows, noise, with_actor in zip(gather().split(self._algo.batch_size), self._noise, turns, strict=True):
             metrics |= self._update(rows, noise, with_actor)
-        # Out of the graphs' shared memory, where the next kind of iteration would overwrite them.
+        # The metrics are copied out of the graphs' shared memory, where the next kind of iteration would overwrite
+        # them.
         for name in metrics.keys() - self._metric_buffers.keys():
             self._metric_buffers[name] = torch.empty_like(metrics[name])
         return {name: self._metric_buffers[name].copy_(metric) for name, metric in metrics.items()}

@@ -1,4 +1,4 @@
-"""WarpSAC (arXiv 2608.24479): FlashSAC that favours recent data, and can shed its stabilisers at scale."""
+"""Implements WarpSAC (arXiv 2608.24479): a FlashSAC that favours recent data, and can shed its stabilisers at scale."""
 
 from dataclasses import replace
 
@@ -21,7 +21,7 @@ class WarpSacParams(FlashSacParams):
     single_critic: bool = Field(False, description="One critic instead of two.")
 
 
-# On the CPU they are FlashSAC's.
+# On the CPU, the recipes are FlashSAC's.
 RECIPES: dict[str, Keys] = flashsac.RECIPES | {
     "walking on a GPU": {"algo.num_envs": 4096, "algo.batch_size": 2048, "algo.algo_params.normalize_weights": False},
     "tracking on a GPU": {"algo.batch_size": 2048, "algo.algo_params.normalize_weights": False},

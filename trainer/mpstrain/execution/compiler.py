@@ -1,4 +1,4 @@
-"""torch.compile as both processes use it: for whole functions, within the CPU limit, and without remarks."""
+"""Sets torch.compile up as both processes use it: for whole functions, within the CPU limit, and without warnings."""
 
 import contextlib
 import logging
@@ -17,12 +17,12 @@ _MAX_WORKERS = 8
 
 
 def limit_workers(threads: int) -> None:
-    """Call it before anything is compiled. Inductor would start a worker for each of the node's cores."""
+    """Keeps Inductor from starting a worker for each of the node's cores. Call it before anything is compiled."""
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(threads, _MAX_WORKERS)))
 
 
 def compile_whole(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """The first call compiles. If it cannot, it raises before any of the function has run."""
+    """Returns a function that compiles at its first call. If it cannot, it raises before any of `function` has run."""
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 

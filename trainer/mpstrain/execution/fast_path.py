@@ -28,7 +28,8 @@ def accelerate(
     """Returns functions that do what `build`'s do, and how they will run.
 
     `build(compiled)` makes the functions. They are run for a trial, and `undo` then puts back what they changed.
-    Compiling and capturing are tried apart, so that a failure of one leaves the other, unless they are `required`.
+    Compiling and capturing are tried separately, so that a failure of one leaves the other. If they are `required`, a
+    failure is raised instead.
     """
     problems = []
 
@@ -62,7 +63,7 @@ def accelerate(
         if not compiled:
             warm_up(False)
         graphed = graphed and succeeds("Capturing", look_for_waits)
-        # Before the capture, in case it gives the state new tensors.
+        # The undo comes before the capture, in case it gives the state new tensors.
         undo()
         graphed = graphed and succeeds("Capturing", capture)
     return functions, HowItRan(compiled=compiled, cuda_graph=graphed, fallback=" ".join(problems) or None)
@@ -74,7 +75,7 @@ def _summary(error: Exception) -> str:
 
 
 def _place(error: Exception) -> str:
-    """The innermost line that is neither torch's nor this package's."""
+    """Names the traceback's innermost line that is neither torch's nor this package's."""
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         file = Path(frame.filename)
         if not any(map(file.is_relative_to, _NOT_THE_CULPRIT)):

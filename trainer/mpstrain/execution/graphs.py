@@ -49,7 +49,9 @@ class Recording(Generic[Result]):
 
 
 def record(functions: Sequence[Callable[[], Result]]) -> list[Recording[Result]]:
-    """Does none of their work. Each must have run on the current stream before, which may not be the default one.
+    """Records the functions without doing their work.
+
+    Each must have run on the current stream before, and that stream must not be the default one.
 
     The recordings share their scratch memory, so a result that one allocates is valid until another is called.
     """
@@ -61,7 +63,7 @@ def record(functions: Sequence[Callable[[], Result]]) -> list[Recording[Result]]
 
 
 def refuse_waits(function: Callable[[], object]) -> None:
-    """Runs it, and raises RuntimeError where it would wait for the GPU.
+    """Runs the function, and raises RuntimeError where it would wait for the GPU.
 
     A capture would fail there too, but with a less clear error, and some releases of torch do not recover from that.
     """
@@ -89,7 +91,7 @@ def between_graphs(launch: Launch) -> None:
 
 @contextlib.contextmanager
 def side_stream() -> Iterator[None]:
-    """A stream that can be captured, in order with the work before and after the block."""
+    """Runs the block on a stream that can be captured, in order with the work before and after it."""
     main, side = torch.cuda.current_stream(), torch.cuda.Stream()
     side.wait_stream(main)
     try:
@@ -101,7 +103,7 @@ def side_stream() -> Iterator[None]:
 
 @contextlib.contextmanager
 def no_garbage_collection() -> Iterator[None]:
-    """For a capture, which an old graph or array would spoil if it were freed meanwhile."""
+    """Pauses the garbage collector for a capture, which would be spoiled if an old graph or array were freed in it."""
     gc.disable()
     try:
         yield

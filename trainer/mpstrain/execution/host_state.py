@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import numpy as np
 from torch import Tensor
 
-# Deep enough for a task's own helpers and their lists, and no deeper into its simulator.
+# This is deep enough for a task's own helpers and their lists, and goes no deeper into its simulator.
 _DEPTH = 3
 _VALUES = (bool, int, float, str, bytes, np.generic)
 

@@ -1,4 +1,4 @@
-"""AdamW as one fused kernel, with all its state on the device, so that a CUDA graph can hold the step.
+"""Runs AdamW as one fused kernel, with all its state on the device, so that a CUDA graph can hold the step.
 
 torch.optim runs the same kernel behind more Python. For the pendulum recipe's critics, a step takes 14 microseconds
 here, 60 through the public function `torch.optim.adamw.adamw`, and 150 through the class, which also takes 1.5 s to
@@ -31,7 +31,7 @@ class Adam(nn.Module):
         self._trained = list(parameters)
         self._betas, self._weight_decay = betas, weight_decay
         device, sizes = self._trained[0].device, [parameter.numel() for parameter in self._trained]
-        # Padded, because the kernel reads aligned tensors faster.
+        # The moments are padded, because the kernel reads aligned tensors faster.
         padded = [-(-size // 16) * 16 for size in sizes]
         self.register_buffer("moments", torch.zeros(2, sum(padded), device=device))
         self.register_buffer("step", torch.zeros((), device=device))
@@ -43,7 +43,7 @@ class Adam(nn.Module):
         self._unfreeze(False)
 
     def minimize(self, loss_function: Callable[..., tuple[Tensor, Metrics]], *args: object) -> Metrics:
-        """One step down `loss_function(*args)[0]`. Returns its second result, the metrics to log."""
+        """Takes one gradient step on `loss_function(*args)[0]`, and returns the second result, the metrics to log."""
         self._unfreeze(True)
         try:
             loss, metrics = loss_function(*args)

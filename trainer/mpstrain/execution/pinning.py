@@ -14,7 +14,10 @@ log = logging.getLogger(__name__)
 
 
 def pin(array: NDArray[Any], device: torch.device) -> None:
-    """For as long as the array lives. It may share no page with other data. Off NVIDIA's GPUs this does nothing."""
+    """Pins the array for as long as it lives. On anything but an NVIDIA GPU, this does nothing.
+
+    The array must share no page with other data.
+    """
     if device.type != "cuda" or torch.version.hip:
         return
     address = array.ctypes.data

@@ -1,4 +1,4 @@
-"""Which kernels do an update's matrix products."""
+"""Chooses the kernels that do an update's matmuls."""
 
 import torch
 
@@ -7,17 +7,17 @@ _LARGE = 10**7
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """In hardware. Emulated, it is slower than float32."""
+    """Returns whether the device has bfloat16 in hardware. Emulated, it is slower than float32."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def choose_matmul_kernels(device: torch.device, multiplications: int) -> None:
-    """For the float32 products of this process."""
+    """Chooses the kernels for all float32 matmuls of this process."""
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high")
     elif has_bfloat16(device) and not torch.cpu.get_capabilities().get("amx_bf16"):
-        # This moves them from MKL to oneDNN, which is twice as fast on AMD. Only with AMX would it round them.
+        # This moves matmuls from MKL to oneDNN, which is twice as fast on AMD. Only with AMX would it round them.
         mode = "bf16" if multiplications > _LARGE else "ieee"
         torch.backends.mkldnn.matmul.fp32_precision = mode  # type: ignore[attr-defined]

@@ -39,7 +39,7 @@ Owner = TypeVar("Owner", bound=HasStages)
 def stage(
     method: Callable[Concatenate[Owner, Parameters], Result],
 ) -> Callable[Concatenate[Owner, Parameters], Result]:
-    """A stage may use only tensor operations, and may not call another stage."""
+    """Marks a method as a stage, which may use only tensor operations and may not call another stage."""
 
     @functools.wraps(method)
     def run(owner: Owner, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:

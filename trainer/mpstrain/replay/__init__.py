@@ -1,1 +1,1 @@
-"""Private. From the collector to a batch on the device: ingress, ring, sampling and the two pipelines."""
+"""This private package takes the collector's steps to a batch on the device: ingress, ring, sampler and pipelines."""

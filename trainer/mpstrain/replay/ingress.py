@@ -1,4 +1,4 @@
-"""The few slots in shared memory through which chunks of steps pass from the collector to the learner."""
+"""Chunks of steps pass from the collector to the learner through a few slots in shared memory."""
 
 import math
 import time
@@ -18,7 +18,7 @@ _BEGUN, _PUBLISHED, _RELEASED = range(3)
 
 
 class Ingress:
-    """One writer and one reader. Each counter has one owner, and moves only once its slot is done with."""
+    """Serves one writer and one reader. Each counter has one owner, and a slot changes hands only when done with."""
 
     def __init__(self, memory: memoryview, shape: tuple[int, int, int]) -> None:
         self._counters = np.frombuffer(memory, np.int64, 3)
@@ -38,7 +38,7 @@ class Ingress:
 
     @contextmanager
     def writing(self) -> Iterator[Rows]:
-        """The next slot, published when the block ends without an error. Waits while all are full."""
+        """Yields the next slot, and publishes it if the block ends without an error. Waits while all slots are full."""
         while self.occupancy == SLOTS:
             time.sleep(0.001)
         self._counters[_BEGUN] += 1
@@ -47,14 +47,14 @@ class Ingress:
 
     @contextmanager
     def reading(self) -> Iterator[Rows]:
-        """The oldest chunk, released when the block ends without an error."""
+        """Yields the oldest chunk, and releases it if the block ends without an error."""
         if not self.occupancy:
             raise LookupError("no chunk has been published")
         yield self._slots[self._counters[_RELEASED] % SLOTS]
         self._counters[_RELEASED] += 1
 
     def evidence(self, pipeline: str, *, closed: bool) -> ReplayIngress:
-        """Once both sides have stopped, whatever is still on its way was lost."""
+        """Returns the counters. With `closed`, both sides have stopped, so what is still on its way was lost."""
         begun, published, released = self._counters.tolist()
         return ReplayIngress(
             pipeline=pipeline,

@@ -1,4 +1,4 @@
-"""One transition as one row of floats, so that storing, gathering and uploading are each a single copy."""
+"""Lays a transition out as one row of floats, so that storing, gathering and uploading are each a single copy."""
 
 from typing import NamedTuple
 
@@ -7,26 +7,27 @@ from torch import Tensor
 
 from mpstrain.env import EnvSpec, Mirror, Observation, Symmetry
 
-# The `status` column. A dropped row was not finite: it keeps its place, and is never learned from.
+# These are the values of the `status` column. A dropped row was not finite: it keeps its place, and is never learned
+# from.
 GOES_ON, ENDED, DROPPED = 0, 1, 2
 
 
 class Batch(NamedTuple):
-    """Sampled rows, ready for a Bellman target: `reward + discount * value(next)`."""
+    """A batch holds sampled rows, ready for a Bellman target: `reward + discount * value(next)`."""
 
     obs: Tensor
-    # `obs` itself where the task has no privileged observation.
+    # This is `obs` itself where the task has no privileged observation.
     critic_obs: Tensor
     action: Tensor
     reward: Tensor
     discount: Tensor
-    # What the world looked like after the action, before any reset.
+    # This is what the environment looked like after the action, before any reset.
     next_obs: Tensor
     next_critic_obs: Tensor
 
 
 class RowLayout:
-    """obs | critic obs | action | reward | alive | status | next obs | next critic obs
+    """A row's columns are: obs | critic obs | action | reward | alive | status | next obs | next critic obs.
 
     `alive` is 0 after a termination and 1 otherwise, so a time-out alone bootstraps.
     """
@@ -42,7 +43,7 @@ class RowLayout:
         self.width = self.after.stop
 
     def join(self, observation: Observation) -> Tensor:
-        """A copy of both observations, side by side."""
+        """Returns a copy of the actor's and the critic's observations, side by side."""
         critic = (observation.critic,) if self._privileged and observation.critic is not None else ()
         return torch.cat((observation.actor, *critic), dim=-1)
 
@@ -56,7 +57,7 @@ class RowLayout:
         )
 
     def mirror(self, symmetry: Symmetry) -> Mirror:
-        """The mirror of a whole row."""
+        """Returns the mirror of a whole row."""
         seen = [symmetry.obs, *([symmetry.critic_obs] if self._privileged and symmetry.critic_obs else [])]
         return Mirror.join([*seen, symmetry.action, Mirror(range(3), [1] * 3), *seen])
 

@@ -1,4 +1,4 @@
-"""The two ways from the ring to a batch on the learner's device. They differ in speed only."""
+"""Two pipelines lead from the ring to a batch on the learner's device. They differ in speed only."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -20,12 +20,12 @@ from mpstrain.replay.layout import RowLayout
 from mpstrain.replay.ring import Ring
 from mpstrain.replay.sampler import Sampler, Sampling
 
-# Gives an iteration's rows. It only queues device work on fixed buffers, so a CUDA graph can hold it.
+# A gather returns an iteration's rows. It only queues device work on fixed buffers, so a CUDA graph can hold it.
 Gather = Callable[[], Tensor]
 
-# The least that is left for the networks, the optimisers and the libraries that load later.
+# At least this much is left for the networks, the optimisers and the libraries that load later.
 _HEADROOM_BYTES = 128 * 2**20
-# What a run at the G1's GPU recipes may still allocate on the GPU once its replay is there.
+# A run with the G1's GPU recipes may still allocate this much on the GPU once its replay is there.
 _ROOM_TO_TRAIN_BYTES = 4 * 2**30
 
 
@@ -33,7 +33,7 @@ _ROOM_TO_TRAIN_BYTES = 4 * 2**30
 class Shape:
     layout: RowLayout
     num_envs: int
-    # In vector steps.
+    # The capacity is counted in vector steps.
     capacity: int
     chunk_steps: int
     batch_rows: int
@@ -55,7 +55,7 @@ class Pipeline(ABC):
     """Each iteration calls `take`, queues its updates, and then calls `commit` and `prefetch`."""
 
     name: ClassVar[PipelineName]
-    # All that `take` can return.
+    # These are all the functions that `take` can return.
     gathers: Sequence[Gather]
 
     def __init__(self, shape: Shape, sampling: Sampling, seed: int, stream: streams.ReplayStream) -> None:
@@ -64,7 +64,8 @@ class Pipeline(ABC):
         self._stream = stream
         self._sampler = Sampler(self.ring, sampling, seed)
         self._slot = 0
-        # The rows that were chosen and, for n-step returns, the last row of each chain with the chain's totals.
+        # These buffers hold the indices of the chosen rows and, for n-step returns, the last row of each chain with the
+        # chain's totals.
         self._choice = [stream.staging(shape.batch_rows, dtype=torch.int64)]
         if sampling.n_step > 1:
             self._choice += [stream.staging(shape.batch_rows, dtype=torch.int64), stream.staging(shape.batch_rows, 2)]
@@ -79,7 +80,7 @@ class Pipeline(ABC):
         self._stream.submit(lambda: self._prepare(iteration))
 
     def take(self) -> Gather:
-        """For the prefetched rows. Call it before the next `prefetch`."""
+        """Returns the function that gives the prefetched rows. Call it before the next `prefetch`."""
         self._stream.wait()
         self._stream.fence()
         return self.gathers[self._slot]
@@ -102,7 +103,7 @@ class Pipeline(ABC):
 
     @abstractmethod
     def _prepare(self, iteration: int) -> None:
-        """The operations that come before `take`."""
+        """Does the operations that must come before `take`."""
 
     def _select(self, rows: Tensor, choice: Sequence[Tensor], out: Tensor) -> Tensor:
         layout, (first, *chains) = self._shape.layout, choice
@@ -173,13 +174,13 @@ class Resident(Pipeline):
 
 
 def leaves_room_to_train(shape: Shape, device: torch.device) -> bool:
-    """Whether a resident copy of the ring would, for a run that did not ask for one."""
+    """Returns whether a copy of the ring on the device leaves room to train, for a run that did not ask for one."""
     free = streams.free_bytes(device)
     return free is not None and shape.ring_bytes + shape.batch_bytes + _ROOM_TO_TRAIN_BYTES <= free
 
 
 def open_pipeline(name: str, shape: Shape, sampling: Sampling, seed: int, device: torch.device) -> Pipeline:
-    """Raises InputError, before anything is allocated, if it would not fit."""
+    """Opens the named pipeline. If it would not fit, this raises InputError before anything is allocated."""
     resident = name == Resident.name
     on_host = shape.ring_bytes + Ingress.size(shape.chunk)
     on_device = shape.batch_bytes + (shape.ring_bytes if resident else shape.batch_bytes)

@@ -1,4 +1,4 @@
-"""The learner's own store of recent steps, in host memory. Whatever a device holds is a copy of it."""
+"""The ring is the learner's own store of recent steps, in host memory. Whatever a device holds is a copy of it."""
 
 import math
 import mmap
@@ -12,7 +12,7 @@ from mpstrain.replay.layout import DROPPED, ENDED, RowLayout
 
 
 class Ring:
-    """Vector step `t` lies at `steps[t % capacity]`, one row a world."""
+    """Vector step `t` lies at `steps[t % capacity]`, with one row for each environment."""
 
     def __init__(self, layout: RowLayout, capacity: int, num_envs: int) -> None:
         self.layout = layout
@@ -38,11 +38,11 @@ class Ring:
         self._note_dropped(chunk)
 
     def memory(self, steps: int) -> memoryview:
-        """The bytes of the first `steps` places, for a checkpoint to write or fill without a copy."""
+        """Returns the bytes of the first `steps` places, for a checkpoint to write or fill without a copy."""
         return self.steps[:steps].reshape(-1).view(np.uint8).data
 
     def freeze(self) -> "FrozenRing":
-        """The filled places as they are now, for another thread to read while appends go on."""
+        """Returns the filled places as they are now, for another thread to read while appends go on."""
         self._frozen = FrozenRing(self.steps[: self.filled])
         return self._frozen
 
@@ -77,7 +77,7 @@ class FrozenRing:
                 self._rescued[place] = self._steps[place].copy()
 
     def __iter__(self) -> Iterator[memoryview]:
-        """The bytes of each place in turn, once."""
+        """Yields the bytes of each place in turn. A frozen ring can be read only once."""
         for place in self._unread:
             self.rescue(place)
             with self._lock:
@@ -91,7 +91,10 @@ class FrozenRing:
 
 
 def _zeros_on_own_pages(*shape: int) -> Rows:
-    """They can be pinned without touching other data. numpy asks for huge pages, which speed up a random gather."""
+    """Returns zeros that share no page with other data, so that they can be pinned without touching any.
+
+    They come from numpy because it asks for huge pages, which speed up a random gather.
+    """
     size = 4 * math.prod(shape)
     memory = np.zeros(size + 2 * mmap.PAGESIZE, np.uint8)
     start = -memory.ctypes.data % mmap.PAGESIZE

@@ -1,4 +1,4 @@
-"""Chooses rows. It runs on the host for every pipeline, which is why they all give the same batches."""
+"""The sampler chooses rows. It runs on the host for every pipeline, which is why they all give the same batches."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,14 +22,15 @@ class Sampling:
     gamma: float
     # At most this many steps are chained: fewer at an episode's end, a dropped row or the newest step.
     n_step: int = 1
-    # A row's weight is max(age_floor, 1 - age / age_decay), with its age in vector steps. None: uniform.
+    # A row's weight is max(age_floor, 1 - age / age_decay), with its age in vector steps. With None, sampling is
+    # uniform.
     age_decay: int | None = None
     age_floor: float = 0.1
 
 
 class Chains(NamedTuple):
     last: Indices
-    # [rows, 2]: the discounted sum of rewards, and the last row's `alive` times gamma ** (n - 1).
+    # Its two columns are the discounted sum of rewards, and the last row's `alive` times gamma ** (n - 1).
     reward_and_alive: Rows
 
 
@@ -44,7 +45,7 @@ class Sampler:
             self._weight_up_to_age = np.cumsum(weights)
 
     def pick(self, count: int, iteration: int) -> Indices:
-        """Indices into `ring.rows`, which depend on the seed, the iteration and the ring alone."""
+        """Returns indices into `ring.rows`, which depend on the seed, the iteration and the ring alone."""
         ring, random = self._ring, np.random.default_rng((self._seed, iteration))
         picks = self._draw(random, count)
         if not ring.ever_dropped:
@@ -60,7 +61,7 @@ class Sampler:
         )
 
     def chain(self, first: Indices) -> Chains | None:
-        """Follows each row through its world's later steps. None where one step is all that is wanted."""
+        """Follows each row through its environment's later steps. Returns None where `n_step` is 1."""
         ring, layout, gamma = self._ring, self._ring.layout, self._sampling.gamma
         if self._sampling.n_step == 1:
             return None

@@ -1,4 +1,4 @@
-"""How replay work reaches each kind of device. This is all that the pipelines know about devices."""
+"""A stream takes replay work to one kind of device. This is all that the pipelines know about devices."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,20 +9,20 @@ from torch import Tensor
 
 
 class ReplayStream:
-    """On the CPU: work is done at once, and the host is the device."""
+    """This base class is for the CPU, where work is done at once and the host is the device."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
     def staging(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Zeros in host memory that the device can copy from while the host goes on."""
+        """Returns zeros in host memory that the device can copy from while the host goes on."""
         if self.device.type == "cuda":
             return torch.zeros(shape, dtype=dtype, pin_memory=True)
-        # As for the ring: numpy asks for huge pages.
+        # As with the ring, the memory comes from numpy because it asks for huge pages.
         return torch.from_numpy(np.zeros((*shape, dtype.itemsize), np.uint8)).view(dtype).view(shape)
 
     def memory(self, *shape: int) -> Tensor:
-        """Zeros in the device's own."""
+        """Returns zeros in the device's own memory."""
         return self.staging(*shape) if self.device.type == "cpu" else torch.zeros(shape, device=self.device)
 
     def submit(self, job: Callable[[], None]) -> None:
@@ -86,14 +86,17 @@ class SideStream(ReplayStream):
 
 
 def open_stream(device: torch.device, *, long_jobs: bool) -> ReplayStream:
-    """Only CUDA can do long jobs on the side: Metal has no public streams, and is unsafe from a second thread."""
+    """Opens the stream that suits the device.
+
+    Only CUDA can do long jobs on the side: Metal has no public streams, and is unsafe from a second thread.
+    """
     if device.type == "cpu":
         return ReplayStream(device)
     return SideStream(device) if long_jobs and device.type == "cuda" else MainStream(device)
 
 
 def free_bytes(device: torch.device) -> int | None:
-    """None where the device has no memory of its own."""
+    """Returns the device's free memory, or None where it has no memory of its own."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     if device.type == "mps":
