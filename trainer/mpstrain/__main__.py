@@ -1,4 +1,4 @@
-"""Where `mpstrain` starts."""
+"""This is where the `mpstrain` command starts."""
 
 import gc
 import signal
@@ -6,7 +6,7 @@ import sys
 
 
 def main() -> None:
-    # First of all: as a container's first process, Python ignores a SIGTERM that has no handler.
+    # This comes first because, as a container's first process, Python ignores a SIGTERM that has no handler.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     from mpstrain.cli.main import app
     from mpstrain.cli.shell import run_app

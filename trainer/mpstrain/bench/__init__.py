@@ -1,1 +1,1 @@
-"""Private. What `mpstrain bench` measures."""
+"""This private package holds the benchmarks that `mpstrain bench` runs."""

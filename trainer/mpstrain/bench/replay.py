@@ -1,4 +1,4 @@
-"""What one tick of replay costs: add the new rows, gather a batch, and have it ready on the device."""
+"""Measures what one tick of replay costs: adding the new rows, gathering a batch, and having it ready on the device."""
 
 import contextlib
 import statistics
@@ -19,11 +19,11 @@ from mpstrain.replay.pipelines import Pipeline, Shape, open_pipeline
 from mpstrain.replay.sampler import Sampling
 from mpstrain.runtime.torch_devices import use_device
 
-# The rows of g1_walk_flat.
+# These sizes give the rows of g1_walk_flat.
 _SPEC = EnvSpec(obs_dim=98, critic_obs_dim=101, action_low=[-1] * 29, action_high=[1] * 29)
 _WARM_UP = 5
 
-# Takes the number of the tick.
+# A piece of work is called with the number of the tick.
 Work = Callable[[int], object]
 
 
@@ -34,20 +34,20 @@ def measure(device_name: str, rows: int, sampled: int, new: int, ticks: int) -> 
     shape = Shape(layout, new, rows // new, 1, sampled)
     chunk = np.random.default_rng(0).random(shape.chunk, np.float32)
     source, target = torch.ones(sampled, layout.width), torch.ones(sampled, layout.width, device=device)
-    figures = _median_ms({"copy": lambda _: target.copy_(source)}, ticks, device)
+    metrics = _median_ms({"copy": lambda _: target.copy_(source)}, ticks, device)
     for name in get_args(PipelineName):
         with contextlib.closing(open_pipeline(name, shape, Sampling(0.99), 0, device)) as pipeline:
             for _ in range(shape.capacity):
                 pipeline.commit(chunk)
-            figures |= _median_ms({name: partial(_tick, pipeline, chunk)}, ticks, device)
-            figures[f"{name}_over_copy"] = figures[f"{name}_ms"] / figures["copy_ms"]
-            figures |= _median_ms(_operations(pipeline, chunk), ticks, device)
+            metrics |= _median_ms({name: partial(_tick, pipeline, chunk)}, ticks, device)
+            metrics[f"{name}_over_copy"] = metrics[f"{name}_ms"] / metrics["copy_ms"]
+            metrics |= _median_ms(_operations(pipeline, chunk), ticks, device)
         del pipeline
     return {
         "device": str(device),
         "rows": shape.capacity * new,
         "ring_gib": shape.ring_bytes / 2**30,
-        **figures,
+        **metrics,
     }
 
 
@@ -58,7 +58,7 @@ def _tick(pipeline: Pipeline, chunk: Rows, iteration: int) -> None:
 
 
 def _operations(pipeline: Pipeline, chunk: Rows) -> dict[str, Work]:
-    """A tick's parts. Training overlaps them with its updates."""
+    """Returns the parts of a tick, to be timed one by one. Training overlaps them with its updates."""
     parts: dict[str, Work] = {
         "store": lambda _: pipeline.commit(chunk),
         "sample": pipeline.sample,
@@ -69,7 +69,7 @@ def _operations(pipeline: Pipeline, chunk: Rows) -> dict[str, Work]:
 
 
 def _median_ms(works: dict[str, Work], ticks: int, device: torch.device) -> dict[str, float]:
-    """They take turns, and each is timed until the device is done with it."""
+    """Returns the median time of each piece of work. They take turns, and each is timed until the device is done."""
     times: dict[str, list[float]] = {name: [] for name in works}
     for tick in range(_WARM_UP + ticks):
         for name, work in works.items():

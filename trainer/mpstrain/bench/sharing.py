@@ -1,4 +1,4 @@
-"""Training speed with MPS and without, from whole runs of the trainer that each bring their evidence."""
+"""Compares training speed with MPS and without, from whole runs of the trainer that each bring their evidence."""
 
 import logging
 import os
@@ -58,7 +58,7 @@ def measure(request: TrainRequest, gpu_name: str | None, repeats: int, iteration
                 "train",
                 *replace(request, overrides={**request.overrides, **fixed, **own}).argv(),
             ]
-            # A daemon of its own, which is gone again when the baseline runs.
+            # An MPS run gets a daemon of its own, which is gone again when the baseline runs.
             wrapper = [*_MPSTRAIN, "mps", "run", "--"] if arm == "mps" else []
             before = nvml.processes_on(gpu)
             if code := subprocess.call([*wrapper, *training], env=environment):
@@ -70,7 +70,7 @@ def measure(request: TrainRequest, gpu_name: str | None, repeats: int, iteration
 
 
 def _refuse_leftovers(gpu: nvml.Gpu, before: set[int] | None, arm: str) -> None:
-    """A process that a run left on the GPU would slow the next one down."""
+    """Raises MpstrainError if the run left a process on the GPU, since that would slow the next run down."""
     deadline = time.monotonic() + _LEAVE_S
     while before is not None and (left := (nvml.processes_on(gpu) or set()) - before):
         if time.monotonic() > deadline:
@@ -83,7 +83,7 @@ def _refuse_leftovers(gpu: nvml.Gpu, before: set[int] | None, arm: str) -> None:
 
 
 def read_run(path: Path, arm: str, last: int) -> Run:
-    """Raises MpstrainError unless the run's own evidence shows that it belongs to that arm."""
+    """Reads a run's timings. Raises MpstrainError unless its own evidence shows that it belongs to that arm."""
     summary = run_files.read(Summary, path / run_files.SUMMARY)
     manifest = summary.runtime_manifest
     sharing = manifest.cuda_process_sharing
@@ -131,15 +131,15 @@ def compare(runs: Sequence[Run], threshold: float | None) -> dict[str, Any]:
 
 
 def table(result: dict[str, Any]) -> str:
-    def row(label: str, figures: dict[str, float], evidence: str = "") -> str:
-        return f"{label:14}" + "".join(f"{figures[name]:18,.1f}" for name in _TIMINGS) + f"  {evidence}".rstrip()
+    def row(label: str, metrics: dict[str, float], evidence: str = "") -> str:
+        return f"{label:14}" + "".join(f"{metrics[name]:18,.1f}" for name in _TIMINGS) + f"  {evidence}".rstrip()
 
     lines = [" " * 14 + "".join(f"{name:>18}" for name in _TIMINGS) + "  evidence"]
     for run in result["runs"]:
         sharing, ingress = (run["runtime_manifest"][block] for block in ("cuda_process_sharing", "replay_ingress"))
         chunks = f"{ingress['release_sequence']} of {ingress['published_sequence']} chunks"
         lines.append(row(run["arm"], run, f"{'MPS validated' if sharing['validated'] else 'no MPS'}, {chunks}"))
-    lines += [row(f"mean {arm}", figures) for arm, figures in result["means"].items()]
+    lines += [row(f"mean {arm}", metrics) for arm, metrics in result["means"].items()]
     target = result["threshold_percent"]
     verdict = "" if target is None else f", which {'meets' if result['passed'] else 'misses'} {target:+g}%"
     return "\n".join([*lines, f"MPS changes steps/s by {result['gain_percent']:+.1f}%{verdict}."])

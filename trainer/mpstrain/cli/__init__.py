@@ -1,1 +1,1 @@
-"""Private. Thin commands. Each imports its work when it runs, so that `--help` needs no torch."""
+"""This private package holds thin commands. Each imports its work when it runs, so that `--help` needs no torch."""

@@ -1,4 +1,4 @@
-"""`mpstrain bench`."""
+"""Defines the `mpstrain bench` commands, which measure this machine."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`mpstrain`. Commands import what they need when they run, so that help and refusals come at once."""
+"""Assembles the `mpstrain` command. Subcommands import their work late, so that help and refusals come at once."""
 
 import typer
 

@@ -1,4 +1,4 @@
-"""`mpstrain mps`: the only commands that ever start or stop a daemon."""
+"""Defines the `mpstrain mps` commands, which are the only ones that ever start or stop a daemon."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""The commands that read a run directory."""
+"""Defines the commands that read a run directory."""
 
 from pathlib import Path
 from typing import Annotated
@@ -79,5 +79,5 @@ def report(
     print(path)
 
 
-def _folder(run: Path) -> Path:
-    return run.parent if run.is_file() else run
+def _folder(path: Path) -> Path:
+    return path.parent if path.is_file() else path

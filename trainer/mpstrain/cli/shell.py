@@ -1,4 +1,4 @@
-"""What all commands share: messages on stderr, results on stdout, and one line for a named failure."""
+"""All commands share these rules: messages go to stderr, results to stdout, and a named failure takes one line."""
 
 import json
 import logging
@@ -16,7 +16,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno == logging.WARNING else ""
-        # Looked up each time, because a progress bar replaces it.
+        # sys.stderr is looked up each time, because a progress bar replaces it.
         print(prefix + record.getMessage(), file=sys.stderr, flush=True)
 
 

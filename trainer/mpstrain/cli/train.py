@@ -1,4 +1,4 @@
-"""`mpstrain train` and `mpstrain probe`."""
+"""Defines the commands `mpstrain train` and `mpstrain probe`."""
 
 import contextlib
 import logging
@@ -108,7 +108,10 @@ def _probe(overrides: dict[str, object], reporter: Reporter, *, as_json: bool) -
 
 @contextlib.contextmanager
 def _reported(reporter: Reporter) -> Iterator[StopRequest]:
-    """Puts an early ending into the report too. As PID 1, Python would ignore SIGTERM without a handler."""
+    """Handles stop signals, and puts an early ending into the report too.
+
+    As PID 1, Python would ignore SIGTERM without a handler.
+    """
     stop = StopRequest()
     try:
         stop.install()

@@ -1,1 +1,4 @@
-"""Private. What trainer, operator and stored files agree on. Imports nothing heavier than pydantic."""
+"""This private package defines what the trainer, the operator and stored files agree on.
+
+It imports nothing heavier than pydantic.
+"""

@@ -1,4 +1,4 @@
-"""The keys under `algo.algo_params` that all algorithms have. Each algorithm adds its own, in its own file."""
+"""Defines the keys under `algo.algo_params` that all algorithms have. Each algorithm adds more in its own file."""
 
 from typing import Annotated, Literal
 

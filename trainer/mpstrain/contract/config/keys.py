@@ -1,4 +1,4 @@
-"""Dotted `key=value` settings: one reading of their text for the command line, files and the cluster."""
+"""Parses dotted `key=value` settings in one way for the command line, files and the cluster."""
 
 import difflib
 import json
@@ -25,7 +25,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 class Settings(BaseModel):
-    """A group of keys."""
+    """Each group of keys derives from this model, which is frozen and refuses unknown keys."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=())
 
@@ -35,7 +35,7 @@ def invalid(message: str) -> InputError:
 
 
 def parse_assignments(arguments: Iterable[str]) -> dict[str, object]:
-    """Command-line `key=value` words. Values stay text until the key's type is known."""
+    """Parses the command line's `key=value` words. Values stay text until the key's type is known."""
     pairs = []
     for argument in arguments:
         key, equals, text = argument.partition("=")
@@ -46,17 +46,17 @@ def parse_assignments(arguments: Iterable[str]) -> dict[str, object]:
 
 
 def flatten(tree: Mapping[str, object]) -> dict[str, object]:
-    """Dotted keys for a mapping that may nest them: `{algo: {seed: 1}}` means `algo.seed: 1`."""
+    """Turns a mapping that may be nested into dotted keys: `{algo: {seed: 1}}` means `algo.seed: 1`."""
     return _unique(_leaves(tree, "", 0))
 
 
 def as_text(value: object) -> str:
-    """The command-line text that means `value`."""
+    """Returns the command-line text that means `value`."""
     return value if isinstance(value, str) else json.dumps(value)
 
 
 def parse_value(text: str) -> object:
-    """What a person means by `text`: null, a boolean, a number, a list, or else the text."""
+    """Returns what a person means by `text`: null, a boolean, a number, a list, or else the text itself."""
     word = text.strip()
     if word.lower() in _NULLS:
         return None
@@ -88,7 +88,7 @@ def keyword_arguments(given: Mapping[str, object], texts: Collection[str] = ()) 
 
 
 def known_keys(model: type[BaseModel], prefix: str = "") -> dict[str, Any]:
-    """Each dotted key of `model`, with its field."""
+    """Returns each dotted key of `model`, with its field."""
     keys = {}
     for name, field in model.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
@@ -99,7 +99,7 @@ def known_keys(model: type[BaseModel], prefix: str = "") -> dict[str, Any]:
 
 
 def build(model: type[Model], values: Mapping[str, object], prefix: str = "") -> Model:
-    """`model` from dotted `values`, which all start with `prefix`. Names every bad key in one error."""
+    """Builds `model` from dotted `values`, whose keys all start with `prefix`. One error names every bad key."""
     fields = known_keys(model, prefix)
     problems = []
     tree: dict[str, Any] = {}
@@ -137,7 +137,7 @@ def unknown_key(key: str, known: Iterable[str]) -> str:
 
 
 def describe(error: ValidationError, prefix: str = "") -> list[str]:
-    """One plain sentence for each of pydantic's complaints."""
+    """Returns one plain sentence for each of pydantic's errors."""
     sentences = []
     for item in error.errors():
         key = (prefix + ".".join(map(str, item["loc"]))).rstrip(".")
@@ -176,7 +176,7 @@ def _unique(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
 
 
 def _types(annotation: object) -> list[Any]:
-    """`annotation` and every type inside it."""
+    """Returns `annotation` and every type inside it."""
     inner = () if get_origin(annotation) is Literal else get_args(annotation)
     return [annotation, *(found for argument in inner for found in _types(argument))]
 
@@ -199,7 +199,7 @@ def _read(value: object, annotation: object) -> object:
 
 
 def _has_misplaced_boolean(value: object, annotation: object) -> bool:
-    """pydantic would take true for 1."""
+    """Finds a boolean given to a key that takes none, because pydantic would take true for 1."""
     items = value if isinstance(value, list) else [value]
     return any(isinstance(item, bool) for item in items) and not {bool, Any, object} & {
         kind for kind in _types(annotation) if isinstance(kind, type)

@@ -1,4 +1,4 @@
-"""Every algorithm, task and simulator, with one entry each. No other module compares their names.
+"""The registry has one entry for each algorithm, task and simulator. No other module compares their names.
 
 It needs no torch, so that the operator and the command line can check a request at once. Code that does need torch
 is named as `module:attribute`, and is imported only when a run uses it.
@@ -17,14 +17,14 @@ from mpstrain.contract.config.keys import Settings, invalid
 from mpstrain.contract.config.task_options import TrackingOptions, WalkOptions
 from mpstrain.contract.config.task_recipes import Recipe
 
-# The kinds of device that a learner can be on. `mps` is Apple's Metal.
+# A learner can be on these kinds of device. `mps` is Apple's Metal.
 DeviceKind = Literal["cuda", "rocm", "mps", "cpu"]
 
 
 @dataclass(frozen=True)
 class Algorithm:
     name: str
-    # A subclass of mpstrain.algorithms.agent.Agent. Its file also holds its keys and its recipes.
+    # This names a subclass of mpstrain.algorithms.agent.Agent, whose file also holds its keys and its recipes.
     agent: str
 
     def agent_class(self) -> Any:
@@ -40,19 +40,19 @@ class Algorithm:
 @dataclass(frozen=True)
 class Simulator:
     name: str
-    # One on the host steps there whatever the learner's device is, so it leaves MPS nothing to share.
+    # A simulator on the host steps there whatever the learner's device is, so it leaves MPS nothing to share.
     on_host: bool = False
     learners: tuple[DeviceKind, ...] = ("cuda",)
     # The collector calls this with its Route, before it touches CUDA.
     binder: str | None = None
-    # The keys of `Context.simulator_options` that tell it its device: by name, and by index.
+    # These keys of `Context.simulator_options` tell the simulator its device, by name or by index.
     device_name_option: str | None = None
     device_index_option: str | None = None
-    # It takes the first visible GPU whatever it is told, so its binder hides the others.
+    # Such a simulator takes the first visible GPU whatever it is told, so its binder hides the others.
     takes_first_gpu: bool = False
-    # A subclass of mpstrain.simulators.base.Simulator, if the built-in robots can run on it.
+    # This names a subclass of mpstrain.simulators.base.Simulator, if the built-in robots can run on it.
     implementation: str | None = None
-    # Whether it steps thousands of environments at once on a GPU, as the GPU recipes need.
+    # This is true if it steps thousands of environments at once on a GPU, as the GPU recipes need.
     gpu_scale: bool = False
 
 
@@ -60,20 +60,22 @@ class Simulator:
 class Task:
     # For a family of tasks, this shows the form of their names, and `pattern` matches them.
     name: str
-    # It is called with the context and the checked `options`, or for a family with the context, name and raw keys.
+    # The factory is called with the context and the checked `options`. A family's factory gets the context, the task's
+    # name and the raw keys instead.
     factory: str
-    # The default beside a learner on the host, and the default beside one on CUDA.
+    # The first is the default for a learner on the host, and the second for a learner on CUDA.
     default_simulators: tuple[str, str]
     recipe: Recipe
     gpu_recipe: Recipe | None = None
     other_simulators: tuple[str, ...] = ()
     options: type[Settings] | None = None
     pattern: str | None = None
-    # Whether it imports code of the user's, which a cluster must be sent.
+    # This is true if the task imports the user's own code, which must then be sent to a cluster.
     needs_own_code: bool = False
-    # The `env.*` keys that it needs in order to draw.
+    # The task needs these `env.*` keys in order to render.
     video_keys: Mapping[str, object] = field(default_factory=dict)
-    # With this algorithm's recipe, it is the work behind the published figures that `bench sharing` is held against.
+    # With this algorithm's recipe, the task is the workload behind the published results that `bench sharing` is
+    # compared with.
     benchmark_algorithm: str = "flashsac"
 
     @property
@@ -81,7 +83,7 @@ class Task:
         return tuple(dict.fromkeys((*self.default_simulators, *self.other_simulators)))
 
     def checked_options(self, given: Mapping[str, object]) -> Settings | None:
-        """Returns None for a task that checks its own `env.*` keys. Raises InputError."""
+        """Checks the `env.*` keys, or returns None for a task that checks its own. Raises InputError."""
         return keys.build(self.options, given, "env.") if self.options else None
 
 
@@ -195,6 +197,6 @@ def find_task(name: str) -> Task:
 
 
 def one_of(entries: Mapping[str, object]) -> str:
-    """Lists their names for a message, as in "a, b or c"."""
+    """Lists the entries' names for a message, as in "a, b or c"."""
     *others, last = entries
     return f"{', '.join(others)} or {last}"

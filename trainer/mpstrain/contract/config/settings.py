@@ -1,4 +1,4 @@
-"""The trainer's configuration: what a user asks for, and the checked settings that follow from it."""
+"""Defines the trainer's configuration: what a user asks for, and the checked settings that follow from it."""
 
 import re
 from collections.abc import Mapping
@@ -86,7 +86,7 @@ class Training(Settings):
 
 
 class Algo(Settings):
-    """These defaults stand only where the task's recipe is silent."""
+    """These defaults apply only to the keys that the task's recipe does not set."""
 
     seed: int = Field(1, ge=0, lt=2**63, description="Seeds everything.")
     num_envs: Positive = Field(16, description="Worlds stepped together.")
@@ -114,7 +114,7 @@ class TrainConfig:
     simulator: str | None
     training: Training
     algo: Algo
-    # The task's own keys, as given and with their `env.` prefix. Only the task can check them.
+    # These are the task's own keys, as given and with their `env.` prefix. Only the task can check them.
     env: Mapping[str, object]
 
     def simulator_for(self, *, cuda: bool) -> str:
@@ -127,14 +127,14 @@ class TrainConfig:
         return find_task(self.task).checked_options(self.env)
 
     def values(self) -> dict[str, object]:
-        """Every key, dotted."""
+        """Returns every setting under its dotted key."""
         tree = {"training": self.training.model_dump(mode="json"), "algo": self.algo.model_dump(mode="json")}
         return keys.flatten(tree) | dict(self.env)
 
 
 @dataclass(frozen=True)
 class TrainRequest:
-    """A run as the user gave it, from flags or from a resource. `overrides` has dotted keys."""
+    """A request is a run as the user gave it, from flags or from a resource. `overrides` has dotted keys."""
 
     task: str
     algorithm: str = "sac"
@@ -142,13 +142,13 @@ class TrainRequest:
     overrides: Mapping[str, object] = field(default_factory=dict)
 
     def argv(self) -> list[str]:
-        """The arguments of `mpstrain train` that mean this request."""
+        """Returns the arguments of `mpstrain train` that mean this request."""
         simulator = [f"--sim={self.simulator}"] if self.simulator else []
         settings = [f"{key}={keys.as_text(value)}" for key, value in self.overrides.items()]
         return [f"--algo={self.algorithm}", f"--task={self.task}", *simulator, *settings]
 
     def config(self, recipe: Mapping[str, object] | None = None) -> TrainConfig:
-        """Checks the request, laid over `recipe`. Raises InputError."""
+        """Lays the request over `recipe`, and checks the result. Raises InputError."""
         algorithm, allowed = find_algorithm(self.algorithm).name, find_task(self.task).simulators
         simulator = self.simulator.lower() if self.simulator else None
         if simulator and simulator not in allowed:
@@ -163,7 +163,10 @@ class TrainRequest:
 
 
 def mps_obstacle(training: Training, simulator: str | None) -> str | None:
-    """Why these settings leave MPS nothing to share, and the first way out. The caller adds the other."""
+    """Says why these settings leave MPS nothing to share and how to change them, or returns None.
+
+    The caller adds the other way out, which is to turn MPS off.
+    """
     if training.device in ("cpu", "mps"):
         name = "the CPU" if training.device == "cpu" else "Apple's Metal, which is not CUDA MPS"
         return f"MPS needs the learner on CUDA, and training.device is {name}. Use cuda"
@@ -181,7 +184,7 @@ class _Groups(Settings):
 
 @cache
 def settings_model(algorithm: str) -> type[_Groups]:
-    """Every key but `env.*`, for one algorithm."""
+    """Returns the model of every key but `env.*`, for one algorithm."""
     params = find_algorithm(algorithm).params()
     algo = create_model("Algo", __base__=Algo, algo_params=(params, params()))
     return create_model("Keys", __base__=_Groups, algo=(algo, algo()))

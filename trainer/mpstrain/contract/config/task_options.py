@@ -1,4 +1,4 @@
-"""The `env.*` keys of the built-in tasks. It imports no torch, so that a typo is refused at once."""
+"""Defines the `env.*` keys of the built-in tasks. It imports no torch, so that a typo is refused at once."""
 
 from typing import Annotated, Any
 

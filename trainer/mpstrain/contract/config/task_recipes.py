@@ -1,4 +1,4 @@
-"""The settings with which each task learns when the user sets nothing.
+"""A recipe holds the settings with which a task learns when the user sets nothing.
 
 A run's recipe has two layers: the task's keys from here, and over them the keys that the algorithm's own file lists
 under the same name. So a new task can take the name `general`, and every algorithm will suit it.
@@ -69,7 +69,8 @@ WALKING = Recipe(
 )
 TRACKING = Recipe("tracking", WALKING.keys)
 
-# A ring holds only seconds of a GPU's work and takes longer than that to write, so these two save by the clock.
+# The replay ring holds only seconds of a GPU's work and takes longer than that to write, so these two recipes save by
+# elapsed time.
 WALKING_ON_GPU = Recipe(
     "walking on a GPU",
     {

@@ -1,1 +1,1 @@
-"""What a run tells the outside: its evidence, its summary and report, and the reasons for which it can fail."""
+"""Defines what a run tells the outside: its evidence, its summary and report, and the reasons why it can fail."""

@@ -1,4 +1,4 @@
-"""The errors that users see, and the exit code of each. A Job's failure policy reads those codes."""
+"""Defines the errors that users see, and the exit code of each. A Job's failure policy reads those codes."""
 
 from enum import IntEnum
 
@@ -16,7 +16,7 @@ class ExitCode(IntEnum):
 
 
 class MpstrainError(Exception):
-    """A failure with a name. Its message says what was found, what was needed and what to do."""
+    """This is a failure with a named reason. Its message says what was found, what was needed and what to do."""
 
     exit_code = ExitCode.FAULT
 

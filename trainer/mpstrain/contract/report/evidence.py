@@ -1,12 +1,12 @@
-"""What a run measured about itself: the blocks of its runtime manifest."""
+"""These blocks of the runtime manifest hold what a run measured about itself."""
 
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-# In the probe's order.
+# The checks are listed in the order in which the probe runs them.
 Check = Literal["topology", "gpu", "daemon", "context", "attribute", "clients"]
-# "unavailable": this driver or PID namespace cannot show it. A check that never ran is absent.
+# "unavailable" means that this driver or PID namespace cannot show the result. A check that never ran is absent.
 CheckResult = Literal["passed", "failed", "unavailable"]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 GpuUuid = Annotated[str, Field(pattern=r"^[0-9A-F]{32}$")]
@@ -15,7 +15,7 @@ NOT_CAPTURABLE = "The task's `capturable` is False."
 
 
 class Record(BaseModel):
-    """Stored or sent data. Unknown fields are skipped, so that a later release may add some."""
+    """A record is data that is stored or sent. Unknown fields are skipped, so that a later release may add some."""
 
     model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False)
 
@@ -36,7 +36,7 @@ class ProcessSharing(Record):
     checks: dict[Check, CheckResult] = Field({}, description="The result of each check that ran.")
 
     def remarks(self) -> str:
-        """For evidence that was validated."""
+        """Describes the server and its clients for a message. It is meant for evidence that was validated."""
         clients = f"learner {self.learner_pid} and collector {self.collector_pid}"
         return f"server PID {self.server_pid} serves {clients} on GPU {self.learner_gpu_uuid}"
 
@@ -70,7 +70,7 @@ class CollectorExecution(Record):
 
 
 class Execution(HowItRan):
-    """How the learner's updates really ran, and the collector's steps."""
+    """Records how the learner's updates and the collector's steps really ran."""
 
     precision: Literal["float32", "bfloat16"] = "float32"
     collector: CollectorExecution | None = None

@@ -1,10 +1,10 @@
-"""Every reason that an error, a summary or a condition can carry."""
+"""Lists every reason that an error, a summary or a condition can carry."""
 
 from enum import StrEnum
 
 
 class Reason(StrEnum):
-    # Input
+    # The user's input causes these.
     INVALID_CONFIG = "InvalidConfig"
     INVALID_TASK = "InvalidTask"
     INSUFFICIENT_MEMORY = "InsufficientMemory"
@@ -12,7 +12,7 @@ class Reason(StrEnum):
     CONFIG_MISMATCH = "ConfigMismatch"
     CHECKPOINT_UNREADABLE = "CheckpointUnreadable"
 
-    # The probe, in its order
+    # The probe gives these, in the order of its checks.
     UNSUPPORTED_TOPOLOGY = "UnsupportedTopology"
     NO_GPU = "NoGpu"
     GPU_MISMATCH = "GpuMismatch"
@@ -27,12 +27,12 @@ class Reason(StrEnum):
     SERVER_UNAVAILABLE = "ServerUnavailable"
     NOT_ATTACHED = "NotAttached"
 
-    # The daemon's supervisor
+    # The daemon's supervisor gives these.
     SIDECAR_SEES_NO_GPU = "SidecarSeesNoGpu"
     MPS_PROGRAMS_MISSING = "MpsProgramsMissing"
     DAEMON_FAILED = "DaemonFailed"
 
-    # Training
+    # These arise in training.
     MPS_LOST = "MpsLost"
     COLLECTOR_DIED = "CollectorDied"
     COLLECTOR_FAILED = "CollectorFailed"
@@ -43,7 +43,7 @@ class Reason(StrEnum):
     EXPORT_FAILED = "ExportFailed"
     BENCHMARK_INVALID = "BenchmarkInvalid"
 
-    # The operator: why the trainer is not running
+    # With these, the operator says why the trainer is not running.
     JOB_REFUSED = "JobRefused"
     NAME_TAKEN = "NameTaken"
     WAITING_FOR_CODE = "WaitingForCode"
@@ -61,13 +61,13 @@ class Reason(StrEnum):
     SIDECAR_STARTING = "SidecarStarting"
     BACKING_OFF = "BackingOff"
 
-    # The operator: suspension
+    # With these, the operator reports on suspension.
     SUSPENDING = "Suspending"
     SUSPENDED = "Suspended"
     NOT_SUSPENDED = "NotSuspended"
     MANAGED_BY_QUEUE = "ManagedByQueue"
 
-    # The operator: evidence
+    # With these, the operator reports on the evidence.
     NOT_REQUESTED = "NotRequested"
     NO_EVIDENCE = "NoEvidence"
     SERVER_READY = "ServerReady"
@@ -80,7 +80,7 @@ class Reason(StrEnum):
     EARLY_RETURNS = "EarlyReturns"
     CLEANUP_FAILED = "CleanupFailed"
 
-    # The operator: how a run goes and ends
+    # With these, the operator says how a run goes and ends.
     JOB_CREATED = "JobCreated"
     TRAINER_STARTED = "TrainerStarted"
     COMPLETED = "Completed"
@@ -94,5 +94,5 @@ class Reason(StrEnum):
     TRAINER_FAILED = "TrainerFailed"
     POD_FAILED = "PodFailed"
 
-    # The kubectl plugin
+    # The kubectl plugin gives this one.
     KUBECTL_FAILED = "KubectlFailed"

@@ -1,4 +1,4 @@
-"""What a run tells the outside: the summary in its directory, and the small report for the operator."""
+"""A run reports to the outside in two records: the summary in its directory, and a small report for the operator."""
 
 import json
 from typing import Literal
@@ -17,14 +17,14 @@ from mpstrain.contract.report.evidence import (
 # A pod's containers share 12 KiB of termination messages, injected containers included.
 REPORT_BYTES = 2000
 
-# The metric by which a task reports how often its simulator has lost contacts so far.
+# With this metric, a task reports how often its simulator has lost contacts so far.
 CONTACT_OVERFLOWS = "simulator/contact_overflows"
 
 Outcome = Literal["completed", "interrupted", "failed"]
 
 
 class Failure(Record):
-    # Text, not the enum: a newer trainer may know more reasons than its reader.
+    # This is text and not the enum, because a newer trainer may know more reasons than its reader.
     reason: str = Field(pattern=r"^[A-Z][A-Za-z0-9]{0,63}$")
     message: str
 
@@ -54,7 +54,7 @@ class Evaluation(Record):
 
 
 class WallClock(Record):
-    """The latest attempt, from its start to its summary."""
+    """These times cover the latest attempt, from its start to its summary."""
 
     seconds: float
     start_up_seconds: float = Field(description="Until the first iteration: imports, the probe, compiling.")
@@ -63,7 +63,7 @@ class WallClock(Record):
 
 
 class Summary(Record):
-    """`run_summary.json`."""
+    """The summary says how a run ended. It is stored as `run_summary.json`."""
 
     schema_version: Literal[1] = 1
     status: Outcome
@@ -83,7 +83,7 @@ class Summary(Record):
 
 
 class Report(Record):
-    """The live state of `train` or `probe`. Fields that are null are left out of its JSON."""
+    """The report holds the live state of `train` or `probe`. Fields that are null are left out of its JSON."""
 
     kind: Literal["report"]
     version: Literal[1]
@@ -100,14 +100,14 @@ class Report(Record):
 
 
 class DaemonFailure(Failure):
-    """Why `mpstrain mps serve`, `pin` or `run` could not provide a server."""
+    """Says why `mpstrain mps serve`, `pin` or `run` could not provide a server."""
 
     kind: Literal["daemon-failure"]
     version: Literal[1]
 
 
 def encode(record: Report | DaemonFailure) -> bytes:
-    """The JSON of `record`, with its longest texts cut until it fits in REPORT_BYTES."""
+    """Returns the JSON of `record`, with its longest texts cut until it fits in REPORT_BYTES."""
     document = record.model_dump(mode="json", exclude_none=True)
     for limit in range(REPORT_BYTES, 0, -40):
         data = json.dumps(_shortened(document, limit), separators=(",", ":")).encode()

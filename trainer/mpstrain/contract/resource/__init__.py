@@ -1,1 +1,1 @@
-"""The CudaMpsTraining resource: its spec, its pod options and its status."""
+"""Defines the CudaMpsTraining resource: its spec, its pod options and its status."""

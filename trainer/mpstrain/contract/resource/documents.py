@@ -16,13 +16,13 @@ from mpstrain.contract.resource.spec import KIND, CudaMpsTraining, parse_resourc
 
 MAX_BYTES = 2**20
 MAX_NESTING = 32
-# With every alias spelled out.
+# The values are counted with every alias expanded.
 MAX_VALUES = 50_000
 _NOT_SPACES = {"\xa0": "a no-break space", "\n\t": "a line indented with a tab"}
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.1, less what kubectl leaves as text, plus what it reads as a number or a flag."""
+    """Loads YAML 1.1 as kubectl does, which differs from PyYAML in what it takes for text, a number or a boolean."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
@@ -37,7 +37,7 @@ class _Loader(yaml.SafeLoader):
             raise ValueError(f"nests deeper than the limit of {MAX_NESTING} levels")
         node = super().compose_node(parent, index)
         self._depth -= 1
-        # An alias to a node that is still open has no size yet, and never ends.
+        # An alias to a node that is still open has no size yet, and would expand without end.
         self._count += self._sizes.get(id(node), MAX_VALUES) if alias else 1
         if self._count > MAX_VALUES:
             raise ValueError(f"holds more than the limit of {MAX_VALUES:,} values, counting what its aliases repeat")
@@ -71,7 +71,7 @@ def read_run(source: str) -> CudaMpsTraining:
 
 
 def read_document(source: str) -> dict[str, Any]:
-    """The one run in a file, or on standard input for `-`. Resources of other kinds are passed over."""
+    """Returns the one run in a file, or on standard input for `-`. Resources of other kinds are skipped."""
     try:
         with sys.stdin.buffer if source == "-" else Path(source).expanduser().open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -106,7 +106,7 @@ def _decode(data: bytes) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"is not UTF-8 at line {line}. Save it as UTF-8") from None
-    # Files that were joined keep a mark each.
+    # Files that were concatenated keep a byte order mark each.
     return re.sub("(?m)^\ufeff+", "", text)
 
 

@@ -1,4 +1,4 @@
-"""`spec.pod`: the few parts of a pod that a run may set. The GPU, MPS and privileges are not among them."""
+"""Defines `spec.pod`, the few parts of a pod that a run may set. The GPU, MPS and privileges are not among them."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -12,7 +12,8 @@ INIT_DIR = "/init-from"
 MPS_DIR = "/mps"
 
 _OWN_VARIABLES = "^(CUDA_MPS_|NVIDIA_|MPSTRAIN_REPORT_|CUDA_VISIBLE_DEVICES$)"
-# Ours, the kernel's, the driver's, and the folder through which the container toolkit hands out GPUs.
+# No mount may cover our paths, the kernel's, the driver's, or the folder through which the container toolkit hands out
+# GPUs.
 _OWN_PATHS = (
     f"^(({RUNS_DIR}|{INIT_DIR}|{MPS_DIR}|/dev|/proc|/sys|/usr/local/nvidia)(/|$)"
     "|(/tmp|/usr|/usr/local|/var|/var/run|/run)/?$|(/var)?/run/nvidia)"
@@ -136,7 +137,8 @@ class PodOptions(Strict):
     annotations: Texts = Field({}, description="Annotations for the pod.")
     node_selector: Texts = Field({}, description="Labels that the node must have.")
     tolerations: list[Toleration] | None = Field(None, max_length=32, description="As on a pod.")
-    # Left open: its schema alone is ten times the size of the rest. The API server checks it with the Job.
+    # This is left open, because its schema alone is ten times the size of the rest. The API server checks it with the
+    # Job.
     affinity: dict[str, Any] | None = Field(None, description="As on a pod.")
     priority_class_name: Name | None = Field(None, description="As on a pod.")
     image_pull_secrets: list[Reference] | None = Field(None, max_length=16, description="As on a pod.")

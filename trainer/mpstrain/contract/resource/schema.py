@@ -1,4 +1,4 @@
-"""The base of the resource's models. A rule is stated once, in CEL for the API server and in Python."""
+"""The resource's models build on this. A rule is stated in one place, in CEL for the API server and in Python."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from pydantic.alias_generators import to_camel
 from mpstrain.contract.config import keys
 
 DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
-# One part of a path: anything but empty, "." and "..".
+# This matches one part of a path, which may be anything but empty, "." or "..".
 PATH_PART = r"(\.?[^/.\x00]|\.\.[^/\x00])[^/\x00]*"
 
 
@@ -54,7 +54,7 @@ class Strict(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_unset(cls, data: object) -> object:
-        """As on the API server."""
+        """Treats a null field as unset, as the API server does."""
         return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
 
     @model_validator(mode="after")
@@ -65,5 +65,5 @@ class Strict(BaseModel):
         return self
 
     def manifest(self) -> dict[str, Any]:
-        """The fields that have a value, under their Kubernetes names."""
+        """Returns the fields that have a value, under their Kubernetes names."""
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)

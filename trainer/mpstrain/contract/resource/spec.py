@@ -1,4 +1,4 @@
-"""The CudaMpsTraining resource: one description of a run, for the cluster and for `mpstrain train -f`."""
+"""The CudaMpsTraining resource is the one description of a run, for the cluster and for `mpstrain train -f`."""
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -22,15 +22,15 @@ RUN_LABEL = f"{GROUP}/run"
 SWEEP_LABEL = f"{GROUP}/sweep"
 # While a run has this annotation, the operator makes its claim and no Job.
 AWAITING_CODE = f"{GROUP}/awaiting-code"
-# On a claim that the operator made: the run's `status.output`, for when the run is gone.
+# On a claim that the operator made, this holds the run's `status.output`, for use once the run is gone.
 OUTPUT_ANNOTATION = f"{GROUP}/output"
 
-# The name is also the Job's, and a label value on its pods.
+# The run's name is also the Job's name, and a label value on its pods.
 NAME_PATTERN = f"^{DNS_LABEL}$"
 NAME_LENGTH = 63
 MUTABLE_FIELDS = ("suspend", "startDeadlineSeconds", "activeDeadlineSeconds", "ttlSecondsAfterFinished")
 
-# Trainer keys that have a field of their own, so that no setting has two homes.
+# These trainer keys have a field of their own. `overrides` refuses them, so that no setting has two homes.
 FIELD_OF_KEY = {
     "training.device": "device",
     "training.cuda_process_sharing": "processSharing",
@@ -147,7 +147,7 @@ class Spec(Strict):
         return self.device == "cuda" if self.process_sharing is None else self.process_sharing != "none"
 
     def request(self) -> TrainRequest:
-        """What to train, without the paths that only a cluster has. Raises InputError."""
+        """Returns what to train, without the paths that only a cluster has. Raises InputError."""
         if self.task is None:
             raise _invalid("this resource is probeOnly and names no task. Run `mpstrain probe` instead.")
         overrides = keys.flatten(self.overrides)
@@ -167,7 +167,7 @@ class Spec(Strict):
         return TrainRequest(self.task, self.algorithm, self.simulator, given | overrides)
 
     def checked_request(self) -> TrainRequest:
-        """`request`, after every check that needs no GPU and no task. Raises InputError."""
+        """Returns `request()`, after every check that needs no GPU and no task. Raises InputError."""
         request = self.request()
         config = request.config()
         if self.uses_mps and (obstacle := mps_obstacle(config.training, config.simulator_for(cuda=True))):
@@ -205,7 +205,7 @@ def parse_resource(document: object) -> CudaMpsTraining:
 
 
 def explain(error: ValidationError, root: type[BaseModel]) -> list[str]:
-    """One sentence for each faulty field of a `root`. An unknown field gets its nearest valid name."""
+    """Returns one sentence for each faulty field of a `root`. For an unknown field, it suggests the nearest name."""
     sentences: dict[str, str] = {}
     for item, sentence in zip(error.errors(), keys.describe(error), strict=True):
         path = ".".join(map(str, item["loc"]))

@@ -1,4 +1,4 @@
-"""The status of a CudaMpsTraining: what the operator has stored about a run."""
+"""The status of a CudaMpsTraining holds what the operator has stored about a run."""
 
 from datetime import datetime
 from enum import StrEnum
