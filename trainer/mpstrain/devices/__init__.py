@@ -1,1 +1,1 @@
-"""Private. Which GPU a name means, and how each simulator is told. It imports no torch."""
+"""This private package works out which GPU a name means, and tells each simulator. It imports no torch."""

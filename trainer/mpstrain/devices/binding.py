@@ -1,4 +1,4 @@
-"""The simulators that must be bound to their GPU for the whole process, before a task is built."""
+"""Some simulators must be bound to their GPU for the whole process, before a task is built. These functions do so."""
 
 import importlib
 import os
@@ -12,14 +12,14 @@ from mpstrain.devices.routing import Route
 
 def bind_warp(route: Route) -> None:
     try:
-        # By name, because Warp brings numpy and only a collector should load it.
+        # Warp is imported by name, because it brings numpy and only a collector should load it.
         warp = importlib.import_module("warp")
     except ModuleNotFoundError:
         raise InputError(
             Reason.INVALID_TASK,
             f"simulator {route.simulator} needs NVIDIA Warp, which is not installed. Install the mjwarp extra.",
         ) from None
-    # Otherwise it prints a banner, and a line for each of the dozens of modules that it loads.
+    # Otherwise Warp prints a banner, and a line for each of the dozens of modules that it loads.
     warp.config.log_level = warp.LOG_WARNING
     warp.set_device(route.collector_device)
 

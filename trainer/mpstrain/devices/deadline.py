@@ -1,4 +1,7 @@
-"""A call into a driver library cannot be interrupted, and hangs when the driver or an MPS daemon does."""
+"""Puts a deadline on calls into a driver library.
+
+Such a call cannot be interrupted, and hangs when the driver or an MPS daemon does.
+"""
 
 import threading
 from collections.abc import Callable
@@ -9,7 +12,7 @@ T = TypeVar("T")
 
 
 def within(seconds: float, function: Callable[[], T]) -> T:
-    """The result of `function`, or TimeoutError. A call that hangs is left behind in a daemon thread."""
+    """Returns the result of `function`, or raises TimeoutError. A call that hangs is left behind in a daemon thread."""
     outcome: Future[T] = Future()
 
     def attempt() -> None:

@@ -1,4 +1,7 @@
-"""The few CUDA driver calls that we make ourselves. Most show which GPU a process got, and whether through MPS."""
+"""Wraps the few CUDA driver calls that we make ourselves.
+
+Most of them show which GPU a process got, and whether it got it through MPS.
+"""
 
 import os
 from ctypes import CDLL, byref, c_char_p, c_int, c_size_t, c_void_p, create_string_buffer
@@ -19,7 +22,7 @@ _MPS_ENABLED_SINCE = (12, 3)
 class Context:
     pid: int
     uuid: str
-    # None where the driver is too old to say.
+    # This is None where the driver is too old to say.
     under_mps: bool | None
 
 
@@ -31,7 +34,7 @@ class CudaError(Exception):
 
 
 def driver_version() -> tuple[int, int]:
-    """The newest CUDA that the driver supports. This does not start CUDA."""
+    """Returns the newest CUDA version that the driver supports. This does not start CUDA."""
     version = c_int()
     _call("cuDriverGetVersion", byref(version))
     return version.value // 1000, version.value % 1000 // 10
@@ -40,7 +43,7 @@ def driver_version() -> tuple[int, int]:
 def open_context(ordinal: int) -> Context | CudaError:
     """Starts CUDA and keeps the device's primary context, which torch and Warp go on to use.
 
-    The error is returned, so that it keeps its code on its way out of another process.
+    An error is returned and not raised, so that it keeps its code on its way out of another process.
     """
     device, context, uuid, enabled = c_int(), c_void_p(), create_string_buffer(16), c_int()
     try:
@@ -60,7 +63,7 @@ def open_context(ordinal: int) -> Context | CudaError:
 
 
 def has_started() -> bool:
-    """Whether anything in this process has started CUDA, after which its variables are not read again."""
+    """Returns whether anything in this process has started CUDA, which does not read its variables again after that."""
     try:
         library = CDLL(_LIBRARY, mode=os.RTLD_NOLOAD)
     except OSError:

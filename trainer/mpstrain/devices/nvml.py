@@ -23,7 +23,7 @@ class Gpu:
     uuid: str
     name: str
     mig: bool = False
-    # The compute capability, as in sm_90. None where NVML does not say.
+    # This is the compute capability, as in sm_90, or None where NVML does not say.
     capability: int | None = None
 
     def __str__(self) -> str:
@@ -38,7 +38,7 @@ class NoGpuListed(InputError):
 
 
 def list_gpus() -> list[Gpu]:
-    """At least one GPU, in PCI bus order. Raises InputError."""
+    """Returns the GPUs in PCI bus order. Raises InputError unless there is at least one."""
     try:
         if gpus := _ask(lambda: [_describe(index) for index in range(pynvml.nvmlDeviceGetCount())]):
             return gpus
@@ -51,7 +51,10 @@ def list_gpus() -> list[Gpu]:
 
 
 def processes_on(gpu: Gpu) -> set[int] | None:
-    """The PIDs of its CUDA processes, which in a container may be the host's. None where NVML does not say."""
+    """Returns the PIDs of the GPU's CUDA processes, or None where NVML does not say.
+
+    In a container, they may be the host's PIDs.
+    """
 
     def look() -> set[int]:
         handle = pynvml.nvmlDeviceGetHandleByUUID(uuids.display(gpu.uuid))

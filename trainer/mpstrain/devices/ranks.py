@@ -1,4 +1,4 @@
-"""Which CUDA device this process takes, from `training.devices` and its launcher's variables."""
+"""Decides which CUDA device this process takes, from `training.devices` and its launcher's variables."""
 
 import os
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from mpstrain.contract.report.reasons import Reason
 
 @dataclass(frozen=True)
 class Placement:
-    # None without `training.devices`: the learner's device then decides.
+    # This is None without `training.devices`, and the learner's device then decides.
     index: int | None
     warnings: tuple[str, ...] = ()
 
@@ -52,7 +52,7 @@ def refuse_several(training: Training) -> None:
 
 
 def cuda_ordinal(training: Training) -> int:
-    """The N of the learner's `cuda:N`, for a run that is on CUDA."""
+    """Returns the N of the learner's `cuda:N`, for a run that is on CUDA."""
     listed = place(training.devices).index
     named = ordinal_of(training.device) if ":" in training.device else None
     if listed is not None and named not in (None, listed):

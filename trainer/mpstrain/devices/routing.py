@@ -22,12 +22,12 @@ ALLOW_CPU_CARRIER = "MPSTRAIN_ALLOW_CUDA_LEARNER_CPU_CARRIER"
 @dataclass(frozen=True)
 class Route:
     simulator: str
-    # Each as its own process must name it.
+    # Each device is named as its own process must name it.
     learner_device: str
     collector_device: str
     options: Mapping[str, object]
     warnings: tuple[str, ...] = ()
-    # The collector's GPU among those visible before `bind`.
+    # This is the index of the collector's GPU among those that are visible before `bind`.
     ordinal: int = 0
 
 
@@ -35,7 +35,7 @@ _KIND_NAMES = {"cuda": "an NVIDIA GPU", "rocm": "ROCm", "mps": "Apple's Metal", 
 
 
 def choose_learner_device(config: TrainConfig, available: Callable[[], set[str]]) -> str:
-    """`available` names what torch can use, of cuda, rocm and mps. Raises InputError."""
+    """Returns the learner's device. `available` names what torch can use, of cuda, rocm and mps. Raises InputError."""
     training = config.training
     if training.cuda_process_sharing == "mps":
         # The probe leaves one GPU visible. Asking torch would start CUDA outside MPS.
@@ -65,7 +65,7 @@ def choose_learner_device(config: TrainConfig, available: Callable[[], set[str]]
 
 
 def route(config: TrainConfig, learner_device: str) -> Route:
-    """Raises InputError for a simulator and devices that cannot work together."""
+    """Decides the collector's device. Raises InputError for a simulator and devices that cannot work together."""
     kind = learner_device.partition(":")[0]
     ordinal = ranks.ordinal_of(learner_device)
     warnings: tuple[str, ...] = ()
@@ -99,7 +99,7 @@ def route(config: TrainConfig, learner_device: str) -> Route:
 
 
 def bind(route: Route) -> None:
-    """The collector calls this before it touches CUDA or builds the environment."""
+    """Binds the simulator to its GPU. The collector calls this before it touches CUDA or builds the environment."""
     if binder := find_simulator(route.simulator).binder:
         pkgutil.resolve_name(binder)(route)
 

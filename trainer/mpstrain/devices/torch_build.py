@@ -1,4 +1,4 @@
-"""What the installed torch was built for, read from its files: importing it takes seconds."""
+"""Reads what the installed torch was built for from its files, because importing it takes seconds."""
 
 import re
 from dataclasses import dataclass
@@ -10,12 +10,15 @@ from pathlib import Path
 class TorchBuild:
     cuda_major: int | None = None
     rocm: bool = False
-    # The compute capabilities, as in sm_90, for which it has machine code, and for which it has PTX.
+    # These are the compute capabilities, as in sm_90, for which torch has machine code, and for which it has PTX.
     binaries: tuple[int, ...] = ()
     ptx: tuple[int, ...] = ()
 
     def runs_on(self, capability: int) -> bool:
-        """Machine code runs on later GPUs of its own generation, and PTX on all later ones. True if unknown."""
+        """Returns whether this build runs on such a GPU, and True if its kernels are unknown.
+
+        Machine code runs on later GPUs of its own generation, and PTX on all later ones.
+        """
         native = any(built // 10 == capability // 10 and built <= capability for built in self.binaries)
         return native or any(built <= capability for built in self.ptx) or not (self.binaries or self.ptx)
 
@@ -28,7 +31,7 @@ def torch_build() -> TorchBuild:
 
 
 def _read(name: str) -> str:
-    """Empty where there is no torch, or no such file in it."""
+    """Returns the text of one of torch's files, which is empty where there is no torch or no such file."""
     spec = find_spec("torch")
     try:
         return (Path(spec.origin).parent / name).read_text() if spec and spec.origin else ""

@@ -13,7 +13,7 @@ _INDEX = re.compile(r"[0-9]{1,9}")
 
 
 def entries(environ: Mapping[str, str]) -> list[str] | None:
-    """The variable's entries, or None where it is unset and every GPU is visible."""
+    """Returns the variable's entries, or None where it is unset and every GPU is visible."""
     text = environ.get(VISIBLE)
     return None if text is None else [entry.strip() for entry in text.split(",")]
 
@@ -34,7 +34,7 @@ def visible(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> list[Gpu]:
 
 
 def resolve(gpus: Sequence[Gpu], ordinal: int, environ: Mapping[str, str]) -> Gpu:
-    """The whole GPU that `cuda:<ordinal>` means under `environ`. Raises InputError."""
+    """Returns the whole GPU that `cuda:<ordinal>` means under `environ`. Raises InputError."""
     listed = entries(environ)
     if any(entry.startswith("MIG-") for entry in listed or ()):
         raise _mig(f"{VISIBLE} names a MIG instance")
@@ -59,7 +59,7 @@ def resolve(gpus: Sequence[Gpu], ordinal: int, environ: Mapping[str, str]) -> Gp
 
 
 def order_is_known(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> bool:
-    """Whether CUDA numbers these GPUs as NVML does."""
+    """Returns whether CUDA numbers these GPUs as NVML does."""
     return len({gpu.name for gpu in gpus}) < 2 or environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
 
 

@@ -1,1 +1,1 @@
-"""Private. What the operating system gives a run: processes, shared memory, limits, durable files."""
+"""This private package wraps what the operating system gives a run: processes, shared memory, limits and files."""

@@ -1,4 +1,4 @@
-"""Writes that a crash cannot leave half done."""
+"""Writes files in such a way that a crash cannot leave them half done."""
 
 import os
 from pathlib import Path

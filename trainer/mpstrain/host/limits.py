@@ -1,4 +1,4 @@
-"""The CPU and memory that this process may really use. In a container, the usual calls show the whole node."""
+"""Finds the CPU and memory that this process may really use. In a container, the usual calls show the whole node."""
 
 import os
 import sys
@@ -18,7 +18,7 @@ def cpu_count(root: Path = Path("/")) -> int:
 
 
 def free_memory(root: Path = Path("/")) -> int:
-    """Bytes that can still be taken. The file cache counts as free."""
+    """Returns how many bytes can still be allocated. The file cache counts as free."""
     amounts = [psutil.virtual_memory().available]
     for group in _groups("memory", root):
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
@@ -31,7 +31,7 @@ def free_memory(root: Path = Path("/")) -> int:
 
 
 def _groups(controller: str, root: Path) -> Iterator[Path]:
-    """Our cgroup and each above it, in version 1 or 2. A container may see its own at the top."""
+    """Yields our cgroup and each one above it, in version 1 or 2. A container may see its own at the top."""
     for line in _words(root / "proc/self/cgroup", "\n"):
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

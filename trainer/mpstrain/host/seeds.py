@@ -1,4 +1,4 @@
-"""Random streams that follow from the run's seed and a counter, so that a checkpoint needs only the counter.
+"""Derives random streams from the run's seed and a counter, so that a checkpoint needs only the counter.
 
 A generator's own state would tie a checkpoint to the kind of device that wrote it.
 """

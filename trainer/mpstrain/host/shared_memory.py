@@ -1,4 +1,4 @@
-"""Memory for two processes that has no name: a kill leaves nothing behind, and /dev/shm's size is no limit."""
+"""Gives two processes shared memory with no name, so a kill leaves nothing behind and /dev/shm's size is no limit."""
 
 import mmap
 import os
@@ -10,7 +10,7 @@ from mpstrain.contract.report.reasons import Reason
 
 
 def create() -> int:
-    """An empty region, as a descriptor that a child can inherit before the size is known."""
+    """Returns an empty region, as a descriptor that a child can inherit before the size is known."""
     if sys.platform == "linux":
         return os.memfd_create("mpstrain")
     with tempfile.TemporaryFile() as file:

@@ -1,4 +1,4 @@
-"""A fresh child process that runs functions on request, and never outlives its parent.
+"""A worker is a fresh child process that runs functions on request, and never outlives its parent.
 
 The probe and the collector share it: the process whose CUDA context was checked is the one that collects.
 It uses one socket and no named semaphore, so a kill leaves nothing behind.
@@ -38,11 +38,11 @@ class WorkerDied(Exception):
 
 
 class WorkerFailed(Exception):
-    """The function raised. The message is its traceback."""
+    """The function raised an exception in the worker. The message is its traceback."""
 
 
 class Worker:
-    """Runs top-level functions in the order of their submission. Inherits `os.environ` as it is now."""
+    """Runs top-level functions in the order of their submission. It inherits `os.environ` as it is at its creation."""
 
     def __init__(self, pass_fds: tuple[int, ...] = ()) -> None:
         ours, theirs = socket.socketpair()
@@ -69,12 +69,15 @@ class Worker:
         return result
 
     def submit(self, function: Callable[..., object], *args: object) -> None:
-        # If the process is gone, `result` says how it went.
+        # If the process is gone, `result` says how it ended.
         with contextlib.suppress(ConnectionError):
             self._connection.send((function, args))
 
     def result(self, timeout: float) -> Any:
-        """The oldest unread result. Raises TimeoutError, WorkerDied, WorkerFailed or its MpstrainError."""
+        """Returns the oldest unread result.
+
+        Raises TimeoutError, WorkerDied, WorkerFailed, or the MpstrainError that the function raised.
+        """
         try:
             if not self._connection.poll(timeout):
                 if self._process.poll() is None:
@@ -105,7 +108,7 @@ class Worker:
 
 
 def preload(module: str) -> None:
-    """For a worker to import something slow while its parent does the same."""
+    """Lets a worker import a slow module while its parent does the same."""
     importlib.import_module(module)
 
 
@@ -139,7 +142,7 @@ def _attempt(function: Callable[..., object], args: tuple[object, ...]) -> tuple
 
 
 if __name__ == "__main__":
-    # Under its real name, so that the parent can unpickle the errors defined here.
+    # The module is imported under its real name, so that the parent can unpickle the errors defined here.
     from mpstrain.host import worker
 
     worker._serve(int(sys.argv[1]), int(sys.argv[2]))

@@ -1,1 +1,4 @@
-"""Private. CUDA MPS: the control client, the probe and its watch, and the daemon's supervisor. No torch."""
+"""This private package holds CUDA MPS's control client, the probe and its watch, and the daemon's supervisor.
+
+It imports no torch.
+"""

@@ -15,7 +15,10 @@ _CONTEXT_S = 120.0
 
 
 def observe(learner_device: str, collector_device: str, collector: Worker) -> ProcessSharing:
-    """Call it once the collector is bound to its device: this starts CUDA there."""
+    """Returns the evidence of what both processes use.
+
+    Call it only once the collector is bound to its device, because it starts CUDA there.
+    """
     contexts = {}
     if learner_device.startswith("cuda"):
         contexts["learner"] = libcuda.open_context(ranks.ordinal_of(learner_device))

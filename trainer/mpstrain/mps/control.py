@@ -19,7 +19,7 @@ from mpstrain.contract.report.reasons import Reason
 
 CONTROL_PROGRAM, SERVER_PROGRAM = "nvidia-cuda-mps-control", "nvidia-cuda-mps-server"
 PIPE_VARIABLE, LOG_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_LOG_DIRECTORY"
-# What the daemon's longest socket name leaves of a socket address.
+# This is what is left of a socket address after the daemon's longest socket name.
 MAX_PATH_BYTES = 87
 
 _ANSWER_S = 5.0
@@ -44,7 +44,7 @@ class Control:
         return _pids(self.ask(f"get_client_list {server}"))
 
     def ask(self, command: str) -> str:
-        """For a command that is safe to repeat. The daemon's own complaints come back as the reply."""
+        """Returns the reply to a command that is safe to repeat. The daemon's own errors come back as replies."""
         # The daemon serves one caller at a time and may give a second an empty reply. Other tools do not
         # take our lock, so neither that nor a refusal is believed at once.
         for attempt in range(1, _ATTEMPTS + 1):
@@ -66,7 +66,7 @@ class Control:
                     capture_output=True,
                     errors="replace",
                     timeout=timeout,
-                    # Out of reach of a terminal's Ctrl-C, which would look like a lost daemon.
+                    # This keeps it out of reach of a terminal's Ctrl-C, which would look like a lost daemon.
                     process_group=0,
                 )
         except subprocess.TimeoutExpired as error:
@@ -116,7 +116,7 @@ def check_path_length(directory: Path, reason: Reason) -> None:
 
 
 def server_process(pid: int) -> psutil.Process | None:
-    """None if that server has ended, or if its number belongs to another PID namespace."""
+    """Returns the server's process, or None if it has ended or if its PID belongs to another PID namespace."""
     try:
         process = psutil.Process(pid)
         return process if any(Path(word).name == SERVER_PROGRAM for word in process.cmdline()) else None
@@ -125,6 +125,6 @@ def server_process(pid: int) -> psutil.Process | None:
 
 
 def _pids(reply: str) -> list[int]:
-    """None for a complaint such as `Server 1 not found`."""
+    """Returns the PIDs in a reply. The list is empty for an error such as `Server 1 not found`."""
     words = reply.split()
     return [int(word) for word in words] if all(word.isdigit() for word in words) else []

@@ -1,4 +1,4 @@
-"""Each precondition of an MPS run, with its fix. Unlike the probe, it goes on after a failure."""
+"""Checks each precondition of an MPS run, and gives its fix. Unlike the probe, it goes on after a failure."""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple

@@ -22,7 +22,7 @@ def is_echo(line: str) -> bool:
 
 
 def server_failure(lines: Iterable[str]) -> str | None:
-    """The newest cause that a server gave for not starting."""
+    """Returns the newest cause that a server gave for not starting."""
     causes = [line.partition("Failed to start :")[2].strip() for line in lines if "Failed to start :" in line]
     return causes[-1] if causes else None
 

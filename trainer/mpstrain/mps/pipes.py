@@ -1,4 +1,4 @@
-"""The probe's third step: which daemon a run is to use, and whether it may."""
+"""This is the probe's third step, which finds the daemon that a run is to use, and checks that the run may use it."""
 
 import os
 import stat
@@ -14,7 +14,7 @@ from mpstrain.mps.control import LOG_VARIABLE, PIPE_VARIABLE, Control, check_pat
 @dataclass(frozen=True)
 class Daemon:
     control: Control
-    # Changes when another daemon takes the directory.
+    # The identity changes when another daemon takes the directory.
     identity: str
     variables: dict[str, str]
 
@@ -24,7 +24,10 @@ class Daemon:
 
 
 def find_daemon(gpu_uuid: str) -> Daemon:
-    """NVIDIA's default directory is never tried: in a container it may be the host's."""
+    """Finds and checks the daemon that the environment names, or else the one that is recorded for this GPU.
+
+    NVIDIA's default directory is never tried, because in a container it may be the host's.
+    """
     explicit = bool(os.environ.get(PIPE_VARIABLE))
     if explicit:
         variables = {name: os.environ[name] for name in (PIPE_VARIABLE, LOG_VARIABLE) if os.environ.get(name)}

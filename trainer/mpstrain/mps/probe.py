@@ -32,13 +32,13 @@ _CONTEXT_S = 60.0
 @dataclass(frozen=True)
 class Proof:
     evidence: ProcessSharing
-    # The very process that was checked, with its context still open.
+    # This is the very process that was checked, with its context still open.
     collector: Worker
     watch: Watch
 
 
 def prove(training: Training, simulator: str | None, spawn: Callable[[], Worker] = Worker) -> Proof:
-    """Leaves this process attached, with the GPU as its only one. Raises ProbeRefused."""
+    """Runs the probe, and leaves this process attached to MPS with only that GPU visible. Raises ProbeRefused."""
     seen = _Findings()
     with seen.check("topology"):
         _check_topology(training, simulator)
@@ -111,7 +111,7 @@ def check_driver() -> None:
 
 
 def check_capability(gpu: nvml.Gpu) -> None:
-    """The probe runs no kernel, so it would otherwise pass on a GPU that cannot train."""
+    """Refuses a GPU for which torch has no kernels. The probe runs no kernel, so it would otherwise pass there."""
     build = torch_build()
     if gpu.capability is None or build.runs_on(gpu.capability):
         return
@@ -200,7 +200,7 @@ def _find_server(daemon: pipes.Daemon, contexts: dict[str, libcuda.Context], see
     for server, listed in clients.items():
         if server_process(server) and pids <= set(listed):
             return server
-    # Numbers from another PID namespace cannot be compared with ours, though they can be counted.
+    # PIDs from another namespace cannot be compared with ours, though they can be counted.
     foreign = [server for server, listed in clients.items() if not server_process(server) and len(listed) > 1]
     if not foreign:
         raise _not_attached(f"the daemon's servers list the clients {clients}, not both of {sorted(pids)}")

@@ -1,4 +1,4 @@
-"""What `mpstrain mps start` leaves behind, so that a trainer can find its daemon with no variable set."""
+"""`mpstrain mps start` leaves a record of each daemon, so that a trainer can find its own with no variable set."""
 
 import logging
 import os
@@ -30,7 +30,7 @@ class DaemonRecord(Record):
     gpu_uuid: GpuUuid
     pipe_directory: Path
     log_directory: Path
-    # Of `mpstrain mps serve`, which ends when its daemon does.
+    # These two identify the process of `mpstrain mps serve`, which ends when its daemon does.
     pid: int
     start_time: str
 
@@ -59,7 +59,10 @@ def folder() -> Path:
 
 
 def start_time(pid: int) -> str | None:
-    """As this boot's ID and the ticks since, which unlike a date do not move when the clock is set."""
+    """Returns when a process started, or None if it has ended.
+
+    The time is given as this boot's ID and the ticks since, which unlike a date do not move when the clock is set.
+    """
     try:
         state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -79,7 +82,7 @@ def read_all() -> list[DaemonRecord]:
 
 
 def discover(gpu_uuid: str) -> DaemonRecord:
-    """This user's only live daemon for that GPU."""
+    """Returns this user's live daemon for that GPU. Raises MpstrainError unless there is exactly one."""
     gpu, records = uuids.display(gpu_uuid), [(record, record.state()) for record in read_all()]
     states = {state: record for record, state in records if record.gpu_uuid == gpu_uuid}
     live = [record for record, state in records if state == "live" and record.gpu_uuid == gpu_uuid]

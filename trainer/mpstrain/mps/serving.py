@@ -1,4 +1,4 @@
-"""The ways to keep a supervisor running: as a sidecar, or around one command."""
+"""Keeps a supervisor running, either as a sidecar or around one command."""
 
 import contextlib
 import os
@@ -27,7 +27,7 @@ _OTHER_MODES = (
 
 
 def choose_gpu(name: str | None) -> nvml.Gpu:
-    """By UUID, or by its index in `nvidia-smi -L`. Unnamed, the one that `cuda:0` means."""
+    """Finds a GPU by its UUID or its index in `nvidia-smi -L`. With no name, it takes the one that is `cuda:0`."""
     check_platform()
     named = {visibility.VISIBLE: name.strip(), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if name else None
     return visibility.resolve(nvml.list_gpus(), 0, named or os.environ)
@@ -59,7 +59,7 @@ def pin(gpu_file: Path) -> nvml.Gpu:
 
 
 def serve(supervisor: Supervisor) -> None:
-    """Returns after SIGTERM or SIGINT. Raises MpstrainError if there is no live server any more."""
+    """Keeps a server running until SIGTERM or SIGINT. Raises MpstrainError if there is no live server any more."""
 
     def leave(*_: object) -> None:
         for number in _STOP_SIGNALS:
@@ -77,7 +77,7 @@ def serve(supervisor: Supervisor) -> None:
 
 
 def run_under(supervisor: Supervisor, command: Sequence[str]) -> int:
-    """The command's exit code, as a shell would give it. The daemon stops only after the command has."""
+    """Runs a command, and returns its exit code as a shell would. The daemon stops only after the command has."""
     if not shutil.which(command[0]):
         raise invalid(f"cannot run {command[0]!r}: it is not a program on PATH.")
     received: list[int] = []
@@ -97,14 +97,14 @@ def run_under(supervisor: Supervisor, command: Sequence[str]) -> int:
 
 
 def new_pipe_directory() -> Path:
-    """Private to this user, and short enough for a socket, whatever TMPDIR is."""
+    """Makes a directory that is private to this user, and short enough for a socket whatever TMPDIR is."""
     fits = len(os.fsencode(tempfile.gettempdir())) < MAX_PATH_BYTES - 30
     return Path(tempfile.mkdtemp(prefix="mpstrain-", dir=None if fits else "/tmp"))
 
 
 @contextlib.contextmanager
 def failure_written_to(path: Path | None) -> Iterator[None]:
-    """In a pod, that file is the container's termination message."""
+    """Writes the block's MpstrainError to `path`. In a pod, that file is the container's termination message."""
     try:
         yield
     except MpstrainError as error:

@@ -72,7 +72,7 @@ class Supervisor:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
-            # The daemon must outlast its clients, so a terminal's Ctrl-C may not reach it.
+            # The daemon must outlast its clients, so a terminal's Ctrl-C must not reach it.
             start_new_session=True,
         )
         # An undrained pipe hangs the daemon after a few hundred queries.
@@ -81,7 +81,7 @@ class Supervisor:
         return self
 
     def __exit__(self, *_: object) -> None:
-        # If ours never listened, the socket and the ready file are another daemon's.
+        # If our daemon never listened, the socket and the ready file are another daemon's.
         if self._listening.is_set():
             (self.control.directory / _READY_FILE).unlink(missing_ok=True)
             with contextlib.suppress(MpstrainError, subprocess.TimeoutExpired):
@@ -100,7 +100,7 @@ class Supervisor:
         self._wait("the MPS daemon did not answer", self._answers)
 
     def start_server(self) -> None:
-        """Raises MpstrainError with the server's own cause."""
+        """Starts a server and waits until it is ready. If it fails, the MpstrainError gives the server's own cause."""
         self.control.send(f"start_server -uid {os.getuid()}", timeout=START_S)
         first_seen: dict[int, float] = {}
 
@@ -171,7 +171,7 @@ class Supervisor:
                     continue
                 self._lines.append(line)
                 log.debug("%s", line.rstrip())
-                # In a pod this file is in memory.
+                # The file's size is capped, because in a pod it is in memory.
                 with contextlib.suppress(OSError):
                     full = self._log_file.stat().st_size > _MAX_LOG_BYTES
                     with self._log_file.open("w" if full else "a") as file:
@@ -179,7 +179,7 @@ class Supervisor:
 
 
 def ready_server(pipe_directory: Path) -> int | None:
-    """The server that a supervisor has declared ready there, if the daemon still lists it."""
+    """Returns the PID of the server that a supervisor has declared ready there, if the daemon still lists it."""
     try:
         server: int = json.loads((pipe_directory / _READY_FILE).read_text())["server_pid"]
         return server if server in Control(pipe_directory).servers() else None

@@ -1,4 +1,4 @@
-"""Keeps the probe's result true for the whole run: the same daemon, and the same server."""
+"""Checks that the probe's result stays true for the whole run: the daemon and the server must stay the same."""
 
 import contextlib
 import itertools
@@ -15,9 +15,9 @@ _QUERY_ATTEMPTS = 3
 
 
 class Watch:
-    """This one is for a run that did not ask for MPS, and so cannot lose it."""
+    """This base class watches nothing. It is for a run that did not ask for MPS, and so cannot lose it."""
 
-    # How MPS was lost, once it has been.
+    # Once MPS has been lost, this says how.
     lost: str | None = None
 
     def start(self) -> None:
@@ -27,15 +27,15 @@ class Watch:
         pass
 
     def verify(self) -> str | None:
-        """Looks now, and returns `lost`."""
+        """Checks right now, and returns `lost`."""
         return self.lost
 
     def evict(self, client: int) -> None:
-        """Takes a client off the server before it is killed. Its kernels in flight could corrupt the other's."""
+        """Takes a client off the server before it is killed, since its kernels in flight could corrupt the other's."""
 
 
 class DaemonWatch(Watch):
-    """It looks from a thread of its own, so that the training loop only reads `lost`."""
+    """Watches the daemon from a thread of its own, so that the training loop only has to read `lost`."""
 
     def __init__(self, daemon: pipes.Daemon, server: int) -> None:
         self._daemon, self._server = daemon, server

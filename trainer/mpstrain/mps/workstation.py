@@ -1,4 +1,4 @@
-"""A workstation's daemons: supervisors in the background, each known by its record."""
+"""Manages a workstation's daemons. Each has a supervisor in the background, and is known by its record."""
 
 import contextlib
 import fcntl
@@ -27,7 +27,7 @@ from mpstrain.mps.supervisor import ready_server
 
 
 def start(gpu: Gpu, name: str | None) -> DaemonRecord:
-    """Returns the daemon that already serves this GPU, unless another name is asked for."""
+    """Starts a daemon, or returns the one that already serves this GPU unless another name is asked for."""
     if name is not None and not re.fullmatch(r"\w[\w.-]{0,63}", name, re.ASCII):
         raise invalid(f"--name cannot be {name!r:.80}. Use up to 64 letters, digits, dots and dashes.")
     with _alone():
@@ -65,7 +65,7 @@ def select(name: str | None, *, every: bool = False) -> list[DaemonRecord]:
 
 
 def describe(record: DaemonRecord) -> dict[str, object]:
-    """The record, and what its daemon says now."""
+    """Returns the record's fields, together with what its daemon says now."""
     state, server, clients = str(record.state()), None, []
     if state == "live":
         try:
@@ -133,7 +133,7 @@ def _forget(record: DaemonRecord) -> None:
 
 @contextlib.contextmanager
 def _alone() -> Iterator[None]:
-    """Two starts at once must not make two daemons."""
+    """Holds a lock, so that two starts at once do not make two daemons."""
     try:
         records.folder().mkdir(parents=True, exist_ok=True)
         lock = (records.folder() / ".lock").open("w")
