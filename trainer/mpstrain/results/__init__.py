@@ -1,1 +1,1 @@
-"""Private. What a run leaves in its directory, and what can be made from it."""
+"""This private package covers what a run leaves in its directory, and what can be made from that."""

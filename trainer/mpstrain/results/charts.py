@@ -1,4 +1,4 @@
-"""The report's pictures, as SVG."""
+"""Draws the report's charts as SVG."""
 
 import io
 from collections.abc import Mapping, Sequence
@@ -44,10 +44,10 @@ def time_split(timings: Mapping[str, Mapping[str, float]]) -> bytes:
         axes = _axes(1.1 + 0.35 * len(timings), width=9)
         rows, starts = range(len(timings)), [0.0] * len(timings)
         for (part, label), shade in zip(_PARTS.items(), _GREYS, strict=True):
-            widths = [figures[part] for figures in timings.values()]
+            widths = [metrics[part] for metrics in timings.values()]
             axes.barh(rows, widths, 0.6, starts, color=shade, label=label)
             starts = [start + width for start, width in zip(starts, widths, strict=True)]
-        beside = [figures["collector_ms"] for figures in timings.values()]
+        beside = [metrics["collector_ms"] for metrics in timings.values()]
         axes.plot(beside, rows, "D", color="#c0392b", label="the collector's own time, in parallel")
         axes.set_yticks(rows, list(timings))
         axes.invert_yaxis()

@@ -13,12 +13,12 @@ from mpstrain.contract.report.reasons import Reason
 from mpstrain.contract.report.records import Evaluation
 from mpstrain.env import Environment, EnvSpec
 
-# Cuts off an episode of a task that has no time limit.
+# This limit cuts off an episode of a task that has no time limit.
 MAX_EPISODE_STEPS = 2000
 
 
 class ActionScale(nn.Module):
-    """From [-1, 1] to the environment's own actions."""
+    """Maps actions from [-1, 1] to the environment's own range."""
 
     low: Tensor
     high: Tensor
@@ -33,7 +33,7 @@ class ActionScale(nn.Module):
 
 
 def controller(policy: Policy, spec: EnvSpec) -> nn.Module:
-    """Raw observations in, the environment's actions out."""
+    """Returns a module that maps raw observations to actions in the environment's own range."""
     return nn.Sequential(policy, ActionScale(spec))
 
 
@@ -41,26 +41,28 @@ def controller(policy: Policy, spec: EnvSpec) -> nn.Module:
 def evaluate(
     environment: Environment,
     act: Callable[[Tensor], Tensor],
-    worlds: Tensor,
+    every_env: Tensor,
     episodes: int,
     max_steps: int = MAX_EPISODE_STEPS,
     on_step: Callable[[], None] | None = None,
 ) -> Evaluation:
-    """`worlds` is an all-true mask. `on_step` is called while the first world's episode lasts.
+    """Plays `episodes` episodes, and returns their statistics.
 
-    Each world plays one episode a round. Taking episodes as they end would favour the short ones.
+    `every_env` is an all-true mask. `on_step` is called while the first environment's episode lasts.
+
+    Each environment plays one episode a round. Taking episodes as they end would favour the short ones.
     """
     rounds = []
-    for _ in range(math.ceil(episodes / len(worlds))):
-        obs, playing = environment.reset(worlds).actor.to(worlds.device, torch.float32), worlds.clone()
-        totals = torch.zeros(2, len(worlds), device=worlds.device)
+    for _ in range(math.ceil(episodes / len(every_env))):
+        obs, playing = environment.reset(every_env).actor.to(every_env.device, torch.float32), every_env.clone()
+        totals = torch.zeros(2, len(every_env), device=every_env.device)
         for _ in range(max_steps):
             if on_step and playing[0]:
                 on_step()
             step = environment.step(act(obs))
             totals[0] += torch.where(playing, step.reward.to(totals), 0)
             totals[1] += playing
-            ended = (step.terminated | step.truncated).to(worlds.device)
+            ended = (step.terminated | step.truncated).to(every_env.device)
             playing &= ~ended
             if not playing.any():
                 break

@@ -1,4 +1,4 @@
-"""A policy as ONNX, with what a robot's controller needs to use it. Nothing unchecked is written."""
+"""Exports a policy as ONNX, with what a robot's controller needs to use it. Nothing unchecked is written."""
 
 import json
 import logging
@@ -18,7 +18,7 @@ from mpstrain.results.evaluate import controller
 from mpstrain.results.snapshot import Snapshot
 
 _EXAMPLES = 4
-# As a share of each action's range.
+# The tolerance is a fraction of each action's range.
 _TOLERANCE = 1e-4
 
 

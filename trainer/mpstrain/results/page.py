@@ -1,4 +1,4 @@
-"""One self-contained HTML page about one run, or several laid over each other."""
+"""Writes one self-contained HTML page about one run, or about several laid over each other."""
 
 import base64
 from collections.abc import Sequence
@@ -76,7 +76,7 @@ def _read(path: Path, name: str, index: int) -> _Run:
 
 
 def _settings(runs: Sequence[_Run]) -> dict[str, list[str]]:
-    """What the user set, for one run; what differs, for several."""
+    """Returns the settings to show: for one run those that the user set, and for several those that differ."""
     values = [run.config.values if run.config else {} for run in runs]
     rows = {key: [as_text(own[key]) if key in own else "" for own in values] for key in sorted(set().union(*values))}
     rows.pop("training.log_dir", None)

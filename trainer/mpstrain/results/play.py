@@ -18,7 +18,7 @@ from mpstrain.results.evaluate import controller, evaluate
 from mpstrain.results.snapshot import Snapshot
 from mpstrain.tasks.loader import build_environment
 
-_MAX_WORLDS = 64
+_MAX_ENVS = 64
 
 
 def play(
@@ -29,7 +29,7 @@ def play(
     max_steps: int,
     film: Path | None,
 ) -> Evaluation:
-    """On the CPU wherever the task allows it. `overrides` are `env.*` keys."""
+    """Plays the policy, on the CPU wherever the task allows it. `overrides` are `env.*` keys."""
     if other := [key for key in overrides if not key.startswith("env.")]:
         raise invalid(f"{other[0]} has no effect on playing. Only env.* keys can be changed.")
     stored = snapshot.header.run.config(overrides)
@@ -45,7 +45,7 @@ def play(
         options |= task.video_keys
     torch.set_num_threads(1)
     context = Context(
-        num_envs=1 if film else min(episodes, _MAX_WORLDS),
+        num_envs=1 if film else min(episodes, _MAX_ENVS),
         seed=seed,
         device=torch.device(route.collector_device),
         simulator=route.simulator,
@@ -59,5 +59,5 @@ def play(
             raise invalid(f"the policy has {trained} observations and actions, but the task now has {found}.")
         capture = stack.enter_context(video.Recorder(environment, film)).capture if film else None
         act = controller(snapshot.policy(), snapshot.header.spec).to(context.device)
-        worlds = torch.ones(context.num_envs, dtype=torch.bool, device=context.device)
-        return evaluate(environment, act, worlds, episodes, max_steps, capture)
+        every_env = torch.ones(context.num_envs, dtype=torch.bool, device=context.device)
+        return evaluate(environment, act, every_env, episodes, max_steps, capture)

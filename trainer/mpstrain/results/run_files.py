@@ -1,4 +1,4 @@
-"""The names in a run directory, and its two JSON files."""
+"""Names the files in a run directory, and reads its two JSON files."""
 
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -18,7 +18,7 @@ CHECKPOINTS = "checkpoints"
 BEST_POLICY = "best_policy.safetensors"
 ONNX = "policy.onnx"
 NAN_DUMP = "nan_dump.npz"
-# Inside a checkpoint.
+# These two files lie inside a checkpoint.
 POLICY = "policy.safetensors"
 REPLAY = "replay.bin"
 
@@ -26,29 +26,29 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 class FromANewerRelease(InputError):
-    """The file is sound, so it must not be set aside as damaged."""
+    """A newer release wrote the file. It is sound, so it must not be set aside as damaged."""
 
 
 class RunConfig(Record):
-    """`run_config.json`."""
+    """Records the configuration that a run used. It is stored as `run_config.json`."""
 
     schema_version: Literal[1] = 1
     mpstrain_version: str
-    # Stays the same when the run is resumed.
+    # The ID stays the same when the run is resumed.
     run_id: str
     algorithm: str
     task: str
     simulator: str
-    # The keys that the user set.
+    # These are the keys that the user set.
     given: list[str]
-    # Every key, as it was used.
+    # This holds every key, with the value that was used.
     values: dict[str, Any]
 
     def config(self, overrides: dict[str, object] | None = None) -> TrainConfig:
         return TrainRequest(self.task, self.algorithm, self.simulator, overrides or {}).config(self.values)
 
     def same_task(self, other: "RunConfig") -> bool:
-        """Whether the other run's simulator state means the same here."""
+        """Returns whether the other run's simulator state means the same in this run."""
         return (self.task, self.simulator, self.config().env) == (other.task, other.simulator, other.config().env)
 
 
@@ -56,14 +56,14 @@ def checkpoint_name(iteration: int) -> str:
     return f"iteration-{iteration:09d}"
 
 
-def checkpoints(run: Path) -> list[Path]:
-    """The newest first."""
-    return sorted((run / CHECKPOINTS).glob("iteration-" + "[0-9]" * 9), reverse=True)
+def checkpoints(directory: Path) -> list[Path]:
+    """Returns the run's checkpoints, with the newest first."""
+    return sorted((directory / CHECKPOINTS).glob("iteration-" + "[0-9]" * 9), reverse=True)
 
 
-def require_run(run: Path) -> None:
-    if not (run / CONFIG).exists() and not (run / SUMMARY).exists():
-        raise invalid(f"{run} is not a run directory: it has no {CONFIG}. Give the path of training.log_dir.")
+def require_run(directory: Path) -> None:
+    if not (directory / CONFIG).exists() and not (directory / SUMMARY).exists():
+        raise invalid(f"{directory} is not a run directory: it has no {CONFIG}. Give the path of training.log_dir.")
 
 
 def read(model: type[Model], path: Path) -> Model:

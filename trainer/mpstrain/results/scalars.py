@@ -1,4 +1,4 @@
-"""TensorBoard event files: written in batches, and read back for `metrics` and `report`."""
+"""Writes TensorBoard event files in batches, and reads them back for `metrics` and `report`."""
 
 import io
 import time
@@ -18,13 +18,13 @@ Points = dict[int, dict[str, float]]
 
 
 class ScalarWriter:
-    def __init__(self, run: Path, first_iteration: int) -> None:
+    def __init__(self, directory: Path, first_iteration: int) -> None:
         # TensorBoard reads the files in the order of their names.
-        self._path = run / _PATTERN.replace("*", f"{int(time.time())}.{len(list(run.glob(_PATTERN))):06d}")
+        self._path = directory / _PATTERN.replace("*", f"{int(time.time())}.{len(list(directory.glob(_PATTERN))):06d}")
         self._pending = io.BytesIO()
         self._records = RecordWriter(self._pending)
         self._add(Event(file_version="brain.Event:2"))
-        # Drops what an earlier attempt logged beyond its last checkpoint.
+        # This event makes readers drop what an earlier attempt logged beyond its last checkpoint.
         self._add(Event(step=first_iteration, session_log=SessionLog(status=SessionLog.START)))
 
     def add(self, iteration: int, scalars: Mapping[str, float]) -> None:
@@ -42,10 +42,10 @@ class ScalarWriter:
         self._records.write(event.SerializeToString())
 
 
-def read_points(run: Path) -> Points:
-    """The scalars at each logged iteration, in order."""
+def read_points(directory: Path) -> Points:
+    """Returns the scalars at each logged iteration, in order."""
     points: Points = {}
-    for path in sorted(run.glob(_PATTERN), key=lambda path: path.name.split(".")[-2]):
+    for path in sorted(directory.glob(_PATTERN), key=lambda path: path.name.split(".")[-2]):
         for event in LegacyEventFileLoader(str(path)).Load():
             if event.HasField("session_log"):
                 points = {step: scalars for step, scalars in points.items() if step < event.step}
@@ -55,7 +55,7 @@ def read_points(run: Path) -> Points:
 
 
 def mean_timings(points: Points, last: int) -> dict[str, float]:
-    """Over the fewest logged windows that cover the `last` iterations."""
+    """Averages the timings over the fewest logged windows that cover the `last` iterations."""
     windows = []
     covered = 0.0
     for scalars in reversed(points.values()):

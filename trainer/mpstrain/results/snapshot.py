@@ -1,4 +1,4 @@
-"""A policy in one small file that holds all that is needed to rebuild it, and no pickled code."""
+"""A snapshot is a policy in one small file, which holds all that is needed to rebuild it and no pickled code."""
 
 import hashlib
 import logging
@@ -39,7 +39,7 @@ class Header(Record):
 class Snapshot:
     header: Header
     weights: Mapping[str, Tensor]
-    # A few that the policy really met, to check an export with.
+    # These are a few observations that the policy really met, to check an export with.
     observations: Tensor
 
     def encode(self) -> bytes:
@@ -73,7 +73,7 @@ def load(path: Path) -> Snapshot:
 
 
 def find(path: Path, *, best: bool = False) -> Snapshot:
-    """From a run directory, one of its checkpoints, or the file itself."""
+    """Loads a snapshot from a run directory, from one of its checkpoints, or from the file itself."""
     if path.is_file():
         return load(path)
     if (path / run_files.POLICY).exists():

@@ -1,1 +1,1 @@
-"""Private. One training run: collector, learner, checkpoints and reporting."""
+"""This private package carries out one training run, with its collector, learner, checkpoints and reporting."""

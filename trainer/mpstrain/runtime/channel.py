@@ -1,4 +1,4 @@
-"""The memory that collector and learner share: chunks go one way, and the actor's weights the other."""
+"""The collector and the learner share this memory: chunks go one way, and the actor's weights the other."""
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from mpstrain.replay.ingress import Ingress
 
 
 class Channel:
-    """Each process makes its own, over the same descriptor and with its own copy of the actor."""
+    """Each process makes its own channel, over the same descriptor and with its own copy of the actor."""
 
     def __init__(self, descriptor: int, chunk: tuple[int, int, int], policy: nn.Module) -> None:
         self._parts = [tensor.view(-1) for tensor in policy.state_dict().values()]
@@ -26,10 +26,13 @@ class Channel:
         self._flat_parts = self._flat.split(sizes)
 
     def publish_weights(self, iteration: int) -> None:
-        """This waits for the device."""
+        """Copies the actor's weights into the iteration's slot. This waits for the device."""
         self.weights[iteration % 2].copy_(torch.cat(self._parts, out=self._flat))
 
     def load_weights(self, iteration: int) -> None:
-        """This does not wait. The slot stays as it is until the chunk that uses it has been published."""
+        """Copies the iteration's weights into the actor, without waiting for the device.
+
+        The slot stays as it is until the chunk that uses it has been published.
+        """
         self._flat.copy_(self.weights[iteration % 2], non_blocking=True)
         torch._foreach_copy_(self._parts, self._flat_parts)

@@ -1,4 +1,4 @@
-"""The schedule that lets collector and learner overlap, and still gives the same result on every run.
+"""This schedule lets the collector and the learner overlap, and still gives the same result on every run.
 
 Chunk k is collected with the weights after iteration k - 2, and batch k is drawn from chunks up to k - 1.
 Timing never decides what is learned, so MPS, the pipeline and a resume change speed only.
@@ -21,7 +21,10 @@ def run(
     tracker: Tracker,
     should_stop: Callable[[], bool],
 ) -> None:
-    """Once `should_stop` is true it does one more iteration, whose chunk is already on its way, and saves."""
+    """Trains to the last iteration, and saves.
+
+    Once `should_stop` is true it does one more iteration, whose chunk is already on its way, and saves that.
+    """
     last = learner.last_iteration
     chunks: dict[int, Pending[Collected]] = {}
     collector_states: dict[int, Pending[bytes]] = {}

@@ -23,20 +23,20 @@ _MOST_POINTS = 500
 class Monitor:
     """Each point holds the means of a window of iterations, so that logging costs a fast run nothing."""
 
-    def __init__(self, run: RunConfig, path: Path, done: int, reporter: Reporter) -> None:
-        config = run.config()
+    def __init__(self, run_config: RunConfig, directory: Path, done: int, reporter: Reporter) -> None:
+        config = run_config.config()
         self._total = config.algo.max_iterations
         self._steps = config.training.env_steps_per_sync * config.algo.num_envs
-        # Each divides 100, so that `metrics --last 100` is exact.
+        # Each of these intervals divides 100, so that `metrics --last 100` is exact.
         self._every = next((n for n in (1, 2, 5, 10, 20, 50) if self._total <= n * _MOST_POINTS), 100)
         self._reporter = reporter
-        self._scalars = ScalarWriter(path, done + 1)
+        self._scalars = ScalarWriter(directory, done + 1)
         self._also: list[Callable[[int, dict[str, float]], None]] = []
         self._finish: list[Callable[[], object]] = [self._scalars.flush]
         if config.training.logger == "wandb":
             from mpstrain.runtime.wandb_log import WandbLog
 
-            wandb = WandbLog(run, path)
+            wandb = WandbLog(run_config, directory)
             self._also.append(wandb.add)
             self._finish.append(wandb.finish)
         self._show = self._bar() if sys.stderr.isatty() else self._line

@@ -1,4 +1,4 @@
-"""How an attempt ended, told three ways: the summary, the last report and the exit code."""
+"""Tells how an attempt ended in three ways: by the summary, the last report and the exit code."""
 
 import contextlib
 import logging
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Measurements:
-    """What training adds to the summary. All but `ingress` are its fields of the same names."""
+    """Holds what training adds to the summary. All fields but `ingress` become the summary's of the same names."""
 
     completed_iterations: int = 0
     total_env_steps: int = 0
@@ -54,7 +54,7 @@ class Outcome:
     signal: int | None = None
     execution: Execution | None = None
     evaluation: Evaluation | None = None
-    # Training replaces it once it begins.
+    # Training replaces this function once it begins.
     measure: Callable[[], Measurements] = Measurements
     _started: float = field(default_factory=time.monotonic)
     _cleanups: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
@@ -79,7 +79,7 @@ class Outcome:
             logging.getLogger("mpstrain").removeHandler(self._warnings)
 
     def on_exit(self, cleanup: Callable[[], object]) -> None:
-        """The last one that is added runs first. One that fails is reported, and the others still run."""
+        """Registers a clean-up. The last one added runs first. One that fails is reported, and the others still run."""
 
         def attempt() -> None:
             try:
@@ -99,7 +99,7 @@ class Outcome:
         )
 
     def publish(self) -> int:
-        """Returns the exit code."""
+        """Writes the summary and the last report, and returns the exit code."""
         has_work, measured = bool(run_files.checkpoints(self.directory)), dict(vars(self.measure()))
         ingress = measured.pop("ingress")
         status, classification, code = self._verdict(has_work)

@@ -63,7 +63,7 @@ def start_processes(config: TrainConfig, spawn: Callable[[], Worker]) -> Process
 
 
 def share_threads(config: TrainConfig) -> tuple[int, int]:
-    """The learner's and the collector's. Each needs one, even under a limit of one."""
+    """Returns the learner's and the collector's thread counts. Each needs one thread, even under a limit of one."""
     total = config.training.threads or limits.cpu_count()
     learner = min(max(1, total // 2), _MAX_LEARNER_THREADS)
     return learner, max(1, total - learner)

@@ -25,7 +25,8 @@ class Reporter:
         with self._lock:
             self.report = self.report.model_copy(update=fields)
             if self._file is not None:
-                # One write of one size, and no truncate or rename: whenever we are killed, the file is whole.
+                # The file gets one write of a fixed size, and no truncate or rename, so it is whole whenever we are
+                # killed.
                 os.pwrite(self._file, encode(self.report).ljust(REPORT_BYTES), 0)
 
     def serve(self, host: str, port: int) -> None:
@@ -50,7 +51,7 @@ class Reporter:
                 self.wfile.write(body)
 
             def log_message(self, *_: object) -> None:
-                """The kubelet asks every few seconds."""
+                """Logs nothing, because the kubelet asks every few seconds."""
 
         try:
             server = Server((host, port), Handler)

@@ -17,7 +17,7 @@ from mpstrain.contract.report.reasons import Reason
 from mpstrain.results import run_files
 from mpstrain.results.run_files import RunConfig
 
-# Under `training.`, only these change what is learned. Under `algo.`, all do but the next ones.
+# Under `training.`, only these keys change what is learned. Under `algo.`, all do but those in _NOT_LEARNING.
 _LEARNING = ("training.env_steps_per_sync", "training.nan_guard.enabled")
 _NOT_LEARNING = (
     "algo.max_iterations",
@@ -30,7 +30,7 @@ _NOT_LEARNING = (
 
 @contextmanager
 def claimed(config: TrainConfig) -> Iterator[Path]:
-    """The lock goes with the process, so a killed run never blocks its successor."""
+    """Locks the run directory and yields it. The lock ends with the process, so a killed run never blocks the next."""
     path = Path(config.training.log_dir or "runs").expanduser().absolute()
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -48,7 +48,7 @@ def claimed(config: TrainConfig) -> Iterator[Path]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            # Not an InputError: the other writer may be this run's last pod, still on its way out.
+            # This is no InputError, because the other writer may be this run's last pod, still on its way out.
             raise MpstrainError(
                 Reason.RUN_DIRECTORY_BUSY,
                 f"another trainer is writing to {path}. Stop it, or choose another training.log_dir.",
@@ -58,16 +58,16 @@ def claimed(config: TrainConfig) -> Iterator[Path]:
         os.close(lock)
 
 
-def settle(request: TrainRequest, run: Path, simulator: str, *, gpu: bool) -> RunConfig:
-    """The request with every key filled in. Raises InputError if it differs from what is to be resumed."""
+def settle(request: TrainRequest, directory: Path, simulator: str, *, gpu: bool) -> RunConfig:
+    """Returns the request with every key filled in. Raises InputError if it differs from what is to be resumed."""
     # The algorithm's file imports torch, which a run may not do before its probe.
     from mpstrain.algorithms.building import recipe
 
     defaults = recipe(request.task, request.algorithm, simulator, gpu=gpu)
-    stored = run_files.read(RunConfig, run / run_files.CONFIG) if run_files.checkpoints(run) else None
+    stored = run_files.read(RunConfig, directory / run_files.CONFIG) if run_files.checkpoints(directory) else None
     if stored:
         asked = {"algorithm": request.algorithm.lower(), "task": request.task, "simulator": simulator}
-        _refuse_changes(run, {name: getattr(stored, name) for name in asked}, asked)
+        _refuse_changes(directory, {name: getattr(stored, name) for name in asked}, asked)
         # What the user left to the recipe stays as it was, on another device or in a later release.
         # Only the pipeline is chosen again, since it follows from the device and changes nothing but speed.
         chosen_again = (*stored.given, "training.replay_pipeline")
@@ -76,7 +76,7 @@ def settle(request: TrainRequest, run: Path, simulator: str, *, gpu: bool) -> Ru
         defaults.pop("algo.save_interval_s", None)
     config = request.config(defaults)
     if stored:
-        _refuse_changes(run, _learning(stored.config()), _learning(config))
+        _refuse_changes(directory, _learning(stored.config()), _learning(config))
     return RunConfig(
         mpstrain_version=__version__,
         run_id=stored.run_id if stored else secrets.token_hex(8),
@@ -98,7 +98,7 @@ def _learning(config: TrainConfig) -> dict[str, object]:
     }
 
 
-def _refuse_changes(run: Path, stored: Mapping[str, object], asked: Mapping[str, object]) -> None:
+def _refuse_changes(directory: Path, stored: Mapping[str, object], asked: Mapping[str, object]) -> None:
     changes = [
         f"{key} was {keys.as_text(stored.get(key))} and is now {keys.as_text(asked.get(key))}"
         for key in sorted({*stored, *asked})
@@ -107,6 +107,6 @@ def _refuse_changes(run: Path, stored: Mapping[str, object], asked: Mapping[str,
     if changes:
         raise InputError(
             Reason.CONFIG_MISMATCH,
-            f"{run} holds a checkpoint of another configuration: {'; '.join(changes)}. Put those back to "
+            f"{directory} holds a checkpoint of another configuration: {'; '.join(changes)}. Put those back to "
             "resume, or choose another training.log_dir; training.init_from can start it from this one.",
         )

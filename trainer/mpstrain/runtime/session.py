@@ -1,4 +1,4 @@
-"""One attempt at a run, from its request to its summary. Nothing here imports torch before the probe."""
+"""Carries out one attempt at a run, from its request to its summary. Nothing here imports torch before the probe."""
 
 import faulthandler
 import logging
@@ -31,7 +31,7 @@ _LEAVE_AT_START_UP_S = 0.1
 
 
 def train(request: TrainRequest, reporter: Reporter, stop: StopRequest) -> int:
-    """Returns the exit code. Raises MpstrainError if the run is refused before it has a directory."""
+    """Makes the attempt, and returns its exit code. Raises MpstrainError if it is refused before it has a directory."""
     config = request.config()
     config.task_options()
     if config.training.logger == "wandb" and not find_spec("wandb"):
@@ -68,13 +68,13 @@ def _start(config: TrainConfig, descriptor: int, outcome: Outcome) -> Processes:
 
 
 def _train(request: TrainRequest, processes: Processes, descriptor: int, outcome: Outcome, stop: StopRequest) -> None:
-    """The other phases: start-up, the iterations, and the evaluation and export."""
+    """Runs the other phases: start-up, the iterations, and the evaluation and export."""
     from mpstrain.runtime.training import Training
 
     watch, route = processes.watch, processes.route
 
     def abandon(error: MpstrainError) -> None:
-        # This runs on the watchdog's thread. The collector ends when it sees that we have.
+        # This runs on the watchdog's thread. The collector exits when it sees that this process has.
         faulthandler.dump_traceback()
         outcome.error = _mps_lost(watch) or error
         os._exit(outcome.publish())
@@ -113,7 +113,10 @@ def _named_errors() -> Iterator[None]:
 
 @contextmanager
 def _blaming(watch: Watch) -> Iterator[None]:
-    """A lost server shows first as a CUDA error, a dead collector or a stall."""
+    """Reports a failure as the loss of MPS, if MPS was lost.
+
+    A lost server shows first as a CUDA error, a dead collector or a stall.
+    """
     try:
         yield
     except MpstrainError as error:

@@ -8,13 +8,13 @@ _ECHO_S = 1.0
 
 
 class Interrupted(BaseException):
-    """Leave now. Nothing since the last checkpoint is kept."""
+    """A signal ends the run at once. Nothing since the last checkpoint is kept."""
 
 
 class StopRequest:
     def __init__(self) -> None:
         self.signal: int | None = None
-        # Set while there is work to lose. Before and after, a signal interrupts at once.
+        # This is set while there is work to lose. Before and after, a signal interrupts at once.
         self.deferred = False
         self._time = 0.0
 

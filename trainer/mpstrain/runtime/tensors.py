@@ -1,4 +1,4 @@
-"""Several named groups of tensors in one flat mapping, as a safetensors file holds them."""
+"""Keeps several named groups of tensors in one flat mapping, as a safetensors file holds them."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""The first things that a process asks of torch."""
+"""These are the first things that a process asks of torch: which devices it has, and whether one works."""
 
 import torch
 
@@ -13,7 +13,10 @@ def available() -> set[str]:
 
 
 def use_device(name: str, *, threads: int) -> torch.device:
-    """Runs one kernel there, so that a torch that does not suit the GPU fails now, and by name."""
+    """Sets this process up for the device.
+
+    It runs one kernel there, so that a torch that does not suit the GPU fails now, and with a named reason.
+    """
     torch.set_num_threads(threads)
     # Adam's moments decay into denormals, which slow a CPU down many times.
     torch.set_flush_denormal(True)

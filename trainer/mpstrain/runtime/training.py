@@ -1,4 +1,4 @@
-"""A learner and a collector that are ready to train: built, restored from a checkpoint, and compiled."""
+"""Makes a learner and a collector ready to train, by building, restoring and compiling them."""
 
 import contextlib
 import logging
@@ -40,7 +40,7 @@ class _StartingPoint:
 
 
 class Training:
-    """Making one is a run's start-up. What must be undone at the end, it registers with the outcome."""
+    """The constructor is a run's start-up. It registers with the outcome whatever must be undone at the end."""
 
     def __init__(self, run_config: RunConfig, processes: Processes, descriptor: int, outcome: Outcome) -> None:
         self._config, self._processes, self._outcome = run_config.config(), processes, outcome
@@ -60,7 +60,7 @@ class Training:
         outcome.on_exit(lambda: self._saver.abandon() if outcome.signal else self._saver.wait())
 
     def train(self, should_stop: Callable[[], bool], allow: Callable[[float], None]) -> None:
-        """`allow` is told in each iteration how many seconds the next may take."""
+        """Runs the iterations. In each, `allow` is told how many seconds the next may take."""
         learner, outcome = self._learner, self._outcome
         first, earlier_steps, began = learner.iteration, learner.env_steps, time.monotonic()
 
@@ -146,7 +146,7 @@ class Training:
         execution = learner.updater.execution().model_copy(update={"collector": steps})
         for part, how in (("updates", execution), ("task", steps.task)):
             if how.fallback:
-                # Most tasks of others make no claim to be capturable, and for them nothing has gone wrong.
+                # Most users' tasks make no claim to be capturable, and for them nothing has gone wrong.
                 level = logging.INFO if how.fallback == NOT_CAPTURABLE else logging.WARNING
                 log.log(level, "the %s will run %s, which is slower. %s", part, how.remarks(), how.fallback)
         return execution

@@ -12,22 +12,22 @@ log = logging.getLogger(__name__)
 
 
 class WandbLog:
-    """W&B being out of reach costs its curves, and never the training."""
+    """Logs to W&B. If W&B is out of reach, only its curves are lost, and never the training."""
 
-    def __init__(self, run: RunConfig, path: Path) -> None:
+    def __init__(self, run_config: RunConfig, directory: Path) -> None:
         self._run = None
         try:
             self._run = wandb.init(
-                id=run.run_id,
+                id=run_config.run_id,
                 resume="allow",
                 project=os.environ.get("WANDB_PROJECT", "mpstrain"),
-                name=os.environ.get("WANDB_NAME", path.name),
-                dir=path,
+                name=os.environ.get("WANDB_NAME", directory.name),
+                dir=directory,
                 config={
-                    "task": run.task,
-                    "algorithm": run.algorithm,
-                    "simulator": run.simulator,
-                    **run.values,
+                    "task": run_config.task,
+                    "algorithm": run_config.algorithm,
+                    "simulator": run_config.simulator,
+                    **run_config.values,
                 },
                 settings=wandb.Settings(console="off", silent=True),
             )

@@ -10,7 +10,7 @@ from mpstrain.contract.report.reasons import Reason
 from mpstrain.mps.watch import Watch
 from mpstrain.runtime.processes import START_UP_S
 
-# A stuck collector is for the main thread to notice and name, so it gets a head start.
+# The main thread should be the one to notice and name a stuck collector, so it gets a head start.
 _HEAD_START_S = 5.0
 _AFTER_MPS_LOST_S = 60.0
 

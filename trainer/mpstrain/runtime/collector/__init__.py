@@ -1,1 +1,1 @@
-"""The collector, which steps the environments in a process of its own, and the learner's way to call it."""
+"""This package holds the collector, which steps the environments in its own process, and the learner's client."""

@@ -1,4 +1,4 @@
-"""The learner's way to call the collector. Every wait has a deadline, and every way to fail has a name."""
+"""The learner calls the collector through this client. Every wait has a deadline, and every failure has a name."""
 
 import signal
 from collections import deque
@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 
 
 class Pending(Generic[Result]):
-    """A request that the collector has been sent. Its results must be taken in the order of the requests."""
+    """Stands for a request that was sent to the collector. Results must be taken in the order of the requests."""
 
     def __init__(self, client: "CollectorClient") -> None:
         self._client = client

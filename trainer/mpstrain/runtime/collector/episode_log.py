@@ -1,4 +1,4 @@
-"""Returns and lengths of recent episodes, worked out from the rows of each chunk."""
+"""Works out the returns and lengths of recent episodes from the rows of each chunk."""
 
 from collections.abc import Mapping
 
@@ -13,9 +13,9 @@ from mpstrain.replay.layout import ENDED, GOES_ON, RowLayout
 class EpisodeLog:
     def __init__(self, layout: RowLayout, num_envs: int) -> None:
         self._layout = layout
-        # A few worlds take long to end 100 episodes, and their mean would trail far behind the policy.
+        # A few environments take long to end 100 episodes, and their mean would trail far behind the policy.
         self._window = min(max(num_envs, 10), 100)
-        # Each holds a return and a length in every row.
+        # Both arrays hold a return and a length in every row.
         self._running = np.zeros((num_envs, 2))
         self._recent = np.zeros((0, 2))
 

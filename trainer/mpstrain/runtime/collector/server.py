@@ -1,4 +1,4 @@
-"""The collector's process: it steps the worlds with its own copy of the actor, one chunk for each request."""
+"""The collector's process steps the environments with its own copy of the actor, one chunk for each request."""
 
 import time
 from pathlib import Path
@@ -27,7 +27,7 @@ _LEAST_EVALUATED = 10
 
 
 class Collected(NamedTuple):
-    """The answer to a request for a chunk. The chunk itself lies in shared memory."""
+    """This is the answer to a request for a chunk. The chunk itself lies in shared memory."""
 
     seconds: float
     # It is empty unless metrics were asked for.
@@ -66,7 +66,7 @@ class Collector:
 
     @torch.no_grad()
     def collect(self, chunk: int, random_until: int, with_metrics: bool) -> Collected:
-        """Actions are uniform before vector step `random_until`."""
+        """Writes one chunk into shared memory. Actions are uniformly random before vector step `random_until`."""
         started, stepper = time.perf_counter(), self._stepper
         stepper.seed(chunk)
         with self._channel.ingress.writing() as slot:
@@ -75,7 +75,7 @@ class Collector:
                 stepper.act_at_random(index < random_until)
                 is_last = index + 1 == chunk * len(slot)
                 means = stepper.step(with_metrics=with_metrics and is_last)
-                # On a GPU, the last copy is the chunk's one wait.
+                # On a GPU, only the chunk's last copy waits for the device.
                 torch.from_numpy(rows).copy_(stepper.rows, non_blocking=not is_last)
             self._episodes.add(slot)
         metrics = {}
@@ -88,7 +88,7 @@ class Collector:
         return safetensors.torch.save(tensors.join(self._stepper.state() | {"episodes": self._episodes.state_dict()}))
 
     def restore(self, saved: bytes, same_task: bool) -> bool:
-        """Returns whether the episodes go on where they were."""
+        """Restores what `save` gave, and returns whether the episodes go on where they were."""
         state = safetensors.torch.load(saved)
         go_on = self._stepper.restore(state, with_episodes=same_task)
         self._episodes.load_state_dict(tensors.group(state, "episodes"), episodes_go_on=go_on)

@@ -1,4 +1,4 @@
-"""One vector step of the collector: the actor acts, the worlds advance, and the transitions become rows of replay.
+"""Does the collector's vector step: the actor acts, the environments advance, and transitions become rows of replay.
 
 All of it keeps its state in place and never waits for the device, so on CUDA it is compiled and replayed as graphs.
 """
@@ -22,18 +22,18 @@ from mpstrain.results.evaluate import ActionScale
 from mpstrain.runtime import tensors
 from mpstrain.tasks.checks import check_result
 
-# In [-1, 1] as replay holds it, and in the task's own units.
+# An action is kept in two forms: in [-1, 1] as replay holds it, and in the task's own units.
 Action = tuple[Tensor, Tensor]
 
 
 class Stepper:
     def __init__(self, config: TrainConfig, environment: Environment, device: torch.device) -> None:
         self._config, self._environment, self._device = config, environment, device
-        spec, worlds = environment.spec, config.algo.num_envs
+        spec, num_envs = environment.spec, config.algo.num_envs
         self._obs_dim, self._guards = spec.obs_dim, config.training.nan_guard.enabled
         self.layout = RowLayout(spec)
-        # The latest step's transitions.
-        self.rows = torch.zeros(worlds, self.layout.width, device=device)
+        # These rows hold the latest step's transitions.
+        self.rows = torch.zeros(num_envs, self.layout.width, device=device)
         self.policy = make_policy(config, spec).to(device)
         self._scale = ActionScale(spec).to(device)
         self._noise = make_noise(config, spec, device)
@@ -41,7 +41,7 @@ class Stepper:
         self._random = None if device.type == "cuda" else torch.Generator(device)
         self._acts_at_random = False
         self._acts_at_random_on_device = torch.tensor(False, device=device)
-        self._every_env = torch.ones(worlds, dtype=torch.bool, device=device)
+        self._every_env = torch.ones(num_envs, dtype=torch.bool, device=device)
         self._seen = self._reset_all()
         self._step_is_checked = False
         self._act: Callable[[], Action] = self._choose_action
@@ -49,7 +49,7 @@ class Stepper:
 
     @torch.no_grad()
     def prepare(self) -> CollectorExecution:
-        """Compiles and captures all that can be, and leaves the worlds as they were."""
+        """Compiles and captures as much as it can, and leaves the environments as they were."""
         asked = self._config.algo.algo_params.use_compile
         if self._device.type != "cuda" or asked is False:
             return CollectorExecution()
@@ -65,7 +65,7 @@ class Stepper:
         return CollectorExecution(actor=self._prepare_actor(), task=HowItRan(fallback=obstacle))
 
     def seed(self, chunk: int) -> None:
-        """A replayed graph reads its generator afresh, so this reaches it too."""
+        """Seeds the generators for a chunk. A replayed graph reads its generator afresh, so this reaches it too."""
         seed = self._config.algo.seed
         if self._random:
             self._random.manual_seed(derive(seed, "actions", chunk))
@@ -80,17 +80,17 @@ class Stepper:
             self._acts_at_random_on_device.fill_(wanted)
 
     def step(self, *, with_metrics: bool = True) -> Metrics:
-        """Fills `rows`."""
+        """Does one vector step, and writes its transitions into `rows`."""
         return self._whole_step() if self._whole_step else self._advance(self._act(), with_metrics)
 
     def state(self) -> dict[str, Mapping[str, Tensor]]:
         groups: dict[str, Mapping[str, Tensor]] = {"noise": self._noise.state_dict()}
-        if (worlds := self._environment.state_dict()) is not None:
-            groups |= {"environment": worlds, "seen": {"now": self._seen}}
+        if (env_state := self._environment.state_dict()) is not None:
+            groups |= {"environment": env_state, "seen": {"now": self._seen}}
         return groups
 
     def restore(self, state: Mapping[str, Tensor], *, with_episodes: bool) -> bool:
-        """From what `state` gave, joined. Returns whether the episodes go on where they were."""
+        """Restores what `state` gave, after `tensors.join`. Returns whether the episodes go on where they were."""
         self._noise.load_state_dict(tensors.group(state, "noise"))
         if with_episodes and "seen/now" in state:
             self._environment.load_state_dict(tensors.group(state, "environment"))
@@ -109,7 +109,7 @@ class Stepper:
         return CollectorExecution(actor=how, task=how)
 
     def _prepare_actor(self) -> HowItRan:
-        """Beside an eager task, compiling the actor would not repay its time."""
+        """Captures the actor without compiling it, which would not repay its time beside an eager task."""
         noise = tensors.host_copy(self._noise.state_dict())
 
         def undo() -> None:
@@ -138,7 +138,7 @@ class Stepper:
 
     def _choose_action(self) -> Action:
         noise = self._noise(self._random)
-        # Both are computed, so that one graph serves the whole run.
+        # Both kinds of action are computed, so that one graph serves the whole run.
         uniform = torch.erf(noise * 0.5**0.5)
         explored = self.policy.explore(self._seen[:, : self._obs_dim], noise)
         action = torch.where(self._acts_at_random_on_device, uniform, explored)

@@ -1,4 +1,4 @@
-"""Checkpoints as folders that appear whole or not at all, with a checksum for each file."""
+"""Stores checkpoints as folders that appear whole or not at all, with a checksum for each file."""
 
 import logging
 import os
@@ -20,23 +20,23 @@ from mpstrain.results import run_files
 
 log = logging.getLogger(__name__)
 
-# A file's bytes, in order.
+# A file is given as the parts of its bytes, in order.
 Parts = Iterable[bytes | memoryview]
-# Called between the blocks of a long write. It ends the write by raising.
+# This callback runs between the blocks of a long write. It ends the write by raising.
 GoOn = Callable[[], None]
 
 MANIFEST = "manifest.json"
 STATE = "state.safetensors"
 _SCRATCH = ".partial"
 _BLOCK_BYTES = 2**24
-# The most that waits in the page cache. A write that is given up must not hold back the one that follows it.
+# At most this much waits in the page cache. A write that is given up must not hold back the one that follows it.
 _UNSYNCED_BYTES = 2**28
 
 
 class Manifest(Record):
     # From version 2 on, the replay may be missing, or may have been begun after the run's start.
     schema_version: Literal[1, 2] = 2
-    # XXH3-128, by file name.
+    # Each file's name maps to its XXH3-128 checksum.
     checksums: dict[str, str]
 
 
@@ -44,29 +44,29 @@ class _Damaged(Exception):
     pass
 
 
-def write(run: Path, iteration: int, files: Mapping[str, Parts], go_on: GoOn = lambda: None) -> Path:
-    folder = run / run_files.CHECKPOINTS
+def write(directory: Path, iteration: int, files: Mapping[str, Parts], go_on: GoOn = lambda: None) -> Path:
+    folder = directory / run_files.CHECKPOINTS
     path = folder / run_files.checkpoint_name(iteration)
-    with _scratch_folder(run) as scratch:
+    with _scratch_folder(directory) as scratch:
         checksums = {name: _write_synced(scratch / name, parts, go_on) for name, parts in files.items()}
         _write_manifest(scratch, checksums)
         scratch.rename(path)
         sync_directory(folder)
-        sync_directory(run)
+        sync_directory(directory)
     return path
 
 
 def add(checkpoint: Path, name: str, parts: Parts, go_on: GoOn) -> None:
-    """One more file. Until it is whole, the checkpoint is sound without it."""
+    """Adds one more file to a checkpoint. Until the file is whole, the checkpoint is sound without it."""
     with _scratch_folder(checkpoint.parents[1]) as scratch:
         checksum = _write_synced(scratch / name, parts, go_on)
         (scratch / name).rename(checkpoint / name)
         _write_manifest(checkpoint, run_files.read(Manifest, checkpoint / MANIFEST).checksums | {name: checksum})
 
 
-def prune(run: Path, keep: int) -> None:
-    for old in run_files.checkpoints(run)[keep:]:
-        with _scratch_folder(run) as scratch:
+def prune(directory: Path, keep: int) -> None:
+    for old in run_files.checkpoints(directory)[keep:]:
+        with _scratch_folder(directory) as scratch:
             old.rename(scratch / old.name)
 
 
@@ -74,9 +74,9 @@ def has_replay(checkpoint: Path) -> bool:
     return run_files.REPLAY in run_files.read(Manifest, checkpoint / MANIFEST).checksums
 
 
-def resume_point(run: Path) -> Path | None:
-    """The newest sound checkpoint. Damaged ones after it are set aside, and never deleted."""
-    candidates = run_files.checkpoints(run)
+def resume_point(directory: Path) -> Path | None:
+    """Returns the newest sound checkpoint. Damaged ones after it are set aside, and never deleted."""
+    candidates = run_files.checkpoints(directory)
     if not candidates:
         return None
     found = _first_sound(candidates, need_replay=True)
@@ -86,7 +86,7 @@ def resume_point(run: Path) -> Path | None:
 
 
 def starting_point(source: Path, *, weights_only: bool) -> Path:
-    """From a run directory or a checkpoint, which is only read."""
+    """Returns the checkpoint to start from. `source` is a run directory or a checkpoint, and is only read."""
     candidates = [source] if (source / MANIFEST).exists() else run_files.checkpoints(source)
     if not candidates:
         raise InputError(
@@ -132,15 +132,15 @@ def _verify(path: Path, need_replay: bool) -> Path:
 
 
 @contextmanager
-def _scratch_folder(run: Path) -> Iterator[Path]:
-    """Empty at first, and gone afterwards. What a kill leaves in it is never read."""
-    scratch = run / run_files.CHECKPOINTS / _SCRATCH
+def _scratch_folder(directory: Path) -> Iterator[Path]:
+    """Yields a folder that is empty at first, and gone afterwards. What a kill leaves in it is never read."""
+    scratch = directory / run_files.CHECKPOINTS / _SCRATCH
     try:
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(parents=True)
         yield scratch
     except OSError as error:
-        last = "".join(f" {kept.name} is intact." for kept in run_files.checkpoints(run)[:1])
+        last = "".join(f" {kept.name} is intact." for kept in run_files.checkpoints(directory)[:1])
         raise MpstrainError(
             Reason.STORAGE_FAILED,
             f"could not write a checkpoint to {scratch.parent}: {error.strerror}.{last} "
@@ -155,7 +155,7 @@ def _write_manifest(folder: Path, checksums: dict[str, str]) -> None:
 
 
 def _write_synced(path: Path, parts: Parts, go_on: GoOn) -> str:
-    """Returns the checksum, which a second thread works out meanwhile."""
+    """Writes and syncs a file. Returns its checksum, which a second thread works out meanwhile."""
     digest, synced = xxhash.xxh3_128(), 0
     with path.open("wb") as file, ThreadPoolExecutor(1) as helper:
         for part in parts:

@@ -1,4 +1,4 @@
-"""The learner's side of a run: the agent and its replay, and their way into and out of a checkpoint."""
+"""The learner owns the agent and its replay, and takes them into and out of a checkpoint."""
 
 import logging
 import math
@@ -30,13 +30,13 @@ log = logging.getLogger(__name__)
 
 _SAMPLED_OBSERVATIONS = 32
 _PIPELINE_KEY = "training.replay_pipeline"
-# A whole state fits only a replay of the same shape.
+# A checkpoint's whole state fits only a replay of the same shape, which these keys decide.
 _REPLAY_KEYS = ("algo.num_envs", "algo.replay_buffer_n", "training.env_steps_per_sync")
 
 
 @dataclass(frozen=True)
 class BestPolicy:
-    """The policy at the highest mean return of the run so far."""
+    """Holds the policy that had the highest mean return of the run so far."""
 
     mean_return: float = -math.inf
     # It is None while the best is one that an earlier attempt has saved.
@@ -59,7 +59,7 @@ class Learner:
         config = run_config.config()
         algo, steps = config.algo, config.training.env_steps_per_sync
         self.iteration, self.last_iteration = 0, algo.max_iterations
-        # The iteration after which the ring was last empty.
+        # The ring was last empty after this iteration.
         self._replay_start = 0
         self._iterations_to_fill = -(-max(algo.learning_starts, 1) // steps)
         # Actions are uniform before this vector step.
@@ -77,7 +77,7 @@ class Learner:
 
     @property
     def first_update(self) -> int:
-        """The first iteration that has enough steps behind it to train."""
+        """Returns the first iteration that has enough steps behind it to train."""
         return self._replay_start + self._iterations_to_fill + 1
 
     @property
@@ -129,7 +129,7 @@ class Learner:
         return snapshot.Snapshot(header, weights, torch.tensor(rows[:, : self._spec.obs_dim]))
 
     def checkpoint(self, collector: bytes, mean_return: float | None, best: BestPolicy) -> Contents:
-        """`collector` is the collector's state after the same iteration."""
+        """Returns a checkpoint's contents. `collector` is the collector's state after the same iteration."""
         policy = self.policy_snapshot(mean_return)
         counters = {
             "updates": self.updater.count,
@@ -152,7 +152,7 @@ class Learner:
         return Contents(policy.header, files, policy if best.mean_return == -math.inf else best.policy)
 
     def restore(self, checkpoint: Path) -> tuple[snapshot.Header, bytes]:
-        """Returns what the checkpoint says of itself, and the collector's part."""
+        """Loads a checkpoint, and returns its header and the collector's part of its state."""
         header, state = self._open(checkpoint, _REPLAY_KEYS)
         if header.iteration > (planned := self.last_iteration):
             raise InputError(
@@ -218,7 +218,7 @@ class Learner:
 
 
 def _with_a_pipeline_that_fits(run_config: RunConfig, shape: Shape, device: torch.device) -> RunConfig:
-    """A recipe's choice of the resident one holds only where the device has room."""
+    """Keeps a recipe's choice of the resident pipeline only where the device has room for it."""
     if (
         run_config.values[_PIPELINE_KEY] != Resident.name
         or _PIPELINE_KEY in run_config.given

@@ -1,4 +1,4 @@
-"""Counts the transitions that were not finite. One world that blows up is routine; many are a fault."""
+"""Counts the transitions that were not finite. One environment that blows up is routine; many are a fault."""
 
 import io
 import logging
@@ -20,10 +20,10 @@ _DUMPED_ROWS = 64
 
 
 class NanGuard:
-    def __init__(self, layout: RowLayout, max_fraction: float, run: Path) -> None:
+    def __init__(self, layout: RowLayout, max_fraction: float, directory: Path) -> None:
         self.dropped = 0
         self._layout, self._max_fraction = layout, max_fraction
-        self._dump = run / run_files.NAN_DUMP
+        self._dump = directory / run_files.NAN_DUMP
         self._recent_share = 0.0
 
     def inspect(self, chunk: Rows) -> None:
@@ -46,15 +46,15 @@ class NanGuard:
                 f"training.nan_guard.max_fraction={self._max_fraction:g}. The first ones are in {self._dump}.",
             )
 
-    def _save(self, rows: Rows, worlds: np.ndarray) -> None:
+    def _save(self, rows: Rows, env_indices: np.ndarray) -> None:
         layout, data = self._layout, io.BytesIO()
         np.savez(
             data,
-            world=worlds,
+            world=env_indices,
             observation=rows[:, layout.before],
             action=rows[:, layout.action],
             reward=rows[:, layout.reward],
             next_observation=rows[:, layout.after],
         )
         write_atomically(self._dump, data.getvalue())
-        log.warning("world %d gave NaN or infinity, and was reset. The step is in %s.", worlds[0], self._dump)
+        log.warning("world %d gave NaN or infinity, and was reset. The step is in %s.", env_indices[0], self._dump)

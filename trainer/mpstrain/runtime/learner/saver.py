@@ -20,18 +20,18 @@ from mpstrain.runtime.reporter import Reporter
 
 log = logging.getLogger(__name__)
 
-# The share of its time that a run which saves by the clock may stand still for that.
+# A run that saves by elapsed time may stand still for this fraction of its time to do so.
 _TIME_SHARE = 0.01
 _SPARE_MEMORY_BYTES = 2**30
 
 
 @dataclass(frozen=True)
 class Contents:
-    """All of a checkpoint but the replay."""
+    """Holds all of a checkpoint but the replay."""
 
     header: snapshot.Header
     files: Mapping[str, bytes]
-    # To be written beside it. None where the one on the disk is still the best.
+    # This is written beside the checkpoint. It is None where the one on the disk is still the best.
     best_policy: snapshot.Snapshot | None
 
 
@@ -40,7 +40,10 @@ class _Abandoned(Exception):
 
 
 class Saver:
-    """With `overlaps`, a thread writes the replay while the run goes on. That suits a GPU, whose host is idle."""
+    """Writes a run's checkpoints.
+
+    With `overlaps`, a thread writes the replay while the run goes on. That suits a GPU, whose host is idle.
+    """
 
     def __init__(self, config: TrainConfig, path: Path, reporter: Reporter, ring: Ring, *, overlaps: bool) -> None:
         self.newest: Path | None = None
@@ -54,7 +57,7 @@ class Saver:
         self._give_up = threading.Event()
 
     def schedules(self, iteration: int) -> bool:
-        """Whether to save after this iteration. Ask once for each: the answer depends on the time."""
+        """Returns whether to save after this iteration. Ask once for each, because the answer depends on the time."""
         if self._writing and self._writing.done():
             self.wait()
         if time.monotonic() >= self._next_by_the_clock and not self._writing:
@@ -63,7 +66,7 @@ class Saver:
         return self._algo.save_interval > 0 and iteration % self._algo.save_interval == 0
 
     def save(self, take_contents: Callable[[], Contents]) -> None:
-        """The checkpoint appears whole or not at all, so that a run which is killed resumes exactly."""
+        """Saves a checkpoint that appears whole or not at all, so that a run which is killed resumes exactly."""
         before = self.stood_still_s
         with self._standing_still():
             contents = take_contents()
@@ -76,7 +79,7 @@ class Saver:
         self._next_by_the_clock = time.monotonic() + pause
 
     def save_last(self, take_contents: Callable[[], Contents]) -> None:
-        """The networks first and the replay after them, since a stop's grace period may end at any moment.
+        """Saves the networks first and the replay after them, since a stop's grace period may end at any moment.
 
         The ring must not change any more. Call `wait` or `conclude` afterwards.
         """
@@ -89,12 +92,15 @@ class Saver:
                 self._join()
 
     def wait(self) -> None:
-        """Until all is on the disk. Raises MpstrainError if it could not be written."""
+        """Waits until everything is on the disk. Raises MpstrainError if it could not be written."""
         with self._standing_still():
             self._join()
 
     def conclude(self) -> None:
-        """As `wait`, for a completed run. One that saves by the clock alone waits only for its share of the time."""
+        """Does what `wait` does, for a completed run.
+
+        A run that saves by elapsed time alone waits only for its share of the time, and then gives the replay up.
+        """
         if self._writing and self._algo.save_interval_s and not self._algo.save_interval:
             with self._standing_still():
                 allowed = _TIME_SHARE * (time.monotonic() - self._started)
