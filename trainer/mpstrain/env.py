@@ -1,7 +1,7 @@
-"""The public interface for a task: a batch of worlds that steps on torch tensors.
+"""This is the public interface for a task, which is a batch of environments that steps on torch tensors.
 
-`--task module:factory` calls `factory(context, **options)`, where `options` are the run's `env.*` keys,
-and expects an `Environment`. Tensors are float32 (flags are bool) with the worlds along the first axis.
+`--task module:factory` calls `factory(context, **options)`, where `options` are the run's `env.*` keys, and expects an
+`Environment`. Tensors are float32 (flags are bool) with the environments along the first axis.
 """
 
 from abc import ABC, abstractmethod
@@ -17,29 +17,29 @@ __all__ = ["Context", "EnvSpec", "Environment", "Mirror", "Observation", "Step",
 
 @dataclass(frozen=True, kw_only=True)
 class Context:
-    """What the trainer tells a factory."""
+    """The context holds what the trainer tells a task's factory."""
 
     num_envs: int
     seed: int
     # Actions arrive on this device. Results on another one are copied.
     device: torch.device
     simulator: str
-    # How many CPU threads the simulator may keep busy.
+    # The simulator may keep this many CPU threads busy.
     threads: int = 1
-    # How this simulator takes its GPU, such as {"isaacgym_device_id": 0}.
+    # These options tell the simulator its GPU in its own terms, such as {"isaacgym_device_id": 0}.
     simulator_options: Mapping[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Mirror:
-    """The left-right mirror of a vector: `mirrored[i] = sign[i] * vector[index[i]]`."""
+    """Describes the left-right mirror of a vector: `mirrored[i] = sign[i] * vector[index[i]]`."""
 
     index: Sequence[int]
     sign: Sequence[float]
 
     @staticmethod
     def join(parts: Sequence["Mirror"]) -> "Mirror":
-        """The mirror of several vectors laid end to end."""
+        """Returns the mirror of several vectors laid end to end."""
         index: list[int] = []
         sign: list[float] = []
         for part in parts:
@@ -57,16 +57,17 @@ class Symmetry:
 
 @dataclass(frozen=True, kw_only=True)
 class EnvSpec:
-    """The shape of a task. It holds plain values only."""
+    """Describes the shape of a task. It holds plain values only."""
 
     obs_dim: int
     action_low: Sequence[float]
     action_high: Sequence[float]
-    # Set when the critic has its own, privileged observation.
+    # Set this when the critic has its own, privileged observation.
     critic_obs_dim: int | None = None
-    # Needed by `algo.use_symmetry`.
+    # `algo.use_symmetry` needs this.
     symmetry: Symmetry | None = None
-    # JSON for a robot's controller, exported beside the policy: observation layout, gains, control rate.
+    # This JSON is exported beside the policy, to give a robot's controller the observation layout, gains and control
+    # rate.
     deployment: Mapping[str, Any] = field(default_factory=dict)
 
     @property
@@ -82,19 +83,19 @@ class Observation:
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
-    # What each world looks like after the action, even where its episode ended.
+    # This is what each environment looks like after the action, even where its episode ended.
     observation: Observation
     reward: Tensor
     # The episode ended by the task's own rule, such as a fall: nothing follows it.
     terminated: Tensor
     # The episode was cut off, as by a time limit: its value goes on.
     truncated: Tensor
-    # One value a world, or one for all. Each is logged as its mean, under its name.
+    # A metric has one value for each environment, or one for all. Its mean is logged under its name.
     metrics: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 class Environment(ABC):
-    """A batch of worlds. It never resets itself: the trainer calls `reset` for the worlds that ended.
+    """Steps a batch of environments. It never resets itself: the trainer calls `reset` for those that ended.
 
     The trainer is done with a result before its next call, so an environment may reuse its buffers.
     """
@@ -107,18 +108,21 @@ class Environment(ABC):
 
     @abstractmethod
     def reset(self, mask: Tensor) -> Observation:
-        """Starts an episode in the worlds where `mask` is true, whatever their state, even NaN.
+        """Starts an episode in the environments where `mask` is true, whatever their state, even NaN.
 
-        Returns a row for every world; only the masked rows are read. On a GPU this is called after each
-        step, because asking whether any world ended would wait for the device.
+        Returns a row for every environment; only the masked rows are read. On a GPU this is called after each step,
+        because asking whether any episode ended would wait for the device.
         """
 
     @abstractmethod
     def step(self, action: Tensor) -> Step:
-        """Advances every world. `action` lies between the spec's `action_low` and `action_high`."""
+        """Advances every environment. `action` lies between the spec's `action_low` and `action_high`."""
 
     def state_dict(self) -> dict[str, Tensor] | None:
-        """All that decides what happens next, random state too. With None, a resume restarts the episodes."""
+        """Returns all that decides what happens next, including random state.
+
+        If it returns None, a resumed run restarts the episodes.
+        """
         return None
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
@@ -126,7 +130,7 @@ class Environment(ABC):
         raise NotImplementedError(f"{type(self).__name__} has state_dict but no load_state_dict")
 
     def render(self) -> Tensor | None:
-        """The first world as a uint8 picture of shape (height, width, 3), if the task can draw."""
+        """Draws the first environment as a uint8 picture of shape (height, width, 3), if the task can draw."""
         return None
 
     def close(self) -> None:  # noqa: B027

@@ -1,1 +1,1 @@
-"""Private. MuJoCo on the host and MuJoCo Warp on a device, behind one interface."""
+"""This private package puts MuJoCo on the host and MuJoCo Warp on a device behind one interface."""

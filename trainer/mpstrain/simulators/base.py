@@ -1,4 +1,4 @@
-"""What a task may ask of a simulator. Tasks are written against this alone."""
+"""Defines what a task may ask of a simulator. Tasks are written against this interface alone."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-# Per-world values of MjModel fields, by the field's name, with the worlds along the first axis.
+# Variations map the name of an MjModel field to its values, with the worlds along the first axis.
 Variations = Mapping[str, NDArray[np.float64]]
 
 
@@ -17,16 +17,16 @@ class Scene(NamedTuple):
     model: mujoco.MjModel
     substeps: int
     variations: Variations
-    # Without it, `xpos` and `xquat` are one physics step old and mean nothing after `place`, and the fields
-    # after them may be empty. That spares the simulator a pass.
+    # If this is false, `xpos` and `xquat` are one physics step old and mean nothing after `place`, and the fields after
+    # them may be empty. That spares the simulator a pass.
     current_poses: bool
-    # For a simulator that allocates ahead, in each world.
+    # A simulator that allocates ahead makes room for this many in each world.
     max_contacts: int
     max_constraints: int
 
 
 class State(NamedTuple):
-    """MjData's fields as float32, with the worlds along the first axis. Read it before the next call.
+    """Holds MjData's fields as float32, with the worlds along the first axis. Read it before the next call.
 
     Sensors are those of the last physics step.
     """
@@ -42,14 +42,14 @@ class State(NamedTuple):
 
 
 class Simulator(ABC):
-    # Whether a CUDA graph can hold its steps.
+    # This is true if a CUDA graph can hold the simulator's steps.
     capturable = False
-    # How often a world's step has lost contacts for lack of room. None where room never runs out.
+    # This counts how often a world's step has lost contacts for lack of room. It is None where room never runs out.
     overflows: Tensor | None = None
 
     @abstractmethod
     def step(self, ctrl: Tensor, kick: Tensor | None = None) -> State:
-        """One control step. `kick` is first added to the root's velocity in the plane."""
+        """Does one control step. `kick` is first added to the root's velocity in the plane."""
 
     @abstractmethod
     def place(self, mask: Tensor, qpos: Tensor, qvel: Tensor) -> State:

@@ -1,4 +1,4 @@
-"""MuJoCo on the host's threads. Results do not depend on their number."""
+"""Runs MuJoCo on the host's threads. Results do not depend on the number of threads."""
 
 import copy
 
@@ -17,7 +17,7 @@ _NOTHING, _POSES_AND_VELOCITIES = mujoco.mjtStage.mjSTAGE_NONE.value, mujoco.mjt
 class HostSimulator(Simulator):
     def __init__(self, scene: Scene, context: Context) -> None:
         model = copy.copy(scene.model)
-        # Left on, MuJoCo would hide a world that blew up by putting it back at the start.
+        # With its automatic reset on, MuJoCo would hide a world that blew up by putting it back at the start.
         model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_AUTORESET
         self._batch = Batch(model, context.num_envs, context.threads)
         self._substeps = scene.substeps

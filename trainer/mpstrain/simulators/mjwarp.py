@@ -1,4 +1,4 @@
-"""MuJoCo Warp. To torch, its physics is one operator, so that a task's whole step can be compiled around it."""
+"""Runs MuJoCo Warp. To torch, its physics is one operator, so that a task's whole step can be compiled around it."""
 
 import itertools
 import weakref
@@ -25,14 +25,15 @@ _LOST_CONTACTS = int(
     | mjw.OverflowType.NJMAX_NNZ
 )
 
-# An operator takes only tensors and numbers. The numbers are the same in each process, as compiled caches need.
+# An operator takes only tensors and numbers, so it finds its simulator by a number. The numbers are the same in each
+# process, as compiled caches need.
 _simulators: weakref.WeakValueDictionary[int, "WarpSimulator"] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
 @torch.library.custom_op("mpstrain::simulate", mutates_args=())
 def _simulate(simulator: int, integrated: Tensor, ctrl: Tensor | None) -> list[Tensor]:
-    """It copies its inputs and its results, since a compiler may move or reuse any tensor that it can see."""
+    """Runs the physics. It copies inputs and results, since a compiler may move or reuse any tensor it can see."""
     return _simulators[simulator].simulate(integrated, ctrl)
 
 
@@ -47,7 +48,7 @@ class WarpSimulator(Simulator):
         self._substeps, self._current_poses = scene.substeps, scene.current_poses
         derived = ("body_subtreemass", "body_invweight0", "dof_invweight0") if "body_mass" in variations else ()
         self._model = mjw.put_model(model, dict.fromkeys((*variations, *derived), worlds))
-        # It would print from the kernel, for each world and step. They are counted instead.
+        # The warning would be printed from the kernel, for each world and step. Overflows are counted instead.
         self._model.opt.warn_overflow = False
         self._data = mjw.make_data(model, worlds, nconmax=scene.max_contacts, njmax=scene.max_constraints)
         for name, values in variations.items():
@@ -59,7 +60,8 @@ class WarpSimulator(Simulator):
         self._integrated_fields = [self._field(name) for name in ("qpos", "qvel", "qacc_warmstart")]
         self._widths = [field.shape[1] for field in self._integrated_fields]
         self._results = [self._overflow_flags, *(self._field(name) for name in State._fields[2:])]
-        # All that decides a world's next step, side by side. Warp's own arrays are scratch between the calls.
+        # This holds all that decides a world's next step, side by side. Warp's own arrays are scratch between the
+        # calls.
         self._integrated = torch.cat(self._integrated_fields, dim=1)
         self.result_types = [(tuple(tensor.shape), tensor.dtype) for tensor in (self._integrated, *self._results)]
         self.overflows: Tensor = torch.zeros((), dtype=torch.int64, device=context.device)
@@ -98,7 +100,7 @@ class WarpSimulator(Simulator):
         self._integrated.copy_(saved)
 
     def simulate(self, integrated: Tensor, ctrl: Tensor | None) -> list[Tensor]:
-        """The operator's body: a control step or, with no `ctrl`, only the poses."""
+        """This is the operator's body. It does a control step or, with no `ctrl`, only computes the poses."""
         for field, part in zip(self._integrated_fields, integrated.split(self._widths, dim=1), strict=True):
             field.copy_(part)
         if ctrl is None:
@@ -130,7 +132,7 @@ class WarpSimulator(Simulator):
 
 
 class _WarpGraph:
-    """Warp's kernels as a graph of Warp's own, which is launched in order with torch's work."""
+    """Holds Warp's kernels as a graph of Warp's own, which is launched in order with torch's work."""
 
     def __init__(self, work: Callable[[], None]) -> None:
         self._work = work
@@ -140,7 +142,7 @@ class _WarpGraph:
         between_graphs(self._run_and_capture if self._graph is None else self._launch)
 
     def _run_and_capture(self) -> None:
-        """On Warp's own stream. The first run also compiles and loads the kernels."""
+        """Runs the work and captures it, on Warp's own stream. This first run also compiles and loads kernels."""
         torch.cuda.synchronize()
         self._work()
         torch.cuda.synchronize()

@@ -1,4 +1,4 @@
-"""The bookkeeping that the built-in tasks share: per-world state that a checkpoint holds, and random draws."""
+"""The built-in tasks share this bookkeeping: each environment's state, which a checkpoint holds, and random draws."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,10 @@ from mpstrain.host.seeds import derive
 
 
 class Episodic(Environment):
-    """A CUDA graph can hold its steps: state changes in place, and resets work on every world but keep the masked."""
+    """A CUDA graph can hold the steps of such a task.
+
+    Its state changes in place, and a reset computes values for every environment but keeps only the masked ones.
+    """
 
     capturable = True
 
@@ -26,11 +29,11 @@ class Episodic(Environment):
         return torch.zeros(self.num_envs, *shape, device=self.device)
 
     def uniform(self, *shape: int) -> Tensor:
-        """In [-1, 1), for each world."""
+        """Draws values in [-1, 1), of this shape for each environment."""
         return torch.empty(self.num_envs, *shape, device=self.device).uniform_(-1, 1, generator=self._random)
 
     def tick(self) -> None:
-        """For the start of each step."""
+        """Advances the episodes' ages and the clock. Call it at the start of each step."""
         self.state["age"].add_(1)
         self.state["clock"].add_(1)
         if self._random:

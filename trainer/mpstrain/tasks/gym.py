@@ -1,4 +1,4 @@
-"""Any Gymnasium environment with continuous actions, as a batch.
+"""Runs any Gymnasium environment with continuous actions as a batch.
 
 Gymnasium's own vector environments reset by themselves, a step late; here the trainer asks for each reset.
 """
@@ -25,9 +25,9 @@ def build(context: Context, task: str, given: Mapping[str, object]) -> Environme
 
 class Gym(Environment):
     def __init__(self, context: Context, name: str, options: dict[str, Any]) -> None:
-        self._worlds = [_make(name, options) for _ in range(context.num_envs)]
-        self._actions = _action_box(name, self._worlds[0].action_space)
-        self._space = self._worlds[0].observation_space
+        self._environments = [_make(name, options) for _ in range(context.num_envs)]
+        self._actions = _action_box(name, self._environments[0].action_space)
+        self._space = self._environments[0].observation_space
         _refuse_images(name, self._space)
         self._seeds: list[int | None] = [derive(context.seed, "world", i) for i in range(context.num_envs)]
         self._obs = np.zeros((context.num_envs, spaces.flatdim(self._space)), np.float32)
@@ -40,15 +40,15 @@ class Gym(Environment):
 
     def reset(self, mask: Tensor) -> Observation:
         for i in np.flatnonzero(mask.numpy(force=True)):
-            self._obs[i] = np.asarray(spaces.flatten(self._space, self._worlds[i].reset(seed=self._seeds[i])[0]))
+            self._obs[i] = np.asarray(spaces.flatten(self._space, self._environments[i].reset(seed=self._seeds[i])[0]))
             self._seeds[i] = None
         return Observation(torch.from_numpy(self._obs))
 
     def step(self, action: Tensor) -> Step:
         actions = action.numpy(force=True).astype(self._actions.dtype).reshape(-1, *self._actions.shape)
-        results = np.empty((3, len(self._worlds)), np.float32)
-        for i, world in enumerate(self._worlds):
-            obs, reward, terminated, truncated, _ = world.step(actions[i])
+        results = np.empty((3, len(self._environments)), np.float32)
+        for i, environment in enumerate(self._environments):
+            obs, reward, terminated, truncated, _ = environment.step(actions[i])
             self._obs[i] = np.asarray(spaces.flatten(self._space, obs))
             results[:, i] = float(reward), terminated, truncated
         rewards, ended, timed_out = torch.from_numpy(results)
@@ -56,12 +56,12 @@ class Gym(Environment):
         return Step(observation=observation, reward=rewards, terminated=ended > 0, truncated=timed_out > 0)
 
     def render(self) -> Tensor | None:
-        frame: Any = self._worlds[0].render()
+        frame: Any = self._environments[0].render()
         return None if frame is None else torch.from_numpy(np.array(frame))
 
     def close(self) -> None:
-        for world in self._worlds:
-            world.close()
+        for environment in self._environments:
+            environment.close()
 
 
 def _make(name: str, options: dict[str, Any]) -> gymnasium.Env[Any, Any]:

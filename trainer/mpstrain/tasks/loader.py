@@ -8,7 +8,7 @@ from mpstrain.env import Context, Environment
 
 
 def build_environment(task: str, given: Mapping[str, object], context: Context) -> Environment:
-    """`given` holds the run's `env.*` keys."""
+    """Builds the task's environment. `given` holds the run's `env.*` keys."""
     entry = find_task(task)
     arguments = (task, given) if entry.pattern else (entry.checked_options(given),)
     environment: Environment = pkgutil.resolve_name(entry.factory)(context, *arguments)

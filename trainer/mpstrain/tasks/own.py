@@ -13,7 +13,7 @@ from mpstrain.tasks.checks import check_spec, refusal
 
 
 def build(context: Context, task: str, given: Mapping[str, object]) -> Environment:
-    # As `python -m` would, but last, so that a stray file cannot hide a library.
+    # The working directory goes on the path as with `python -m`, but last, so that a stray file cannot hide a library.
     sys.path.append(str(Path.cwd()))
     try:
         factory = check_factory(task, given)
@@ -32,7 +32,7 @@ def check_factory(task: str, given: Mapping[str, object]) -> Callable[[Context],
     factory: Callable[..., object] | None = getattr(importlib.import_module(module_name), name, None)
     if not callable(factory):
         raise refusal(task, f"names no function or class: {module_name} has no callable {name}.")
-    # A mesh called 007 is a name, where the factory says that it takes text.
+    # Where the factory says that it takes text, a value such as 007 is a name and not a number.
     parameters = inspect.signature(factory).parameters.values()
     texts = [f"env.{p.name}" for p in parameters if p.annotation in (str, "str") or isinstance(p.default, str)]
     arguments = keys.keyword_arguments(given, texts)

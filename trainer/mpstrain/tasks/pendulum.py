@@ -1,4 +1,4 @@
-"""Gymnasium's Pendulum-v1, batched in torch, so that it runs on any device."""
+"""Implements Gymnasium's Pendulum-v1, batched in torch, so that it runs on any device."""
 
 import math
 

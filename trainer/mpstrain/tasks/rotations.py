@@ -1,4 +1,4 @@
-"""Unit quaternions, as MuJoCo orders them: w, x, y, z. Leading axes broadcast."""
+"""These functions work on unit quaternions in MuJoCo's order: w, x, y, z. Leading axes broadcast."""
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ def angle_between(a: Tensor, b: Tensor) -> Tensor:
 
 
 def heading(quat: Tensor) -> Tensor:
-    """The turn about the vertical alone."""
+    """Returns only the rotation's turn about the vertical."""
     w, x, y, z = quat.unbind(-1)
     return about_vertical(torch.atan2(2 * (w * z + x * y), 1 - 2 * (y * y + z * z)))
 
@@ -39,13 +39,13 @@ def about_vertical(angle: Tensor) -> Tensor:
 
 
 def gravity(quat: Tensor) -> Tensor:
-    """The unit vector that points down, in the rotated frame."""
+    """Returns the unit vector that points down, in the rotated frame."""
     w, x, y, z = quat.unbind(-1)
     return 2 * torch.stack((w * y - x * z, -(y * z + w * x), x * x + y * y - 0.5), dim=-1)
 
 
 def two_axes(quat: Tensor) -> Tensor:
-    """The rotation matrix's first column, then its second: six numbers with no jump."""
+    """Returns the rotation matrix's first column and then its second, which are six numbers with no discontinuity."""
     w, x, y, z = quat.unbind(-1)
     first = (0.5 - y * y - z * z, x * y + w * z, x * z - w * y)
     return 2 * torch.stack((*first, x * y - w * z, 0.5 - x * x - z * z, y * z + w * x), dim=-1)

@@ -1,1 +1,1 @@
-"""Private. The Unitree G1 tasks, each written once for both simulators."""
+"""This private package holds the Unitree G1 tasks, each written once for both simulators."""

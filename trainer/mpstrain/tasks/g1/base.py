@@ -1,4 +1,4 @@
-"""What both G1 tasks do alike: position control around the standing pose, rewards, and drawing."""
+"""Both G1 tasks share this base: position control around the standing pose, rewards, and rendering."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -35,7 +35,7 @@ class G1(Episodic):
         self.standing = self.constant(robot.STANDING_POSE)
         weights = options.rewards.model_dump()
         self._terms, self.weights = list(weights), self.constant(list(weights.values()))
-        # The newest first.
+        # The recent actions are kept with the newest first.
         self.state["actions"] = self.zeros(options.randomize.action_delay + 1, JOINT_COUNT)
         self.state["delay"] = self.zeros().long()
         self._renderer: mujoco.Renderer | None = None
@@ -49,7 +49,7 @@ class G1(Episodic):
     def describe(
         self, terms: Sequence[tuple[str, int, float]], critic_dim: int, symmetry: Symmetry | None, **more: object
     ) -> EnvSpec:
-        """`terms` are the actor's observation in order, as name, size and scale."""
+        """Builds the task's spec. `terms` lists the actor's observation in order, as name, size and scale."""
         kp, kv, torque = zip(*robot.MOTORS, strict=True)
         return EnvSpec(
             obs_dim=sum(size for _, size, _ in terms),
@@ -77,7 +77,7 @@ class G1(Episodic):
         return self.simulator.place(mask, qpos, qvel)
 
     def actuate(self, action: Tensor) -> tuple[State, Tensor]:
-        """Steps the simulator. Also returns the squared change of the action."""
+        """Steps the simulator, and returns its state and the squared change of the action."""
         self.tick()
         randomize, before = self._options.randomize, self.state["actions"]
         change = (action - before[:, 0]).square().sum(dim=1)
@@ -90,7 +90,7 @@ class G1(Episodic):
         return self.simulator.step(self.standing + self.action_scale * due, kick), change
 
     def reward(self, terms: Mapping[str, Tensor], weights: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """The step's reward, and the metrics: each term's part in it, and the simulator's own."""
+        """Returns the step's reward and the metrics, which are each term's part in it and the simulator's own."""
         parts = torch.stack([terms[name] for name in self._terms]) * (weights[:, None] / robot.CONTROL_HZ)
         means = parts.nanmean(dim=1)
         metrics = {f"reward/{name}": mean for name, mean in zip(self._terms, means, strict=True)}

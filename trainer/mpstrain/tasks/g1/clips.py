@@ -18,19 +18,19 @@ Floats = NDArray[np.float64]
 
 MAX_BYTES = 2**30
 MAX_SECONDS = 3600
-# How far a clip's bodies may lie from where its joint angles put the G1's.
+# A clip's bodies may lie this far from where its joint angles put the G1's.
 _MAX_MISFIT_M = 0.05
 
 
 class Clip(NamedTuple):
-    """Frames along the first axis; the bodies that were asked for, the root first, along the second."""
+    """Frames lie along the first axis. The bodies that were asked for lie along the second, with the root first."""
 
     joint_pos: Floats
     joint_vel: Floats
     body_pos_w: Floats
-    # w, x, y, z
+    # Quaternions are in the order w, x, y, z.
     body_quat_w: Floats
-    # Of each body's centre of mass.
+    # This is the velocity of each body's centre of mass.
     body_lin_vel_w: Floats
     body_ang_vel_w: Floats
 
@@ -50,7 +50,7 @@ def read_clip(path: str, model: mujoco.MjModel, bodies: Sequence[str]) -> Clip:
 
 
 def generate_clip(model: mujoco.MjModel, bodies: Sequence[str]) -> Clip:
-    """Two slow squats with the arms swinging, and the feet where they stand."""
+    """Generates two slow squats, with the arms swinging and the feet staying where they stand."""
     data, ids = mujoco.MjData(model), [model.body(name).id for name in bodies]
     reach = {"hip_pitch": -0.35, "knee": 0.6, "ankle_pitch": -0.25, "shoulder_pitch": -0.9}
     direction = np.array([next((a for word, a in reach.items() if word in name), 0) for name in robot.JOINTS])
@@ -142,7 +142,7 @@ def _resample(clip: Clip, fps: Floats) -> Clip:
     for name, array in clip._asdict().items():
         start, end = array[before], array[before + 1]
         if name == "body_quat_w":
-            # q and -q are one rotation; blending across such a flip would pass through nothing.
+            # q and -q are one rotation, and blending across such a flip would pass through zero.
             end = np.where((start * end).sum(-1, keepdims=True) < 0, -end, end)
         resampled[name] = start + (at - before).reshape(-1, *[1] * (array.ndim - 1)) * (end - start)
     resampled["body_quat_w"] /= np.linalg.norm(resampled["body_quat_w"], axis=-1, keepdims=True)

@@ -11,7 +11,7 @@ from mpstrain.simulators.base import Variations
 
 
 def draw_variations(model: mujoco.MjModel, options: Randomize, context: Context) -> Variations:
-    """Drawn once from the seed, so a resumed run meets the same worlds."""
+    """Draws the variations once from the seed, so that a resumed run meets the same worlds."""
     random, worlds = np.random.default_rng(derive(context.seed, "variations")), context.num_envs
     fields: dict[str, NDArray[np.float64]] = {}
 

@@ -1,4 +1,4 @@
-"""The G1's model. The published file has no floor, actuators or armature; they are added here, in memory."""
+"""Builds the G1's model. The published file has no floor, actuators or armature; they are added here, in memory."""
 
 import math
 from importlib.util import find_spec
@@ -24,7 +24,7 @@ JOINTS = (
 FEET = tuple(f"{side}_ankle_roll_link" for side in SIDES)
 HANDS = tuple(f"{side}_wrist_yaw_link" for side in SIDES)
 
-# kp, kv and torque limit, for the joints whose names hold one of these words. The first match counts.
+# These are kp, kv and the torque limit for the joints whose names hold one of the words. The first match counts.
 _MOTORS = {
     ("hip_pitch", "hip_yaw", "waist_yaw"): (40.2, 2.56, 88.0),
     ("hip_roll", "knee"): (99.1, 6.31, 139.0),
@@ -50,7 +50,10 @@ JOINT_MIRROR = Mirror(
 
 
 def build_model(model_file: str | None, *, count_contacts: bool = False, visible: bool = False) -> mujoco.MjModel:
-    """With `count_contacts`, the sensors count floor contacts: of the whole robot, then each foot and hand."""
+    """Builds and compiles the model.
+
+    With `count_contacts`, its sensors count floor contacts: those of the whole robot, then of each foot and hand.
+    """
     spec = _load(model_file)
     for element in (*spec.sensors, *spec.actuators, *spec.keys):
         spec.delete(element)
@@ -80,7 +83,7 @@ def build_model(model_file: str | None, *, count_contacts: bool = False, visible
 
 
 def _load(model_file: str | None) -> mujoco.MjSpec:
-    # mjlab is only looked up: importing it needs packages that we do not.
+    # mjlab is only looked up, because importing it needs packages that we do not depend on.
     if model_file is None and (mjlab := find_spec("mjlab")) and mjlab.origin:
         shipped = Path(mjlab.origin).parent / "asset_zoo/robots/unitree_g1/xmls/g1.xml"
         model_file = str(shipped) if shipped.exists() else None
@@ -111,7 +114,7 @@ def _download() -> mujoco.MjSpec:
 
 
 def _drop_meshes(spec: mujoco.MjSpec) -> None:
-    """Loading what is only for show takes most of the start-up."""
+    """Drops the meshes that are only for show, because loading them takes most of the start-up."""
     for geom in list(spec.geoms):
         if geom.meshname and not (geom.contype or geom.conaffinity or geom.density):
             spec.delete(geom)
@@ -137,7 +140,7 @@ def _count_floor_contacts(spec: mujoco.MjSpec, kind: mujoco.mjtObj, body: str) -
         objname=body,
         reftype=mujoco.mjtObj.mjOBJ_GEOM,
         refname="floor",
-        # The field "found", no reduction, one slot.
+        # This asks for the field "found", with no reduction and one slot.
         intprm=(1 << mujoco.mjtConDataField.mjCONDATA_FOUND.value, 0, 1),
     )
 

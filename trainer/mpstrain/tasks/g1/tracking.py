@@ -1,4 +1,4 @@
-"""`g1_motion_tracking`: follow a clip with the whole body, wherever on the floor the robot has drifted."""
+"""In `g1_motion_tracking`, the robot follows a clip with its whole body, wherever on the floor it has drifted."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from mpstrain.tasks.g1.base import G1, JOINT_COUNT
 from mpstrain.tasks.g1.clips import generate_clip, read_clip
 
 _LINKS = ("hip_roll", "knee", "shoulder_roll", "elbow")
-# The root, the anchor, the inner limbs, and then the four ends.
+# The order is the root, the anchor, the inner limbs, and then the feet and hands.
 BODIES = (
     "pelvis",
     "torso_link",
@@ -117,11 +117,11 @@ class Tracking(G1):
         )
 
     def _start_frames(self) -> Tensor:
-        """Half of the starts are spread evenly. The others lead into the seconds where episodes fail."""
+        """Draws start frames. Half are spread evenly, and the others lead into the seconds where episodes fail."""
         failures = self.state["failures"] + 1e-6
         odds = (failures / failures.sum() + 1 / len(failures)).cumsum(dim=0)
         second = torch.bucketize(self.uniform() + 1, odds[:-1])
-        # Up to half a second early, or the start would come after the moment that goes wrong.
+        # An episode starts up to half a second early, or it would start after the moment that goes wrong.
         frame = (second + self.uniform() * 0.75 + 0.25) * robot.CONTROL_HZ
         return frame.abs().long() % self._last_frame
 
@@ -137,7 +137,7 @@ class Tracking(G1):
         return _Pose(physics.qpos[:, 7:], physics.qvel[:, 6:], position, quat, velocity, twist[..., :3])
 
     def _observe(self, physics: State, pose: _Pose, wanted: _Pose) -> Observation:
-        # The clip's anchor and then the robot's own bodies, all as the robot's anchor sees them.
+        # These are the clip's anchor and then the robot's own bodies, all in the frame of the robot's anchor.
         back = rotations.inverse(pose.quat[:, _ANCHOR])
         positions = torch.cat((wanted.position[:, _ANCHOR], pose.position), dim=1) - pose.position[:, _ANCHOR]
         positions = rotations.rotate(back, positions)
@@ -151,5 +151,5 @@ class Tracking(G1):
 
 
 def _closeness(error: Tensor, width: float) -> Tensor:
-    """1 for no error, from [worlds, bodies, components]."""
+    """Turns errors of shape [worlds, bodies, components] into a score for each world, which is 1 for no error."""
     return (error.square().sum(dim=2).mean(dim=1) / -(width**2)).exp()

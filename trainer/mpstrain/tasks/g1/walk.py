@@ -1,4 +1,4 @@
-"""`g1_walk_flat`: follow a velocity command on flat ground, stepping to a clock."""
+"""In `g1_walk_flat`, the robot follows a velocity command on flat ground, stepping in time with a gait clock."""
 
 import math
 
@@ -21,7 +21,7 @@ _POSE_WEIGHTS = [0.01, 1, 5, 0.01, 5, 5] * 2 + [50] * (JOINT_COUNT - 12)
 _PENALTY_SCALES, _SHORT_EPISODE, _LONG_EPISODE = (0.0625, 0.125), 150, 750
 
 _VECTOR, _SPIN = Mirror([0, 1, 2], [1, -1, 1]), Mirror([0, 1, 2], [-1, 1, -1])
-# Name, mirror, scale, and the noise before scaling.
+# Each entry has a name, a mirror, a scale, and the noise before scaling.
 _OBSERVED = (
     ("base_angular_velocity", _SPIN, 0.25, 0),
     ("gravity", _VECTOR, 1, 0),
@@ -53,7 +53,7 @@ class Walk(G1):
         )
         self._scale = self.constant([scale for _, mirror, scale, _ in _OBSERVED for _ in mirror.sign])
         self._noise = self.constant([scale * noise for _, m, scale, noise in _OBSERVED for _ in m.sign])
-        # Gravity and velocity, as a robot that has just been placed sees them.
+        # These are gravity and velocity, as a robot that has just been placed sees them.
         self._at_rest = self.constant([[0, 0, -1], [0, 0, 0]])[:, None].expand(-1, self.num_envs, -1)
         self._feet = self.body_ids(robot.FEET)
         self._pose_weights = self.constant(_POSE_WEIGHTS)
@@ -118,7 +118,7 @@ class Walk(G1):
 
     def _advance_curriculum(self, ended: Tensor) -> None:
         state = self.state
-        # A mean over about as many episodes as there are worlds.
+        # This is a running mean over about as many episodes as there are worlds.
         length = state["mean_length"] + ((state["age"] - state["mean_length"]) * ended).mean()
         direction = (length > _LONG_EPISODE).float() - (length < _SHORT_EPISODE).float()
         scale = (state["penalty_scale"] * (1 + 0.001 * direction)).clamp(*_PENALTY_SCALES)
