@@ -4,6 +4,7 @@ import torch
 
 from mpstrain.algorithms.building import make_agent
 from mpstrain.algorithms.updater import Updater
+from mpstrain.contract.config.registry import ALGORITHMS
 from mpstrain.contract.config.settings import TrainRequest
 from mpstrain.env import EnvSpec, Mirror, Symmetry
 from mpstrain.replay.layout import RowLayout
@@ -16,9 +17,10 @@ LAYOUT, ROWS = RowLayout(SPEC), 8
 
 
 def updater(algorithm, device="cpu", algo=None, **params):
-    layered = {"actor_layers": [8], "critic_layers": [8, 8]}
-    sizes = layered if algorithm in ("sac", "fastsac") else {"actor_width": 4, "critic_width": 4, "blocks": 1}
-    params = sizes | {"precision": "float32", "actor_every": 2, "initial_alpha": 0.3} | params
+    small = {"actor_layers": [8], "critic_layers": [8, 8], "actor_width": 4, "critic_width": 4, "blocks": 1}
+    usual = small | {"precision": "float32", "actor_every": 2, "initial_alpha": 0.3}
+    known = ALGORITHMS[algorithm].params().model_fields
+    params = {name: value for name, value in usual.items() if name in known} | params
     keys = {f"algo.algo_params.{name}": value for name, value in params.items()}
     keys |= {
         f"algo.{name}": value for name, value in ({"batch_size": ROWS, "updates_per_step": 2} | (algo or {})).items()

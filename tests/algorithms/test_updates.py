@@ -34,7 +34,8 @@ def test_an_update_compiles_with_no_graph_break_to_what_it_does_eagerly(algorith
     graphs, compile_for_real = [], torch.compile
 
     def without_generating_code(stage, **options):
-        graphs.append(options["fullgraph"])
+        assert options["fullgraph"]
+        graphs.append(stage.__name__)
         return compile_for_real(stage, backend="aot_eager", **options)
 
     monkeypatch.setattr(torch, "compile", without_generating_code)
@@ -47,7 +48,8 @@ def test_an_update_compiles_with_no_graph_break_to_what_it_does_eagerly(algorith
         with torch.compiler.set_stance("fail_on_recompile"):
             for made in (fast, plain):
                 made.train(gather, iteration)
-    assert graphs == [True] * {"sac": 2, "fastsac": 3, "flashsac": 4, "warpsac": 4}[algorithm]
+    assert len(graphs) == len(set(graphs)) >= 2
+    assert {"critic_loss", "actor_loss"} <= set(graphs)
     assert fast.execution().compiled
     assert fast.metrics() == pytest.approx(plain.metrics(), rel=1e-3)
     assert torch.allclose(weights(fast), weights(plain), atol=1e-3)

@@ -122,9 +122,10 @@ def null_gpu_tracking():
 
 
 def slow_disk():
-    """Tracking, with its 3.6 GiB ring, on a stand-in for a disk of 125 MB/s, through one checkpoint and a stop.
+    """Tracking, with its 3.6 GiB ring, on a stand-in for a disk of 125 MB/s.
 
-    The period is 20 s in place of 300, which changes no checkpoint's cost.
+    One run goes through a checkpoint and a stop. Its period is 20 s in place of 300, which changes no checkpoint's
+    cost. The other is the whole recipe as it is.
     """
     program = sys.executable, "-m", "tests.runtime.slow_disk", 125e6
     with _machine() as (machine, folder):
@@ -149,9 +150,11 @@ def slow_disk():
         usual_ms = median(p["time/iteration_ms"] for i, p in points.items() if 1000 < i < int(periodic[-9:]))
         (first, begun), (last, ended) = marks
         lost_s = ended - begun - (last - first) * usual_ms / 1000
+        with ours.training("g1_motion_tracking", program=program) as trainer:
+            trainer.wait()
         return {
             "seconds_lost_to_a_checkpoint": lost_s,
             "share_of_300_s": lost_s / 300,
             "stop": {"networks_s": networks_s, "replay_s": replay_s},
-            "wall_clock": summary(ours.run)["wall_clock"],
+            "whole_recipe": summary(ours.run)["wall_clock"],
         }

@@ -108,6 +108,19 @@ def test_a_run_of_format_1_opens_whole(stored):
     assert list(scalars.read_points(stored)) == list(range(1, 31))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("newest_is_lost", "resumed_from", "refilled"), [(False, 30, True), (True, 20, False)])
+def test_a_run_of_format_2_opens_whole(tmp_path, newest_is_lost, resumed_from, refilled):
+    """Its replay was refilled after iteration 10. Its checkpoint at 20 has that replay, and the one at 30 has none."""
+    run = shutil.copytree(REPOSITORY / "tests/formats/2/run", tmp_path / "run")
+    assert snapshot.find(run).header.policy_sha256 == summary(run)["policy_sha256"]
+    if newest_is_lost:
+        shutil.rmtree(run_files.checkpoints(run)[0])
+    go_on(run, settings={"algo.max_iterations": 34})
+    assert (summary(run)["resumed_from_iteration"], summary(run)["replay_refilled"]) == (resumed_from, refilled)
+    assert scalars.read_points(run)[34]["replay/rows"] == 4 * (4 if refilled else 16)
+
+
 def test_a_damaged_newest_checkpoint_falls_back_with_a_warning_and_is_kept(stored):
     with (run_files.checkpoints(stored)[0] / "replay.bin").open("r+b") as file:
         file.write(b"rot")

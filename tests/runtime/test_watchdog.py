@@ -7,6 +7,8 @@ from mpstrain.runtime import watchdog
 def test_a_main_thread_that_stops_making_progress_is_abandoned(monkeypatch):
     monkeypatch.setattr(watchdog, "_HEAD_START_S", 0)
     abandoned = queue.Queue()
-    with watchdog.Watchdog(Watch(), abandoned.put) as guard:
-        guard.allow(0.1)
-        assert abandoned.get(timeout=30).reason == "StallDeadline"
+    guard = watchdog.Watchdog(Watch(), abandoned.put)
+    guard.start()
+    guard.allow(0.1)
+    assert abandoned.get(timeout=30).reason == "StallDeadline"
+    guard.stop()

@@ -84,18 +84,20 @@ def _train(request: TrainRequest, processes: Processes, descriptor: int, outcome
         stop.deferred = True
         return bool(stop.signal or watch.lost)
 
-    with Watchdog(watch, abandon) as watchdog:
-        run_config = run_directory.settle(
-            request, outcome.directory, route.simulator, gpu="cuda" in route.learner_device
-        )
-        training = Training(run_config, processes, descriptor, outcome)
-        training.train(should_stop, watchdog.allow)
-        if lost := _mps_lost(watch):
-            raise lost
-        stop.deferred = False
-        if stop.signal:
-            training.wait_for_checkpoint()
-            raise Interrupted
+    watchdog = Watchdog(watch, abandon)
+    watchdog.start()
+    # After a fault it also guards the clean-up, which may wait for a GPU that hangs.
+    outcome.on_exit(watchdog.stop)
+    run_config = run_directory.settle(request, outcome.directory, route.simulator, gpu="cuda" in route.learner_device)
+    training = Training(run_config, processes, descriptor, outcome)
+    training.train(should_stop, watchdog.allow)
+    if lost := _mps_lost(watch):
+        raise lost
+    stop.deferred = False
+    if stop.signal:
+        training.wait_for_checkpoint()
+        raise Interrupted
+    watchdog.stop()
     training.finish()
 
 

@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Callable
-from typing import Self
 
 from mpstrain.contract.report.errors import MpstrainError
 from mpstrain.contract.report.reasons import Reason
@@ -21,11 +20,10 @@ class Watchdog:
         self._stopped = threading.Event()
         self.allow(START_UP_S)
 
-    def __enter__(self) -> Self:
+    def start(self) -> None:
         threading.Thread(target=self._guard, name="watchdog", daemon=True).start()
-        return self
 
-    def __exit__(self, *_: object) -> None:
+    def stop(self) -> None:
         self._stopped.set()
 
     def allow(self, seconds: float) -> None:

@@ -15,7 +15,7 @@ class AlgoParams(Settings):
         None, description="Compile, and on CUDA replay graphs. Unset: try that on CUDA, and fall back where it fails."
     )
     precision: Literal["auto", "float32", "bfloat16"] = Field(
-        "auto", description="Of the update's matrix products. auto: bfloat16 where the hardware has it."
+        "auto", description="The precision of the update's matmuls. auto is bfloat16 where the hardware has it."
     )
     learning_rate: float = Field(3e-4, gt=0, le=1, description="For the actor, critics and temperature.")
     actor_every: int = Field(1, ge=1, le=1000, description="Critic updates for each actor update.")

@@ -18,7 +18,7 @@ Positive = Annotated[int, Field(ge=1, lt=2**31)]
 
 
 class NanGuard(Settings):
-    enabled: bool = Field(True, description="Drop a transition that is not finite, and reset its world.")
+    enabled: bool = Field(True, description="Drop a transition that is not finite, and reset its environment.")
     max_fraction: float = Field(
         0.01, ge=0, le=1, description="Fail once more than this share of recent transitions was dropped."
     )
@@ -89,7 +89,7 @@ class Algo(Settings):
     """These defaults apply only to the keys that the task's recipe does not set."""
 
     seed: int = Field(1, ge=0, lt=2**63, description="Seeds everything.")
-    num_envs: Positive = Field(16, description="Worlds stepped together.")
+    num_envs: Positive = Field(16, description="Environments stepped together.")
     batch_size: Positive = Field(256, description="Rows in one update.")
     replay_buffer_n: Positive = Field(4096, description="Vector steps kept: capacity is this x num_envs.")
     learning_starts: int = Field(16, ge=0, lt=2**31, description="Vector steps before the first update.")

@@ -30,7 +30,7 @@ STATE = "state.safetensors"
 _SCRATCH = ".partial"
 _BLOCK_BYTES = 2**24
 # At most this much waits in the page cache. A write that is given up must not hold back the one that follows it.
-_UNSYNCED_BYTES = 2**28
+_UNSYNCED_BYTES = 2**26
 
 
 class Manifest(Record):

@@ -103,8 +103,8 @@ class Saver:
         """
         if self._writing and self._algo.save_interval_s and not self._algo.save_interval:
             with self._standing_still():
-                allowed = _TIME_SHARE * (time.monotonic() - self._started)
-                if futures.wait([self._writing], allowed).not_done:
+                allowed = _TIME_SHARE * (time.monotonic() - self._started) - self.stood_still_s
+                if futures.wait([self._writing], max(0, allowed)).not_done:
                     log.info(
                         "the last checkpoint has no replay, which this disk would take too long to write. "
                         "Training on from it refills the replay. To always keep it, set algo.save_interval."
