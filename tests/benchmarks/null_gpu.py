@@ -33,7 +33,7 @@ class Trainer:
     """One version of the source. If `cold`, it has empty kernel caches of its own, and Warp really compiles."""
 
     def __init__(self, machine, source, folder, *, cold=True):
-        self.machine, self.run = machine, folder / "run"
+        self.machine, self.run, self._source = machine, folder / "run", source
         self._env = {"PYTHONPATH": f"{source}:{machine.env['PYTHONPATH']}"}
         if cold:
             self._env |= kernel_caches(folder) | {"SIMULATED_COMPILER": "nvrtc"}
@@ -42,9 +42,11 @@ class Trainer:
     def training(self, task, *keys, **options):
         shutil.rmtree(self.run, ignore_errors=True)
         self.run.mkdir(parents=True)
+        counts.clear(self.machine.state)
         own = f"training.log_dir={self.run}", "training.cuda_process_sharing=mps", f"--report-file={self.run}/report"
         words = "train", f"--task={task}", f"--algo={WORK[task]}", *own, *keys
-        trainer = self.machine.started(*words, env=self._env, stderr=subprocess.DEVNULL, **options)
+        # Python looks in the working directory first, so no other version can stand in for this one.
+        trainer = self.machine.started(*words, env=self._env, cwd=self._source, stderr=subprocess.DEVNULL, **options)
         yield trainer
         trainer.kill()
         trainer.wait()

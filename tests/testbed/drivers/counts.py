@@ -19,6 +19,12 @@ def read(folder, pids="*"):
     return total
 
 
+def clear(folder):
+    """Forgets the processes so far, which must have ended."""
+    for file in folder.iterdir():
+        file.unlink()
+
+
 @contextlib.contextmanager
 def of_this_process():
     """Gives counts that are filled in when the block ends, with what it has used."""

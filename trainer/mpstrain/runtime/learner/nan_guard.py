@@ -57,4 +57,6 @@ class NanGuard:
             next_observation=rows[:, layout.after],
         )
         write_atomically(self._dump, data.getvalue())
-        log.warning("environment %d gave NaN or infinity, and was reset. The step is in %s.", env_indices[0], self._dump)
+        log.warning(
+            "environment %d gave NaN or infinity, and was reset. The step is in %s.", env_indices[0], self._dump
+        )
