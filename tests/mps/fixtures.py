@@ -1,12 +1,10 @@
 """Machines with a stand-in driver, for any test."""
 
-import shutil
 import sys
 
 import pytest
 
-from mpstrain.mps.serving import new_pipe_directory
-from tests.mps.machine import Machine
+from tests.mps.machine import workstation
 from tests.testbed import drivers
 from tests.testbed.commands import Unavailable
 
@@ -20,12 +18,8 @@ def machine_with(driver):
         folder = drivers.simulated_driver() if driver == "simulated" else drivers.real_driver(driver)
     except Unavailable as error:
         pytest.skip(f"no {driver} driver: {error}")
-    # Not under pytest's own folder, whose paths are too long for a socket.
-    home = new_pipe_directory()
-    machine = Machine(folder, home)
-    with machine.cleanups:
+    with workstation(folder) as machine:
         yield machine
-    shutil.rmtree(home)
 
 
 @pytest.fixture

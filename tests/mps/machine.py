@@ -3,10 +3,12 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+from mpstrain.mps.serving import new_pipe_directory
 from tests import programs
 from tests.testbed.cache import CACHE, REPOSITORY
 from tests.testbed.commands import wait_until
@@ -15,6 +17,15 @@ from tests.testbed.node.layout import GPUS
 
 def kernel_caches(folder):
     return {name: folder / name for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "WARP_CACHE_PATH")}
+
+
+@contextlib.contextmanager
+def workstation(driver):
+    """A machine that is cleaned up afterwards. Its home has a path that is short enough for a socket."""
+    machine = Machine(driver, new_pipe_directory())
+    with machine.cleanups:
+        machine.cleanups.callback(shutil.rmtree, machine.home)
+        yield machine
 
 
 class Machine:

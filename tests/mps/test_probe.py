@@ -68,6 +68,19 @@ def test_a_daemon_that_answers_is_not_enough(simulated, cpu_torch, env, words, r
     assert said in found["message"]
 
 
+def test_a_broken_gpu_is_named_and_does_not_hide_the_other(simulated):
+    lost = {"SIMULATED_FAULTS": "first-gpu-lost"}
+    found = simulated.probe(lost)
+    assert found["reason"] == "NoGpu"
+    assert "cuda:0 is GPU 0 (GPU is lost), which does not work" in found["message"]
+    assert GPUS[1] in found["message"]
+    simulated.env |= lost
+    simulated.start("--gpu=1")
+    for name in (GPUS[1], 1):
+        assert simulated.probe({"CUDA_VISIBLE_DEVICES": name}, code=0)["learner_gpu_uuid"] == B
+    assert "NVML cannot use GPU 0" in simulated.probe({"SIMULATED_GPUS": GPUS[0]})["message"]
+
+
 def test_a_server_that_cannot_start_is_refused_with_its_own_cause(real, cpu_torch):
     real.bare_daemon()
     found = real.probe(real.explicit | cpu_torch)

@@ -10,12 +10,13 @@ once its libcuda is preloaded and Python imports its `python/`. Variables tell b
     SIMULATED_COMPILER  nvrtc: with null kernels, Warp really compiles
                         trace: with values, torch.compile really traces
     SIMULATED_STATE     a folder where each process with a context keeps its counts
-    SIMULATED_FAULTS    mig, unlike-gpus, old-gpu, nvml-hangs                             NVML
+    SIMULATED_FAULTS    mig, unlike-gpus, old-gpu, first-gpu-lost, nvml-hangs             NVML
                         cuda-12.2, cuda-hangs, bypasses-mps, ignores-visibility           libcuda
                         server-exits, server-waits-for-a-client, server-never-logs-ready  the MPS server
 """
 
 import shutil
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -77,6 +78,10 @@ def _install(source, target):
 def _compile(library, *sources):
     options = ["-shared", "-fPIC", "-O1", f"-Wl,-soname,{library.name}", "-o", library]
     with_runtime = [f"-I{_cuda_headers()}", "-lstdc++"] if "runtime.cpp" in sources else []
+    if sys.platform != "linux":
+        raise Unavailable("it needs Linux")
+    if with_runtime and not shutil.which("c++"):
+        raise Unavailable("it needs a C++ compiler, such as g++")
     run("cc", *options, *(_SOURCES / source for source in sources), *with_runtime)
     library.chmod(0o755)
 

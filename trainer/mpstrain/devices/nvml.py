@@ -25,9 +25,11 @@ class Gpu:
     mig: bool = False
     # This is the compute capability, as in sm_90, or None where NVML does not say.
     capability: int | None = None
+    # This is NVML's error for a GPU that it counts but cannot describe. That GPU has no UUID, but keeps its number.
+    fault: str | None = None
 
     def __str__(self) -> str:
-        return f"{uuids.display(self.uuid)} ({self.name})"
+        return f"{self.name} ({self.fault})" if self.fault else f"{uuids.display(self.uuid)} ({self.name})"
 
 
 class NoGpuListed(InputError):
@@ -38,11 +40,12 @@ class NoGpuListed(InputError):
 
 
 def list_gpus() -> list[Gpu]:
-    """Returns the GPUs in PCI bus order. Raises InputError unless there is at least one."""
+    """Returns the GPUs in PCI bus order. Raises InputError unless at least one works."""
     try:
-        if gpus := _ask(lambda: [_describe(index) for index in range(pynvml.nvmlDeviceGetCount())]):
+        gpus = _ask(lambda: [_describe(index) for index in range(pynvml.nvmlDeviceGetCount())])
+        if not all(gpu.fault for gpu in gpus):
             return gpus
-        found = "NVML lists no GPU"
+        found = f"NVML cannot use {', '.join(map(str, gpus))}" if gpus else "NVML lists no GPU"
     except pynvml.NVMLError as error:
         found = f"NVML does not answer ({error})"
     except TimeoutError:
@@ -78,6 +81,13 @@ def _ask(question: Callable[[], Answer]) -> Answer:
 
 
 def _describe(index: int) -> Gpu:
+    try:
+        return _describe_working(index)
+    except pynvml.NVMLError as error:
+        return Gpu("", f"GPU {index}", fault=str(error))
+
+
+def _describe_working(index: int) -> Gpu:
     handle, mig, capability = pynvml.nvmlDeviceGetHandleByIndex(index), False, None
     with contextlib.suppress(pynvml.NVMLError_NotSupported):
         mig = pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE

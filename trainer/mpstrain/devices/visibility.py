@@ -46,6 +46,11 @@ def resolve(gpus: Sequence[Gpu], ordinal: int, environ: Mapping[str, str]) -> Gp
             f"cuda:{ordinal} is needed, but {len(candidates)} of {len(gpus)} GPUs are visible{setting}. "
             f"Choose among {_listing(gpus)}.",
         )
+    if (gpu := candidates[ordinal]).fault:
+        raise InputError(
+            Reason.NO_GPU,
+            f"cuda:{ordinal} is {gpu}, which does not work. Set {VISIBLE} to the UUID of one of {_listing(gpus)}.",
+        )
     by_number = listed is None or _INDEX.fullmatch(listed[ordinal])
     if by_number and not order_is_known(gpus, environ):
         raise InputError(
@@ -53,25 +58,25 @@ def resolve(gpus: Sequence[Gpu], ordinal: int, environ: Mapping[str, str]) -> Gp
             f"CUDA numbers unlike GPUs fastest first, so cuda:{ordinal} could be any of {_listing(gpus)}. "
             f"Set {VISIBLE} to a UUID, or CUDA_DEVICE_ORDER=PCI_BUS_ID.",
         )
-    if (gpu := candidates[ordinal]).mig:
+    if gpu.mig:
         raise _mig(f"{gpu} is in MIG mode")
     return gpu
 
 
 def order_is_known(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> bool:
-    """Returns whether CUDA numbers these GPUs as NVML does."""
-    return len({gpu.name for gpu in gpus}) < 2 or environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    """Returns whether CUDA numbers these GPUs as NVML does, if none is broken. The probe goes on by UUID."""
+    return len({gpu.name for gpu in gpus if not gpu.fault}) < 2 or environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
 
 
 def _named(gpus: Sequence[Gpu], entry: str) -> Gpu | None:
     if _INDEX.fullmatch(entry):
         return gpus[int(entry)] if int(entry) < len(gpus) else None
-    matches = [gpu for gpu in gpus if uuids.display(gpu.uuid).lower().startswith(entry.lower())]
+    matches = [gpu for gpu in gpus if gpu.uuid and uuids.display(gpu.uuid).lower().startswith(entry.lower())]
     return matches[0] if entry.startswith("GPU-") and len(matches) == 1 else None
 
 
 def _listing(gpus: Sequence[Gpu]) -> str:
-    return ", ".join(map(str, gpus))
+    return ", ".join(str(gpu) for gpu in gpus if not gpu.fault)
 
 
 def _mig(found: str) -> InputError:

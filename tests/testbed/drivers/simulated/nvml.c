@@ -7,7 +7,7 @@
 
 #include "gpus.h"
 
-enum { OK = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7 };
+enum { OK = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7, GPU_IS_LOST = 15 };
 
 typedef struct {
     unsigned pid;
@@ -40,6 +40,7 @@ int nvmlDeviceGetCount_v2(unsigned *count) {
 /* A handle is the index plus one, so that it is never null. */
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, uintptr_t *handle) {
     *handle = index + 1;
+    if (index == 0 && fault("first-gpu-lost")) return GPU_IS_LOST;
     return index < (unsigned)gpus.count ? OK : INVALID_ARGUMENT;
 }
 
