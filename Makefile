@@ -4,13 +4,16 @@ BIN := .venv/bin
 READY := .venv/.ready
 TESTBED := $(BIN)/python -m tests.testbed
 
-.PHONY: test test-fast lint format generate demo cluster-up cluster-down images bench gpu-check
+.PHONY: test test-fast test-platforms lint format generate demo cluster-up cluster-down images bench gpu-check
 
 test: lint
 	$(BIN)/pytest --numprocesses=2 --dist=loadgroup $(ARGS)
 
 test-fast: $(READY)
 	$(BIN)/pytest --numprocesses=2 --dist=loadgroup -m 'not (cluster or daemon or slow)' $(ARGS)
+
+test-platforms: $(READY)
+	$(BIN)/python -m tests.platforms $(ONLY)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -26,8 +29,11 @@ format: $(READY)
 generate: $(READY)
 	$(BIN)/python -m tests.generate
 
-demo images: $(READY)
-	$(TESTBED) $@
+demo: $(READY)
+	$(TESTBED) demo
+
+images:
+	images/build.sh
 
 cluster-up cluster-down: $(READY)
 	$(TESTBED) $(@:cluster-%=%)

@@ -35,6 +35,13 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: azure/setup-helm@v4
+      - uses: docker/setup-qemu-action@v3
+      # Two CUDA images do not fit on the runner's first disk.
+      - name: Move Docker to the larger disk
+        run: |
+          echo '{"data-root": "/mnt/docker"}' | sudo tee /etc/docker/daemon.json
+          sudo systemctl restart docker
+      - uses: docker/setup-buildx-action@v3
       - name: Log in
         env:
           NAME: ${{ secrets.REGISTRY_USERNAME }}
@@ -43,7 +50,7 @@ jobs:
           docker login "${REGISTRY%%/*}" --username "$NAME" --password-stdin <<<"$PASSWORD"
           helm registry login "${REGISTRY%%/*}" --username "$NAME" --password-stdin <<<"$PASSWORD"
       - name: Build and push the images
-        run: make images PUSH=1 TAG="${GITHUB_REF_NAME#v}"
+        run: make images PUSH=1 PLATFORM=linux/amd64,linux/arm64 TAG="${GITHUB_REF_NAME#v}"
       - name: Package and push the chart
         run: |
           version="${GITHUB_REF_NAME#v}"

@@ -5,7 +5,6 @@ of each image is built, exported and loaded.
 """
 
 import json
-import os
 import resource
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -88,7 +87,7 @@ def _sources():
     yield from (REPOSITORY / name for name in ("pyproject.toml", "README.md", ".dockerignore"))
     for folder in ("images", "operator", "trainer"):
         for path in sorted((REPOSITORY / folder).rglob("*")):
-            if path.is_file() and "__pycache__" not in path.parts:
+            if path.is_file() and "__pycache__" not in path.parts and path.suffix != ".sh":
                 yield from (str(path.relative_to(REPOSITORY)), path)
 
 
@@ -117,22 +116,8 @@ def _from_files(buildah, name, make_files, *configuration):
 def _debian_with_python(scratch):
     say("making a Debian base image")
     archive = scratch / "base.tar"
-    programs = tools.build_packages() / "usr/bin"
-    # The build reaches the mirror as this machine does.
-    proxy_and_checks = ("Acquire::http", "Acquire::Check-Date", "Acquire::Check-Valid-Until")
-    settings = run("apt-config", "dump", "--no-empty", *proxy_and_checks).stdout.splitlines()
-    run(
-        *("unshare", "--mount", "perl", programs / "mmdebstrap"),
-        *("--mode=root", "--variant=apt"),
-        f"--include={BASE_PACKAGES}",
-        f"--keyring={debian.KEYRING}",
-        "--dpkgopt=force-unsafe-io",
-        "--dpkgopt=path-exclude=/usr/share/doc/*",
-        "--dpkgopt=path-exclude=/usr/share/locale/*",
-        *(f"--aptopt={setting}" for setting in settings),
-        *("bookworm", archive, debian.mirror()),
-        env=os.environ | {"TMPDIR": str(scratch), "PATH": f"{programs}:{os.environ['PATH']}"},
-    )
+    options = f"--include={BASE_PACKAGES}", f"--keyring={debian.KEYRING}"
+    tools.mmdebstrap(*options, "bookworm", archive, debian.mirror(), scratch=scratch)
     return archive
 
 
