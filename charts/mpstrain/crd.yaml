@@ -162,10 +162,10 @@ spec:
               initFrom:
                 properties:
                   claimName:
-                    description: The claim that holds the earlier run. It is only read.
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
+                    description: 'The claim that holds the earlier run. It is only read. Unset: this run''s own claim.'
                   path:
                     description: Its run directory or checkpoint, as in status.output.path.
                     maxLength: 1024
@@ -176,7 +176,6 @@ spec:
                     type: boolean
                     default: false
                 required:
-                - claimName
                 - path
                 type: object
                 description: Start from an earlier run's checkpoint.
@@ -474,6 +473,8 @@ spec:
               rule: '!self.probeOnly || self.device == ''cuda'' && (!has(self.processSharing) || self.processSharing != ''none'')'
             - message: code lies on the run's claim, and with probeOnly or ephemeral storage there is none
               rule: '!has(self.code) || !self.probeOnly && !(has(self.storage) && self.storage.ephemeral)'
+            - message: with ephemeral storage the run has no claim of its own; set initFrom.claimName
+              rule: '!has(self.initFrom) || has(self.initFrom.claimName) || !(has(self.storage) && self.storage.ephemeral)'
             - rule: 'has(self.algorithm) ? has(oldSelf.algorithm) && self.algorithm == oldSelf.algorithm : !has(oldSelf.algorithm)'
               message: algorithm cannot change after creation; make a new run, with initFrom to go on from this one
             - rule: 'has(self.task) ? has(oldSelf.task) && self.task == oldSelf.task : !has(oldSelf.task)'
@@ -765,23 +766,52 @@ spec:
                           type: string
                         type: array
                       runAsUser:
-                        description: The UID that owns the results.
                         minimum: 0
                         type: integer
+                        description: 'The UID that owns the results. Unset: the cluster assigns it.'
                       fsGroup:
-                        description: The group that owns them.
                         minimum: 0
                         type: integer
+                        description: 'The group that owns them. Unset: the cluster assigns it.'
                     required:
                     - image
-                    - runAsUser
-                    - fsGroup
                     type: object
                     description: How `kubectl mpstrain` reaches the claim.
                 required:
                 - path
                 type: object
                 description: Where the results are.
+              uploadPlacements:
+                items:
+                  properties:
+                    nodeSelector:
+                      description: As on a pod.
+                      type: object
+                      additionalProperties:
+                        type: string
+                    tolerations:
+                      description: As on a pod.
+                      items:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      type: array
+                    affinity:
+                      type: object
+                      description: As on a pod.
+                      x-kubernetes-preserve-unknown-fields: true
+                    resourceClaims:
+                      items:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      type: array
+                      description: As on a pod.
+                    resources:
+                      type: object
+                      description: 'As on a container. Unset: the helper''s own few.'
+                      x-kubernetes-preserve-unknown-fields: true
+                  type: object
+                type: array
+                description: 'While files are awaited: where the pod that uploads them may go, best first.'
               processSharing:
                 enum:
                 - mps

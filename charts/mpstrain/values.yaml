@@ -21,6 +21,13 @@ gpu:
   # For a driver whose MPS server needs it. The `restricted` and `baseline` profiles then refuse MPS runs.
   hostPID: false
 
+# docs/production.md has the values for each platform.
+platform:
+  # True: pods name no UID or group, because the cluster assigns them. auto: true on OpenShift.
+  assignedUserIds: auto
+  # False: the operator adds no affinity of its own to a pod, as GKE Autopilot demands.
+  affinityRules: true
+
 # What a run gets where it says nothing.
 runDefaults:
   resources:
@@ -76,4 +83,6 @@ networkPolicy:
 test:
   # Where `helm test` makes its probeOnly run. Empty: the first of operator.namespaces, or else the release's.
   namespace: ""
-  timeoutSeconds: 240
+  # The time that the run has, a new node's start included, and the time that its images' pull has besides.
+  timeoutSeconds: 600
+  pullSeconds: 1800

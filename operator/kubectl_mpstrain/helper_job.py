@@ -5,31 +5,27 @@ It is a Job and not a bare pod, so that the cluster removes it even if the plugi
 
 from kubectl_mpstrain.client import Object
 from mpstrain.contract.resource.pod import RUNS_DIR
-from mpstrain.contract.resource.spec import GROUP
-from mpstrain.contract.resource.status import Access
+from mpstrain.contract.resource.spec import GROUP, mounted_label
+from mpstrain.contract.resource.status import Access, HelperPlacement
 
 HELPER_LABEL = f"{GROUP}/helper"
 CONTAINER = "helper"
 _LIFETIME_S = 6 * 3600
+_FEW_RESOURCES = {"requests": {"cpu": "10m", "memory": "64Mi"}, "limits": {"cpu": "1", "memory": "512Mi"}}
 
 
 def helper_job(
-    name: str,
-    command: list[str],
-    claim: str,
-    access: Access,
-    *,
-    read_only: bool,
-    node_selector: dict[str, str],
-    affinity: Object | None,
+    name: str, command: list[str], claim: str, access: Access, placement: HelperPlacement, *, read_only: bool
 ) -> Object:
     """Returns a Job that runs `command` with the claim mounted, as the user who owns the results."""
-    labels = {HELPER_LABEL: name, "sidecar.istio.io/inject": "false"}
+    labels = {HELPER_LABEL: name, mounted_label(claim): "true", "sidecar.istio.io/inject": "false"}
+    where = placement.manifest()
+    identity = {"runAsUser": access.run_as_user, "runAsGroup": access.fs_group, "fsGroup": access.fs_group}
     container = {
         "name": CONTAINER,
         "image": access.image,
         "command": command,
-        "resources": {"requests": {"cpu": "10m", "memory": "64Mi"}, "limits": {"cpu": "1", "memory": "512Mi"}},
+        "resources": where.pop("resources", _FEW_RESOURCES),
         "securityContext": {
             "allowPrivilegeEscalation": False,
             "readOnlyRootFilesystem": True,
@@ -43,22 +39,16 @@ def helper_job(
         "enableServiceLinks": False,
         "terminationGracePeriodSeconds": 1,
         "imagePullSecrets": [{"name": secret} for secret in access.image_pull_secrets],
-        "nodeSelector": node_selector,
-        # The volume may be within reach of tainted GPU nodes alone.
-        "tolerations": [{"operator": "Exists", "effect": "NoSchedule"}],
+        **where,
         "securityContext": {
             "runAsNonRoot": True,
-            "runAsUser": access.run_as_user,
-            "runAsGroup": access.fs_group,
-            "fsGroup": access.fs_group,
+            **{field: number for field, number in identity.items() if number is not None},
             "fsGroupChangePolicy": "OnRootMismatch",
             "seccompProfile": {"type": "RuntimeDefault"},
         },
         "containers": [container],
         "volumes": [{"name": "runs", "persistentVolumeClaim": {"claimName": claim, "readOnly": read_only}}],
     }
-    if affinity is not None:
-        pod["affinity"] = affinity
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",

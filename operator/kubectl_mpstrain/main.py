@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from kubectl_mpstrain import fetch as fetching
+from kubectl_mpstrain import source as sources
 from kubectl_mpstrain import submit as submitting
 from kubectl_mpstrain import variants
 from kubectl_mpstrain import watch as watching
@@ -52,11 +53,8 @@ def submit(
     resources = variants.expand(document, keys.parse_assignments(settings or ()), variants.parse_sweeps(sweep or ()))
     namespace = namespace or (document.get("metadata") or {}).get("namespace")
     kubectl = Kubectl(namespace, context, kubeconfig)
-    if source:
-        init_from = submitting.source_of(kubectl, source, weights_only=not whole_state)
-        for resource in resources:
-            resource["spec"]["initFrom"] = init_from
-    submitting.submit(kubectl, resources, code)
+    earlier_run = sources.find(kubectl, source, weights_only=not whole_state) if source else None
+    submitting.submit(kubectl, resources, code, earlier_run)
     names = [resource["metadata"]["name"] for resource in resources]
     label = f"{SWEEP_LABEL}={resources[0]['metadata']['labels'][SWEEP_LABEL]}"
     print(json.dumps({"names": names, "selector": label}) if as_json else "\n".join(names))

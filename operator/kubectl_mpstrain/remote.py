@@ -3,16 +3,19 @@
 The pod is sent this file's text, so the file may import only the standard library.
 """
 
+import contextlib
 import hashlib
 import os
 import sys
 import tarfile
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 END_MARK = ".end-of-results"
 _IDLE_S = 60
+_CHECKPOINTS = "checkpoints/iteration-*"
 
 
 def idle() -> None:
@@ -47,17 +50,33 @@ def receive(folder: str, size: str, sha256: str) -> None:
 
 
 def send(folder: str, with_replay: str) -> None:
-    """Writes a run directory to standard output. It opens every file first, as the trainer may prune meanwhile."""
+    """Writes a run directory to standard output."""
     root = Path(folder)
     if not root.is_dir():
         sys.exit("the run has written nothing yet")
+    _send_files(lambda: root, bool(with_replay))
+
+
+def send_checkpoint(folder: str, with_replay: str) -> None:
+    """Writes the newest checkpoint of a run directory to standard output."""
+    if not any(Path(folder).glob(_CHECKPOINTS)):
+        sys.exit("the run has written no checkpoint")
+    _send_files(lambda: max(Path(folder).glob(_CHECKPOINTS)), bool(with_replay))
+
+
+def _send_files(find_root: Callable[[], Path], with_replay: bool) -> None:
+    """Opens every file before it sends any, as the trainer may add to a checkpoint, or prune it, meanwhile."""
+
+    def listing(root: Path) -> list[Path]:
+        return [path for path in sorted(root.rglob("*")) if _wanted(path, root, with_replay)]
+
     while True:
-        try:
-            paths = [path for path in sorted(root.rglob("*")) if _wanted(path, root, bool(with_replay))]
+        with contextlib.suppress(FileNotFoundError):
+            root = find_root()
+            paths = listing(root)
             files = {path.relative_to(root).as_posix(): path.open("rb") for path in paths}
-            break
-        except FileNotFoundError:
-            continue
+            if listing(find_root()) == paths:
+                break
     with tarfile.open(fileobj=sys.stdout.buffer, mode="w|", bufsize=2**20) as archive:
         for name, file in files.items():
             archive.addfile(archive.gettarinfo(arcname=name, fileobj=file), file)

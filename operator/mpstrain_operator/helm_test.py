@@ -7,25 +7,21 @@ import asyncio
 import json
 import sys
 
+from mpstrain.contract.report.reasons import Reason
 from mpstrain.contract.resource.spec import API_VERSION, KIND
 from mpstrain.contract.resource.status import Phase, Status
 from mpstrain_operator.controller.api import Api
 from mpstrain_operator.objects import TRAININGS
 
 
-async def probe(namespace: str, timeout: float) -> int:
+async def probe(namespace: str, timeout: float, pull_timeout: float) -> int:
     """Creates the resource, waits for its end, deletes it, and returns the test's exit code."""
-    api, status = await Api.connect(), Status()
+    api = await Api.connect()
     manifest = {"apiVersion": API_VERSION, "kind": KIND, "spec": {"probeOnly": True}}
     resource = await api.create(TRAININGS.path(namespace), manifest | {"metadata": {"generateName": "helm-test-"}})
     path = TRAININGS.path(namespace, resource["metadata"]["name"])
     try:
-        async with asyncio.timeout(timeout):
-            while not status.final:
-                await asyncio.sleep(1)
-                status = Status.model_validate((await api.get(path) or {}).get("status", {}))
-    except TimeoutError:
-        print(f"The run did not end in {timeout:g} s." + ("" if status.phase else " Is the operator running?"))
+        status = await follow(api, path, timeout, pull_timeout)
     finally:
         await api.delete(path, resource["metadata"]["uid"])
         await api.close()
@@ -35,5 +31,22 @@ async def probe(namespace: str, timeout: float) -> int:
     return 0 if status.phase == Phase.SUCCEEDED else 1
 
 
+async def follow(api: Api, path: str, timeout: float, pull_timeout: float) -> Status:
+    """Returns the run's last status. A new node takes minutes to pull the image, so that time has its own limit."""
+    status = Status()
+    seconds_left = {"test.timeoutSeconds": timeout, "test.pullSeconds": pull_timeout}
+    while not status.final:
+        limit = "test.pullSeconds" if status.reason == Reason.POD_STARTING else "test.timeoutSeconds"
+        if seconds_left[limit] <= 0:
+            print(f"The run did not end within {limit}." + ("" if status.phase else " Is the operator running?"))
+            break
+        seconds_left[limit] -= 1
+        await asyncio.sleep(1)
+        earlier, status = status, Status.model_validate((await api.get(path) or {}).get("status", {}))
+        if status.reason != earlier.reason:
+            print(f"{status.reason}: {status.message}")
+    return status
+
+
 if __name__ == "__main__":
-    sys.exit(asyncio.run(probe(sys.argv[1], float(sys.argv[2]))))
+    sys.exit(asyncio.run(probe(sys.argv[1], *map(float, sys.argv[2:]))))

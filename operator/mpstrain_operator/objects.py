@@ -10,7 +10,8 @@ from mpstrain.contract.resource.spec import API_VERSION, GROUP, PLURAL
 
 Object = dict[str, Any]
 
-QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+# On a Job, this is "true" if the operator has suspended it, and "false" if it has not.
+OWN_SUSPENSION_ANNOTATION = f"{GROUP}/suspended"
 # A Job records here what it was built for, because the operator's settings may change before the status says so.
 BUILT_FOR_ANNOTATION = f"{GROUP}/built-for"
 # The cache adds this top-level field to its last copy of a pod that no longer exists.
@@ -41,8 +42,12 @@ TRAININGS = Kind(API_VERSION, PLURAL)
 JOBS = Kind("batch/v1", "jobs")
 PODS = Kind("v1", "pods")
 EVENTS = Kind("v1", "events")
-DEVICE_CLASSES = Kind("resource.k8s.io/v1", "deviceclasses")
+CLAIMS = Kind("v1", "persistentvolumeclaims")
+NODES = Kind("v1", "nodes")
 RUNTIME_CLASSES = Kind("node.k8s.io/v1", "runtimeclasses")
+# A cluster serves some of these versions, and the first that it serves is used. DRA's betas are those of 1.33 and 1.32.
+DRA_VERSIONS = ("resource.k8s.io/v1", "resource.k8s.io/v1beta2", "resource.k8s.io/v1beta1")
+KUEUE_VERSIONS = ("kueue.x-k8s.io/v1beta2", "kueue.x-k8s.io/v1beta1")
 
 
 def kind_of(manifest: Object) -> Kind:

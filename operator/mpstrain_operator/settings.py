@@ -34,6 +34,15 @@ class Gpu(Strict):
     host_pid: bool = Field(alias="hostPID")
 
 
+class Platform(Strict):
+    """Says what the cluster forbids."""
+
+    # The cluster chooses each pod's UID and group, so a pod must name none.
+    assigned_user_ids: bool
+    # The operator may add affinity rules of its own to a pod.
+    affinity_rules: bool
+
+
 class RunDefaults(Strict):
     """Holds the values that apply where a resource sets none of its own."""
 
@@ -59,6 +68,7 @@ class Settings(Strict):
     relist_seconds: float = Field(gt=0)
     images: Images
     gpu: Gpu
+    platform: Platform
     run_defaults: RunDefaults
 
 

@@ -1,17 +1,30 @@
+import contextlib
 import secrets
 
 import pytest
 
 from tests.cluster.lab import Lab
-from tests.testbed import lifecycle
+from tests.testbed import lifecycle, tools
+from tests.testbed.cluster import DEVICE_CLASS, RUNTIME_CLASS
+from tests.testbed.commands import Unavailable
 
 
 @pytest.fixture(scope="session")
 def cluster():
-    if reason := lifecycle.obstacle():
-        pytest.skip(f"cannot start a cluster here: {reason}")
-    with lifecycle.running() as running:
+    with contextlib.ExitStack() as stack:
+        try:
+            running = stack.enter_context(lifecycle.running())
+        except Unavailable as reason:
+            pytest.skip(str(reason))
         yield running
+
+
+@pytest.fixture
+def without_dra(cluster):
+    if tools.HAS_DRA:
+        cluster.apply(DEVICE_CLASS, verb="delete")
+    yield
+    cluster.apply(RUNTIME_CLASS, *([DEVICE_CLASS] if tools.HAS_DRA else []))
 
 
 @pytest.fixture

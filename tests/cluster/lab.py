@@ -2,11 +2,15 @@
 
 import json
 
+import pytest
+
 from mpstrain.contract.resource.spec import API_VERSION, KIND
 from tests.programs import TINY
-from tests.testbed import images
+from tests.testbed import images, tools
 from tests.testbed.cluster import manifest
 from tests.testbed.commands import wait_until
+
+needs_dra = pytest.mark.skipif(not tools.HAS_DRA, reason="DRA and mutating policies need Kubernetes 1.34")
 
 FINAL = ("Succeeded", "Failed")
 _SMALL = {key: value for key, value in TINY.items() if key != "algo.max_iterations"}
@@ -40,6 +44,11 @@ class Lab:
 
     def kubectl(self, *words, **options):
         return self.cluster.kubectl("-n", self.namespace, *words, **options)
+
+    def plugin(self, *words, code=0):
+        done = self.cluster.kubectl("mpstrain", *words, "-n", self.namespace, check=False)
+        assert done.returncode == code, done.stdout + done.stderr
+        return done
 
     def apply(self, *manifests, **options):
         return self.cluster.apply(*manifests, namespace=self.namespace, **options)

@@ -18,12 +18,6 @@ pytestmark = pytest.mark.cluster
 HELPERS = ("pods,jobs", "-l", "mpstrain.dev/helper")
 
 
-def plugin(lab, *words, code=0):
-    done = lab.cluster.kubectl("mpstrain", *words, "-n", lab.namespace, check=False)
-    assert done.returncode == code, done.stdout + done.stderr
-    return done
-
-
 @pytest.fixture
 def project(tmp_path):
     folder = shutil.copytree(EXAMPLES / "reach", tmp_path / "project")
@@ -34,11 +28,11 @@ def project(tmp_path):
 
 
 def test_own_code_in_and_a_deployable_policy_out(lab, project, tmp_path):
-    assert "Did you mean env.effort_cost?" in plugin(lab, *project, "env.efort_cost=1", code=2).stderr
+    assert "Did you mean env.effort_cost?" in lab.plugin(*project, "env.efort_cost=1", code=2).stderr
     assert not lab.items("cmt,pvc,jobs")
 
-    sweep = json.loads(plugin(lab, *project, "--sweep", "env.effort_cost=0,0.05", "--json").stdout)
-    assert plugin(lab, "watch", "-l", sweep["selector"]).stdout.count("400/400  Succeeded  scores") == 2
+    sweep = json.loads(lab.plugin(*project, "--sweep", "env.effort_cost=0,0.05", "--json").stdout)
+    assert lab.plugin("watch", "-l", sweep["selector"]).stdout.count("400/400  Succeeded  scores") == 2
     first = lab.get("cmt", sweep["names"][0])
     shipped = lab.cluster.results(first).parent / "code" / first["spec"]["code"]["sha256"]
     assert {path.name for path in shipped.iterdir()} - {"__pycache__"} == {".gitignore", "mesh.stl", "reach_task.py"}
@@ -48,7 +42,7 @@ def test_own_code_in_and_a_deployable_policy_out(lab, project, tmp_path):
     )
 
     lab.kubectl("delete", "cmt", sweep["names"][1])
-    plugin(lab, "fetch", "-l", sweep["selector"], "-o", tmp_path / "runs")
+    lab.plugin("fetch", "-l", sweep["selector"], "-o", tmp_path / "runs")
     runs = sorted((tmp_path / "runs").iterdir())
     assert len(runs) == 2
     assert not list(tmp_path.glob("runs/**/replay.bin"))
@@ -56,8 +50,8 @@ def test_own_code_in_and_a_deployable_policy_out(lab, project, tmp_path):
     mpstrain("report", *runs, "-o", tmp_path / "report.html")
     assert "env.effort_cost" in (tmp_path / "report.html").read_text()
 
-    tuned = plugin(lab, *project, "--from", sweep["names"][0], "iterations=5", "training.export_onnx=no").stdout.strip()
-    plugin(lab, "watch", tuned)
+    tuned = lab.plugin(*project, "--from", sweep["names"][0], "iterations=5", "training.export_onnx=no").stdout.strip()
+    lab.plugin("watch", tuned)
     assert lab.get("cmt", tuned)["status"]["output"]["policySha256"] == first["status"]["output"]["policySha256"]
 
     policy = onnxruntime.InferenceSession(runs[0] / "policy.onnx")
@@ -81,8 +75,8 @@ def test_an_interrupted_upload_or_fetch_leaves_nothing_and_a_live_run_can_be_fet
     lab.until("live", lambda status: status.get("output", {}).get("lastCheckpoint"))
     interrupt("fetch", "live", "-o", tmp_path / "runs")
     assert not list((tmp_path / "runs").iterdir())
-    plugin(lab, "fetch", "live", "--replay", "-o", tmp_path / "runs")
+    lab.plugin("fetch", "live", "--replay", "-o", tmp_path / "runs")
     whole = {frozenset(path.name for path in folder.iterdir()) for folder in tmp_path.glob("runs/*/checkpoints/*")}
     assert whole == {frozenset({"manifest.json", "policy.safetensors", "replay.bin", "state.safetensors"})}
     lab.patch("live", activeDeadlineSeconds=1)
-    assert "DeadlineExceeded" in plugin(lab, "watch", "live", code=1).stderr
+    assert "DeadlineExceeded" in lab.plugin("watch", "live", code=1).stderr

@@ -24,6 +24,7 @@ BAD_SPECS = [
     {"storage": {"size": "1Gi", "claimName": "mine"}},
     {"storage": {"size": "big"}},
     {"storage": {"ephemeral": True}, "code": {"sha256": "a" * 64}},
+    {"storage": {"ephemeral": True}, "initFrom": {"path": "earlier"}},
     {"initFrom": {"claimName": "mine", "path": "../other"}},
     *(
         {"pod": {"env": [{"name": name, "value": "x"}]}}

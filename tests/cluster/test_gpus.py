@@ -3,10 +3,10 @@
 import pytest
 import yaml
 
-from tests.cluster.lab import run, verdict
+from tests.cluster.lab import needs_dra, run, verdict
 from tests.programs import summary
 from tests.testbed import demo
-from tests.testbed.cluster import DEVICE_CLASS, RUNTIME_CLASS, SYSTEM, manifest
+from tests.testbed.cluster import RUNTIME_CLASS, SYSTEM, manifest
 from tests.testbed.commands import wait_until
 from tests.testbed.node import layout
 
@@ -28,6 +28,7 @@ HOLDING = {
 }
 
 
+@needs_dra
 def test_the_demos_three_runs(lab, capsys):
     demo.train_under_mps(lab.cluster, lab.namespace)
     demo.train_on_the_cpu(lab.cluster, lab.namespace)
@@ -80,13 +81,6 @@ def test_the_g1_example_survives_an_eviction_on_null_kernels_and_compiles_only_o
     assert compiled() == before
 
 
-@pytest.fixture
-def without_dra(cluster):
-    cluster.apply(DEVICE_CLASS, verb="delete")
-    yield
-    cluster.apply(DEVICE_CLASS, RUNTIME_CLASS)
-
-
 def two_run_at_once_and_a_third_waits(lab, allocation, shortage):
     lab.apply(manifest("v1", "ConfigMap", "hold", data={"sitecustomize.py": HOLD}))
     lab.apply(*(run(name, probeOnly=True, pod=HOLDING) for name in "ab"))
@@ -106,17 +100,23 @@ def two_run_at_once_and_a_third_waits(lab, allocation, shortage):
     assert first["daemon"] != second["daemon"]
 
 
+@needs_dra
 def test_auto_takes_dra_where_the_device_class_exists(lab):
     two_run_at_once_and_a_third_waits(lab, "dra", "cannot allocate all claims")
 
 
-def test_auto_takes_the_device_plugin_otherwise_and_a_hardened_toolkit_is_named(without_dra, lab):
+def test_auto_takes_the_device_plugin_where_nvidias_runtime_is_and_a_hardened_toolkit_is_named(without_dra, lab):
     two_run_at_once_and_a_third_waits(lab, "devicePlugin", "Insufficient nvidia.com/gpu")
     assert lab.pods("a")[0]["spec"]["runtimeClassName"] == "nvidia"
+    # This runtime ignores NVIDIA_VISIBLE_DEVICES, as a hardened toolkit does.
     lab.cluster.apply(RUNTIME_CLASS, verb="delete")
-    lab.apply(run("blind", probeOnly=True))
-    assert "inContainer" in lab.until("blind", phase="Failed", reason="SidecarSeesNoGpu")["status"]["message"]
-    wait_until(lambda: not lab.pods("blind"), "the GPU to be freed")
+    lab.cluster.apply(RUNTIME_CLASS | {"handler": "runc"})
+    try:
+        lab.apply(run("blind", probeOnly=True))
+        assert "inContainer" in lab.until("blind", phase="Failed", reason="SidecarSeesNoGpu")["status"]["message"]
+        wait_until(lambda: not lab.pods("blind"), "the GPU to be freed")
+    finally:
+        lab.cluster.apply(RUNTIME_CLASS, verb="delete")
 
 
 def test_in_container_needs_no_sidecar_and_helm_test_proves_it(reinstalled, lab):
@@ -127,6 +127,7 @@ def test_in_container_needs_no_sidecar_and_helm_test_proves_it(reinstalled, lab)
     assert '"validated": true' in reinstalled.kubectl("logs", "-n", SYSTEM, "mpstrain-test").stdout
 
 
+@needs_dra
 def test_a_node_that_runs_mps_itself_is_kept_off_and_a_dra_quota_is_named(lab):
     node = ("label", "node", layout.NAME)
     lab.cluster.kubectl(*node, "nvidia.com/mps.capable=true")

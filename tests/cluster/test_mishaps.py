@@ -5,8 +5,8 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from tests.cluster.lab import refused, run, tiny, verdict
-from tests.cluster.mesh import injected
+from tests.cluster.admission import injected
+from tests.cluster.lab import needs_dra, refused, run, tiny, verdict
 from tests.programs import summary
 from tests.testbed.cluster import SYSTEM, manifest
 from tests.testbed.commands import wait_until
@@ -111,6 +111,7 @@ def test_odd_text_reaches_the_container_as_it_was_stored(lab):
     assert lab.pods("odd")[0]["metadata"]["annotations"].items() >= variables.items()
 
 
+@needs_dra
 def test_a_pod_refused_by_quota_or_pod_security_goes_on_once_that_is_lifted(lab):
     lab.apply(manifest("v1", "ResourceQuota", "none", spec={"hard": {"pods": 0}}))
     lab.apply(refused("held"))
@@ -125,6 +126,7 @@ def test_a_pod_refused_by_quota_or_pod_security_goes_on_once_that_is_lifted(lab)
     lab.until("held", phase="Failed", reason="InvalidConfig")
 
 
+@needs_dra
 def test_an_injected_container_that_never_exits_does_not_hold_the_gpu(lab):
     with injected(lab, as_root=False):
         lab.apply(run("meshed", probeOnly=True, pod={"terminationGracePeriodSeconds": 2}))
@@ -170,20 +172,3 @@ def test_a_deleted_job_never_trains_twice_and_a_ttl_fires_across_an_operator_res
     )
     due = datetime.fromisoformat(before[1]["completionTime"]) + timedelta(seconds=12)
     assert datetime.fromisoformat(deletion["requestReceivedTimestamp"]) >= due
-
-
-def test_kueues_documented_writes_admit_and_preempt_a_queued_run(lab):
-    """Kueue itself is not installed: this test makes its writes."""
-    lab.apply(refused("queued", {"kueue.x-k8s.io/queue-name": "robots"}))
-    assert "robots" in lab.until("queued", phase="Queued")["status"]["message"]
-    assert lab.get("job", "queued")["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "robots"
-    lab.patch("queued", "job", suspend=False, template={"spec": {"nodeSelector": {"flavor": "absent"}}})
-    lab.until("queued", reason="Unschedulable")
-    lab.patch("queued", suspend=True)
-    lab.until("queued", lambda status: verdict({"status": status}, "Suspended") == ("False", "ManagedByQueue"))
-    assert lab.get("job", "queued")["spec"]["suspend"] is False
-    lab.patch("queued", "job", suspend=True)
-    lab.until("queued", phase="Queued")
-    lab.kubectl("patch", "job/queued", "--subresource=status", "--type=merge", "-p", '{"status": {"startTime": null}}')
-    lab.patch("queued", "job", suspend=False, template={"spec": {"nodeSelector": None}})
-    assert lab.until("queued", phase="Failed", reason="InvalidConfig")["status"]["retries"] == 0

@@ -60,6 +60,7 @@ class StandInApiServer:
         self.requests = []
         # Both are keyed by Request, and are used up by the next request that matches.
         self.faults = {}
+        self.unserved_versions = set()
         self.just_before = {}
 
     def commit(self):
@@ -91,6 +92,8 @@ class StandInApiServer:
         self.commit()
         fault = self.faults.pop(request, None)
         try:
+            if any(path.startswith(f"/apis/{version}/") for version in self.unserved_versions):
+                raise Fault(404, "NotFound", "the server could not find the requested resource")
             if fault is None or fault.applied:
                 answer = self._answer(method, namespace, plural, name, query, _copy(body))
                 self.commit()
@@ -110,7 +113,8 @@ class StandInApiServer:
         if item is None:
             raise Fault(404, "NotFound", f"no {plural} of that name")
         if method == "PATCH":
-            _check_preconditions(item, body.pop("metadata", {}))
+            metadata = body.get("metadata", {})
+            _check_preconditions(item, {name: metadata[name] for name in metadata.keys() & {"uid", "resourceVersion"}})
             _merge(item, body)
         elif method == "DELETE":
             _check_preconditions(item, body["preconditions"])

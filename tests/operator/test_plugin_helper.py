@@ -4,19 +4,21 @@ import pytest
 
 from kubectl_mpstrain import helper
 from mpstrain.contract.report.errors import MpstrainError
-from mpstrain.contract.resource.pod import PodOptions
-from mpstrain.contract.resource.status import Access, Output
+from mpstrain.contract.resource.status import Access, HelperPlacement, Output
 
 OUTPUT = Output(claim_name="results", path="run", access=Access(image="mps-image", run_as_user=7, fs_group=8))
 
 
 class StandInKubectl:
-    def __init__(self, helper_status, other_pods=()):
+    def __init__(self, helper_status, other_pods=(), volume="bound"):
         self._helper_pod = {"metadata": {"name": "helper-pod"}, "status": helper_status}
         self._other_pods = other_pods
+        self._claim = {"metadata": {"name": "results"}, "spec": {"volumeName": volume}}
         self.jobs = {}
 
-    def get(self, kind, selector=None):
+    def get(self, kind, *names, selector=None):
+        if kind == "pvc":
+            return [self._claim]
         return [self._helper_pod] if selector else self._other_pods
 
     def create(self, manifests):
@@ -45,11 +47,17 @@ def test_a_reader_mounts_read_only_on_the_node_that_has_the_volume():
 
 
 def test_a_writer_is_placed_as_the_trainer_will_be_and_writes_as_its_user():
-    kubectl = StandInKubectl({"phase": "Running"})
-    with helper.helper(kubectl, OUTPUT, PodOptions(nodeSelector={"zone": "a"})):
+    kubectl = StandInKubectl({"phase": "Running"}, volume=None)
+    with helper.helper(kubectl, OUTPUT, [HelperPlacement(node_selector={"zone": "a"})]):
         (pod,) = kubectl.jobs.values()
-    assert (pod["nodeSelector"], "affinity" in pod) == ({"zone": "a"}, False)
+    assert (pod["nodeSelector"], pod["tolerations"], "affinity" in pod) == ({"zone": "a"}, [], False)
     assert (pod["securityContext"]["runAsUser"], pod["volumes"][0]["persistentVolumeClaim"]["readOnly"]) == (7, False)
+
+
+def test_a_reader_never_binds_a_claim():
+    kubectl = StandInKubectl({"phase": "Running"}, volume=None)
+    with pytest.raises(MpstrainError, match="written nothing yet"), helper.helper(kubectl, OUTPUT):
+        pass
 
 
 @pytest.mark.parametrize(

@@ -156,7 +156,8 @@ def test_a_run_that_awaits_its_code_gets_a_claim_and_no_job(uploaded):
     world = World(startDeadlineSeconds=60)
     world.resource["metadata"]["annotations"] = {AWAITING_CODE: "true"}
     world.operator.work_until_idle()
-    assert (world.status.reason, world.server.created) == ("WaitingForCode", {"persistentvolumeclaims": 1})
+    claims = {"persistentvolumeclaims": 1, "resourceclaimtemplates": 1}
+    assert (world.status.reason, world.server.created) == ("WaitingForCode", claims)
     assert world.status.output.claim_name == "run-1a2b3c4d"
     if uploaded:
         world.resource["metadata"]["annotations"].clear()

@@ -14,7 +14,7 @@ from mpstrain.contract.report.records import DaemonFailure, Report, encode
 from mpstrain.contract.resource.spec import API_VERSION, KIND, PLURAL, RUN_LABEL, parse_resource
 from mpstrain.contract.resource.status import Status
 from mpstrain_operator.manifests import workload as manifests
-from mpstrain_operator.manifests.job import GpuAccess
+from mpstrain_operator.manifests.cluster import GpuAccess
 from mpstrain_operator.objects import Key
 from mpstrain_operator.settings import Settings
 from tests.operator.api_stand_in import Request, StandInApiServer
@@ -31,6 +31,7 @@ _VALUES = yaml.safe_load((REPOSITORY / "charts/mpstrain/values.yaml").read_text(
 SETTINGS = Settings.model_validate(
     {name: _VALUES["operator"][name] for name in ("namespaces", "workers", "progressSeconds", "relistSeconds")}
     | {name: _VALUES[name] for name in ("gpu", "runDefaults")}
+    | {"platform": _VALUES["platform"] | {"assignedUserIds": False}}
     | {"images": {"trainer": "trainer-image", "mps": "mps-image", "pullPolicy": "Never"}}
 )
 SIDECAR_FAILURE = encode(

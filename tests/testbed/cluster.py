@@ -1,5 +1,6 @@
 """A handle on the running cluster. It never uses the user's own kube context."""
 
+import contextlib
 import json
 import os
 import secrets
@@ -17,9 +18,10 @@ CHART = REPOSITORY / "charts/mpstrain"
 SYSTEM = "mpstrain-system"
 RESTRICTED = {"pod-security.kubernetes.io/enforce": "restricted"}
 _SPARE_VOLUMES = 12
+_HOSTNAME = "kubernetes.io/hostname"
 _SMALL = {"requests": {"cpu": "10m", "memory": "64Mi"}}
 # Two cores and no disks: the chart's own requests would leave room for no run.
-_VALUES = {
+SMALL_VALUES = {
     "runDefaults": {"resources": _SMALL, "sidecarResources": _SMALL, "storageSize": "1Gi"},
     "operator": {"progressSeconds": 1},
 }
@@ -36,6 +38,22 @@ def manifest(api_version, kind, name, labels=None, **fields):
 
 DEVICE_CLASS = manifest("resource.k8s.io/v1", "DeviceClass", layout.DRA_DRIVER, spec={})
 RUNTIME_CLASS = manifest("node.k8s.io/v1", "RuntimeClass", "nvidia", handler="nvidia")
+_GPU_SLICE = manifest(
+    "resource.k8s.io/v1",
+    "ResourceSlice",
+    "simulated-gpus",
+    spec={
+        "driver": layout.DRA_DRIVER,
+        "nodeName": layout.NAME,
+        "pool": {"name": layout.NAME, "generation": 1, "resourceSliceCount": 1},
+        "devices": [{"name": f"gpu-{index}"} for index in range(len(layout.GPUS))],
+    },
+)
+
+
+def _kubelet_log(node):
+    path = STATE / "logs" / ("kubelet.log" if node == layout.FIRST else f"{node.name}-kubelet.log")
+    return path.read_text()[-1500:] if path.exists() else "it never started"
 
 
 class Cluster:
@@ -67,18 +85,18 @@ class Cluster:
         """The words that make a command run in those of the node's namespaces."""
         return ["nsenter", f"--target={(STATE / 'init.pid').read_text()}", *namespaces]
 
+    def wait_for_node(self, timeout=120):
+        def explain():
+            return f"Its logs are in {STATE / 'logs'}. The kubelet's ends:\n{_kubelet_log(layout.FIRST)}"
+
+        wait_until(self._node_is_ready, "the node to be ready", timeout, explain=explain)
+
     def prepare(self):
-        wait_until(self._node_is_ready, "the node to be ready", explain=lambda: f"Its logs are in {STATE / 'logs'}.")
-        self._load_images()
-        devices = [{"name": f"gpu-{index}"} for index in range(len(layout.GPUS))]
-        pool = {"name": layout.NAME, "generation": 1, "resourceSliceCount": 1}
-        gpus = {"driver": layout.DRA_DRIVER, "pool": pool, "allNodes": True, "devices": devices}
         disks = manifest("storage.k8s.io/v1", "StorageClass", "local", provisioner="kubernetes.io/no-provisioner")
         disks["metadata"]["annotations"] = {"storageclass.kubernetes.io/is-default-class": "true"}
         self.apply(
-            DEVICE_CLASS,
+            *((DEVICE_CLASS, _GPU_SLICE) if tools.HAS_DRA else ()),
             RUNTIME_CLASS,
-            manifest("resource.k8s.io/v1", "ResourceSlice", "simulated-gpus", spec=gpus),
             disks | {"volumeBindingMode": "WaitForFirstConsumer"},
             manifest("v1", "Namespace", SYSTEM, RESTRICTED),
         )
@@ -86,9 +104,29 @@ class Cluster:
         say("installing the chart")
         self.install()
 
+    @contextlib.contextmanager
+    def second_node(self):
+        """Adds a node with no GPU and with disks of its own, and removes it and its pods afterwards."""
+        name, words = layout.SECOND.name, ("-ojsonpath={.metadata.name}|{.spec.taints}", "--ignore-not-found")
+        layout.SECOND_WANTED.touch()
+        try:
+            wait_until(
+                lambda: self.kubectl("get", "node", name, *words).stdout == f"{name}|",
+                "the second node",
+                explain=lambda: _kubelet_log(layout.SECOND),
+            )
+            self.add_volumes(name)
+            yield name
+        finally:
+            layout.SECOND_WANTED.unlink()
+            self._kill("second-node")
+            self.kubectl("delete", "node", name, "--ignore-not-found")
+            self.kubectl("delete", "pods", "-A", f"--field-selector=spec.nodeName={name}", "--force")
+            self.kubectl("delete", "pv", "-l", f"{_HOSTNAME}={name}", "--wait=false")
+
     def values(self, folder=STATE):
         path = folder / "values.json"
-        path.write_text(json.dumps(_VALUES | {"image": {"registry": images.REGISTRY, "tag": self.tag}}))
+        path.write_text(json.dumps(SMALL_VALUES | {"image": {"registry": images.REGISTRY, "tag": self.tag}}))
         return path
 
     def install(self, *settings, major=4, chart=CHART):
@@ -122,10 +160,11 @@ class Cluster:
         self.apply(manifest("v1", "Namespace", name, RESTRICTED | (labels or {})))
         wait_until(lambda: self.get("-n", name, "serviceaccount/default"), "the namespace's account", interval=0.05)
 
-    def add_volumes(self):
+    def add_volumes(self, node=layout.NAME):
         """Keeps some ready to be claimed. Each is root's and mode 0755, as a new cloud disk is."""
-        spare = sum(volume["status"]["phase"] in ("Available", "Pending") for volume in self.items("pv"))
-        here = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": [layout.NAME]}]}
+        present = self.items("pv", "-l", f"{_HOSTNAME}={node}")
+        spare = sum(volume["status"]["phase"] in ("Available", "Pending") for volume in present)
+        here = {"matchExpressions": [{"key": _HOSTNAME, "operator": "In", "values": [node]}]}
         volumes = []
         for _ in range(_SPARE_VOLUMES - spare):
             folder = STATE / "volumes" / f"volume-{secrets.token_hex(4)}"
@@ -140,7 +179,7 @@ class Cluster:
                 "local": {"path": str(folder)},
                 "nodeAffinity": {"required": {"nodeSelectorTerms": [here]}},
             }
-            volumes.append(manifest("v1", "PersistentVolume", folder.name, spec=spec | place))
+            volumes.append(manifest("v1", "PersistentVolume", folder.name, {_HOSTNAME: node}, spec=spec | place))
         if volumes:
             self.apply(*volumes, verb="create")
 
@@ -151,9 +190,7 @@ class Cluster:
         return STATE / "volumes" / claim["spec"]["volumeName"] / output["path"]
 
     def restart_api_server(self):
-        pid = (STATE / "api-server.inner-pid").read_text()
-        run(*self.inside("--pid", "--mount"), "kill", "-KILL", pid)
-        wait_until(lambda: (STATE / "api-server.inner-pid").read_text() != pid, "a new API server")
+        self._kill("api-server")
         wait_until(self._node_is_ready, "the API server")
 
     def audit(self, namespace):
@@ -163,12 +200,23 @@ class Cluster:
         )
         return [json.loads(line) for line in lines if f"/namespaces/{namespace}/" in line and line.endswith("}")]
 
+    def _kill(self, program):
+        """Kills one of the first node's programs, and waits until the node has started it again."""
+        pid_file = STATE / f"{program}.inner-pid"
+        pid = pid_file.read_text()
+        run(*self.inside("--pid", "--mount"), "kill", "-KILL", pid)
+        wait_until(lambda: pid_file.read_text() != pid, f"a new {program}")
+
     def _node_is_ready(self):
         words = "get", "node", layout.NAME, "-ojsonpath={.spec.taints}|{.status.allocatable.nvidia\\.com/gpu}"
         return self.kubectl(*words, "--request-timeout=5s", check=False).stdout == f"|{len(layout.GPUS)}"
 
-    def _load_images(self):
-        ctr = [*self.inside("--mount"), str(tools.node_packages() / "usr/bin/ctr"), "--namespace=k8s.io"]
+    def ctr(self):
+        """The words that start a command to the first node's containerd."""
+        return [*self.inside("--mount"), str(tools.node_packages() / "usr/bin/ctr"), "--namespace=k8s.io"]
+
+    def load_images(self):
+        ctr = self.ctr()
         wanted = {entry["annotations"][images.REFERENCE] for entry in images.index()}
         present = {name for name in run(*ctr, "images", "list", "--quiet").stdout.split() if images.REGISTRY in name}
         if wanted <= present:

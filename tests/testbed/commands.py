@@ -1,5 +1,6 @@
 """Runs a program and turns its failure into one error that carries the program's own words."""
 
+import contextlib
 import shlex
 import subprocess
 import sys
@@ -16,6 +17,15 @@ class Unavailable(TestbedError):
     """This machine cannot run that part of the testbed at all."""
 
 
+@contextlib.contextmanager
+def or_unavailable(what):
+    """For steps that test the machine and not the product: any failure of theirs is a reason to do without."""
+    try:
+        yield
+    except (TestbedError, OSError) as error:
+        raise Unavailable(f"{what}: {error}") from None
+
+
 def run(*command, check=True, **options):
     """Return the finished process, with its output as text."""
     command = [str(word) for word in command]
@@ -27,6 +37,13 @@ def run(*command, check=True, **options):
         said = (done.stdout + done.stderr).strip()[-6000:]
         raise TestbedError(f"`{shlex.join(command)}` exited {done.returncode}:\n{said}")
     return done
+
+
+def run_aloud(*command, **options):
+    """Runs a long command, whose output goes to ours."""
+    command = [str(word) for word in command]
+    if code := subprocess.call(command, **options):
+        raise TestbedError(f"`{shlex.join(command)[:200]}` exited {code}; its output is above")
 
 
 def wait_until(condition, what, timeout=120, interval=0.25, explain=str):

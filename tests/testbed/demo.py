@@ -1,32 +1,32 @@
 """`make demo`: three runs on a real cluster, each held to what it should show."""
 
+import contextlib
 import json
 import subprocess
 import tempfile
 import time
+from pathlib import Path
 
 import yaml
 
-from tests.programs import MPSTRAIN, summary
-from tests.testbed import lifecycle
+from tests.mps.machine import workstation
+from tests.programs import MPSTRAIN, environment, is_clean, summary
+from tests.testbed import drivers, lifecycle
 from tests.testbed.cache import REPOSITORY
-from tests.testbed.commands import TestbedError, run, wait_until
+from tests.testbed.commands import TestbedError, Unavailable, run, wait_until
 from tests.testbed.node import layout
 
 EXAMPLES = REPOSITORY / "docs/examples"
 
 
 def main():
-    if reason := lifecycle.obstacle():
-        print(
-            f"Cannot start a cluster here: {reason}. Training the same resource with `mpstrain train -f`.", flush=True
-        )
-        with tempfile.TemporaryDirectory() as folder:
-            training = [*MPSTRAIN, "train", "-f", EXAMPLES / "pendulum-cpu.yaml", f"training.log_dir={folder}"]
-            expect(subprocess.call(training) == 0, "the training completed")
-            play(folder)
-        return
-    with lifecycle.running() as cluster:
+    with contextlib.ExitStack() as stack:
+        try:
+            cluster = stack.enter_context(lifecycle.running())
+        except Unavailable as reason:
+            print(f"The demo {reason}\nIt shows the trainer on its own instead.", flush=True)
+            train_without_a_cluster()
+            return
         namespaces = {"demo": {}, "demo-real-daemon": {layout.DRIVER_LABEL: "real"}}
         try:
             for name, labels in namespaces.items():
@@ -40,6 +40,31 @@ def main():
         finally:
             cluster.kubectl("delete", "namespace", *namespaces, "--wait=false", check=False)
     print("All three went as they should. No real GPU took part.")
+
+
+def train_without_a_cluster():
+    """Trains under MPS on the simulated GPU, or on the CPU where this machine cannot build that."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        try:
+            machine = stack.enter_context(workstation(drivers.simulated_driver())).run_torch("values")
+        except Unavailable as reason:
+            print(f"\nThere is no simulated GPU here either: {reason}\nTraining on the CPU.", flush=True)
+            example, variables = "pendulum-cpu", {}
+        else:
+            print("\nTraining under MPS, on a SIMULATED GPU. The driver and the MPS daemon are stand-ins.")
+            print("$ mpstrain mps start")
+            machine.start()
+            example, variables = "pendulum-mps", machine.env
+        print(f"$ mpstrain train -f docs/examples/{example}.yaml", flush=True)
+        training = [*MPSTRAIN, "train", "-f", EXAMPLES / f"{example}.yaml", f"training.log_dir={folder}"]
+        expect(subprocess.call(training, env=environment(variables)) == 0, "the training completed")
+        if variables:
+            evidence = summary(Path(folder))["runtime_manifest"]["cuda_process_sharing"]
+            print(yaml.safe_dump({"cuda_process_sharing (simulated GPU)": evidence}, indent=6))
+            expect(evidence["validated"], "the trainer proved that MPS was in effect")
+        expect(is_clean(Path(folder)), "its replay was intact")
+        play(folder)
+    print("No real GPU took part.")
 
 
 def train_under_mps(cluster, namespace):

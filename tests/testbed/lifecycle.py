@@ -1,4 +1,4 @@
-"""Starts and stops the node. A machine has at most one."""
+"""Starts and stops the cluster. A machine has at most one."""
 
 import contextlib
 import json
@@ -12,10 +12,10 @@ import sys
 
 import psutil
 
-from tests.testbed import drivers, images, tools
+from tests.testbed import debian, drivers, images, tools
 from tests.testbed.cache import REPOSITORY, locked
 from tests.testbed.cluster import Cluster
-from tests.testbed.commands import TestbedError, Unavailable, run, say, wait_until
+from tests.testbed.commands import TestbedError, Unavailable, or_unavailable, run, say, wait_until
 from tests.testbed.node import layout
 from tests.testbed.node.keeper import NAMESPACES
 from tests.testbed.node.layout import STATE
@@ -29,11 +29,11 @@ def obstacle():
         return "it needs Linux on x86-64"
     if os.geteuid() != 0:
         return "it needs root"
-    if missing := [name for name in ("apt-get", "cc", "openssl", "perl", "unshare") if not shutil.which(name)]:
-        return f"it needs Debian's tools, and {missing[0]} is not installed"
-    if run("unshare", *NAMESPACES, "--fork", "true", check=False).returncode:
+    if missing := [name for name in ("cc", "c++", "openssl", "perl", "unshare") if not shutil.which(name)]:
+        return f"it needs {missing[0]}, which is not installed"
+    if run("unshare", *NAMESPACES, "--cgroup", "--fork", "true", check=False).returncode:
         return "it needs the right to make namespaces, which this container lacks"
-    return None
+    return debian.obstacle()
 
 
 def keeper():
@@ -45,15 +45,22 @@ def keeper():
 
 
 def up(*, tied):
-    """A cluster that runs today's source. If `tied`, a new one ends with this process at the latest."""
+    """A cluster that runs today's source. If `tied`, a new one ends with this process at the latest.
+
+    Raises Unavailable for any failure before the chart is installed.
+    """
     if reason := obstacle():
         raise Unavailable(f"cannot start a cluster here: {reason}")
     with locked("cluster"):
-        tag, fresh = images.build(), keeper() is None
-        if fresh:
-            _start(tied)
+        fresh = keeper() is None
         try:
-            cluster = Cluster(tag)
+            with or_unavailable("cannot start a cluster here"):
+                # The node comes first, since it shows in seconds whether the images are worth their minutes.
+                if fresh:
+                    start_node(tied)
+                Cluster(tag=None).wait_for_node()
+                cluster = Cluster(images.build())
+                cluster.load_images()
             cluster.prepare()
         except BaseException:
             if fresh:
@@ -80,7 +87,7 @@ def down():
         wait_until(lambda: keeper() is None, "the node to end")
     ENV_FILE.unlink(missing_ok=True)
     # The logs stay, for a post-mortem.
-    for name in ("lib", "volumes"):
+    for name in ("first", "second", "volumes"):
         shutil.rmtree(STATE / name, ignore_errors=True)
 
 
@@ -104,7 +111,7 @@ def kubeconfig(port, token):
     )
 
 
-def _start(tied):
+def start_node(tied):
     # Inside there is no network, so all is fetched first.
     tools.search_path()
     drivers.simulated_driver()
@@ -143,6 +150,6 @@ def _start(tied):
             start_new_session=True,
         )
     (STATE / "keeper.pid").write_text(str(process.pid))
-    wait_until(lambda: (STATE / "gpu-plugins.inner-pid").exists() or process.poll() is not None, "the node")
+    wait_until(lambda: (STATE / "second-node.inner-pid").exists() or process.poll() is not None, "the node")
     if process.poll() is not None:
         raise TestbedError(f"the node did not start:\n{(STATE / 'logs/node.log').read_text()}")

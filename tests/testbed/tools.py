@@ -5,9 +5,11 @@ import os
 
 from tests.testbed import debian
 from tests.testbed.cache import CACHE, cached, digest
-from tests.testbed.commands import TestbedError, say
+from tests.testbed.commands import TestbedError, run, say
 
-KUBERNETES = "1.34.3"
+KUBERNETES = os.environ.get("TESTBED_KUBERNETES") or "1.34.3"
+# Before 1.34 the testbed has no DRA, and no admission policies that change objects.
+HAS_DRA = int(KUBERNETES.split(".")[1]) >= 34
 HELM = {3: "3.19", 4: "4.2"}
 # Trixie's, because bookworm's containerd has no CDI. They run on bookworm too.
 NODE_PACKAGES = ("busybox-static", "containerd", "containernetworking-plugins", "etcd-server")
@@ -34,12 +36,29 @@ def container_tools():
 
 def node_packages():
     """A folder laid out as `/`, with containerd, the CNI plugins, etcd and busybox."""
-    return _debian("node", "trixie", *NODE_PACKAGES)
+    return debian_packages("node", "trixie", *NODE_PACKAGES)
 
 
 def build_packages():
     """A folder laid out as `/`, with mmdebstrap and the network helper that buildah insists on."""
-    return _debian("build", "bookworm", "mmdebstrap", "netavark")
+    return debian_packages("build", "bookworm", "mmdebstrap", "netavark")
+
+
+def mmdebstrap(*words, scratch):
+    """Makes a small root file system, and reaches the mirror as this machine does."""
+    programs = build_packages() / "usr/bin"
+    proxy_and_checks = ("Acquire::http", "Acquire::Check-Date", "Acquire::Check-Valid-Until")
+    settings = run("apt-config", "dump", "--no-empty", *proxy_and_checks).stdout.splitlines()
+    run(
+        *("unshare", "--mount", "perl", programs / "mmdebstrap"),
+        *("--mode=root", "--variant=apt"),
+        "--dpkgopt=force-unsafe-io",
+        "--dpkgopt=path-exclude=/usr/share/doc/*",
+        "--dpkgopt=path-exclude=/usr/share/locale/*",
+        *(f"--aptopt={setting}" for setting in settings),
+        *words,
+        env=os.environ | {"TMPDIR": str(scratch), "PATH": f"{programs}:{os.environ['PATH']}"},
+    )
 
 
 def search_path():
@@ -48,7 +67,7 @@ def search_path():
     return os.pathsep.join([*map(str, folders), os.environ["PATH"], "/usr/sbin", "/sbin"])
 
 
-def _debian(name, suite, *packages):
+def debian_packages(name, suite, *packages):
     def fetch(folder):
         say(f"fetching {', '.join(packages)} from Debian")
         debian.unpack(suite, "main", packages, folder)

@@ -22,9 +22,10 @@ rules:
   - {apiGroups: [mpstrain.dev], resources: [cudampstrainings/status], verbs: [patch]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
-  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [create]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, create]}
   - {apiGroups: [""], resources: [events], verbs: [list, create]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [create]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}Binding
@@ -39,13 +40,15 @@ subjects:
   - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ $.Release.Namespace | quote }}}
 {{- end }}
 ---
-# To see whether these two exist. They have no namespace.
+# To see how the cluster hands out GPUs, and which nodes have one. These objects have no namespace.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: {{ $unique }}-classes
   labels: {{- include "mpstrain.labels" . | nindent 4 }}
 rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [list]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list]}
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses]
     resourceNames: [{{ .Values.gpu.deviceClassName | quote }}]

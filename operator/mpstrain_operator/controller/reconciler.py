@@ -9,12 +9,24 @@ from dataclasses import replace
 from datetime import datetime
 
 from mpstrain.contract.resource.spec import RUN_LABEL
+from mpstrain.contract.resource.status import Phase
 from mpstrain_operator.controller.api import Api, ApiError
 from mpstrain_operator.controller.cache import Cache
 from mpstrain_operator.controller.events import EventRecorder
 from mpstrain_operator.controller.reports import ReportPuller
 from mpstrain_operator.controller.writer import Writer
-from mpstrain_operator.objects import EVENTS, JOBS, PODS, TRAININGS, Key, Kind, Object, created_at, uid_of
+from mpstrain_operator.objects import (
+    EVENTS,
+    JOBS,
+    KUEUE_VERSIONS,
+    PODS,
+    TRAININGS,
+    Key,
+    Kind,
+    Object,
+    created_at,
+    uid_of,
+)
 from mpstrain_operator.plan import planner
 from mpstrain_operator.plan.confirmation import needs_live_read
 from mpstrain_operator.plan.creation import what_to_create
@@ -102,12 +114,27 @@ class Reconciler:
         return live, planner.plan(live, self._settings, now)
 
     async def _explain_wait(self, key: Key, observed: Observed, plan: Plan, now: datetime) -> Plan:
-        """Plans again with the warnings of what the run has long been waiting on. Some causes show only there."""
+        """Plans again with the warnings or the Workload of what the run waits on. Only they give some causes."""
         if plan.waiting_on is None or _age_in_seconds(plan.waiting_on, now) < _READ_WARNINGS_AFTER_S:
             return plan
+        if plan.status.phase == Phase.QUEUED:
+            workloads = await self._workloads_of(key.namespace, plan.waiting_on)
+            return planner.plan(replace(observed, workloads=workloads), self._settings, now)
         selector = f"involvedObject.uid={uid_of(plan.waiting_on)},type=Warning"
         warnings = [event async for event in self._api.list(EVENTS, key.namespace, fieldSelector=selector)]
         return planner.plan(replace(observed, warnings=tuple(warnings)), self._settings, now) if warnings else plan
+
+    async def _workloads_of(self, namespace: str, job: Object) -> tuple[Object, ...]:
+        """Reads Kueue's Workloads for a Job, of which there are none if Kueue is not installed."""
+        selector = f"kueue.x-k8s.io/job-uid={uid_of(job)}"
+        for version in KUEUE_VERSIONS:
+            try:
+                listed = self._api.list(Kind(version, "workloads"), namespace, labelSelector=selector)
+                return tuple([workload async for workload in listed])
+            except ApiError as error:
+                if error.code != 404:
+                    raise
+        return ()
 
     async def _store_status(self, key: Key, observed: Observed, plan: Plan, now: datetime) -> None:
         """Writes the status if it has changed. Only then are its transitions announced, and deleted pods forgotten."""

@@ -10,8 +10,9 @@ from typing import assert_never
 from mpstrain.contract.resource.status import Status
 from mpstrain_operator.controller.api import Api, ApiError
 from mpstrain_operator.controller.cache import Cache
-from mpstrain_operator.controller.gpu_access import GpuAccessFinder
+from mpstrain_operator.controller.survey import Survey
 from mpstrain_operator.manifests import workload
+from mpstrain_operator.manifests.upload import upload_placements
 from mpstrain_operator.objects import JOBS, PODS, TRAININGS, Key, Object, kind_of
 from mpstrain_operator.plan.actions import Action, CreateClaim, CreateJob, Creation, DeleteJob, DeletePod, PatchJob
 from mpstrain_operator.plan.model import Observed, Refusal
@@ -26,11 +27,26 @@ class Writer:
 
     def __init__(self, api: Api, cache: Cache, settings: Settings) -> None:
         self._api, self._cache, self._settings = api, cache, settings
-        self._gpu_access = GpuAccessFinder(api, settings.gpu)
+        self._survey = Survey(api, settings.gpu)
 
     async def create(self, key: Key, creation: Creation, observed: Observed) -> Observed:
+        """Creates what the run lacks, and returns `observed` with the outcome."""
+        gpu = await self._survey.gpu_access()
+        match creation:
+            case CreateClaim(resource, spec):
+                placements = upload_placements(resource, spec, self._settings, gpu, await self._survey.nodes())
+                manifests = workload.claims(resource, spec, self._settings, gpu)
+                return await self._create_all(key, manifests, replace(observed, upload_placements=placements))
+            case CreateJob(resource, spec):
+                claim = await self._survey.one_node_claim(key.namespace, spec)
+                manifests = workload.workload(resource, spec, self._settings, gpu, claim)
+                return await self._create_all(key, manifests, observed)
+            case _:
+                assert_never(creation)
+
+    async def _create_all(self, key: Key, manifests: list[Object], observed: Observed) -> Observed:
         """Creates the objects in order, and returns `observed` with the resulting Job or with the refusal."""
-        for manifest in await self._manifests(creation):
+        for manifest in manifests:
             kind = kind_of(manifest)
             try:
                 created = await self._api.create(kind.path(key.namespace), manifest)
@@ -62,8 +78,8 @@ class Writer:
 
     async def take_action(self, namespace: str, action: Action) -> None:
         match action:
-            case PatchJob(name, uid, spec):
-                changes = {"metadata": {"uid": uid}, "spec": spec}
+            case PatchJob(name, uid, spec, annotations):
+                changes = {"metadata": {"uid": uid, "annotations": annotations}, "spec": spec}
                 self._cache.put(JOBS, await self._api.patch(JOBS.path(namespace, name), changes))
             case DeleteJob(name, uid):
                 await self._api.delete(JOBS.path(namespace, name), uid)
@@ -71,15 +87,6 @@ class Writer:
                 await self._api.delete(PODS.path(namespace, name), uid)
             case _:
                 assert_never(action)
-
-    async def _manifests(self, creation: Creation) -> list[Object]:
-        match creation:
-            case CreateClaim(resource, spec):
-                return workload.storage(resource, spec, self._settings)
-            case CreateJob(resource, spec):
-                return workload.workload(resource, spec, self._settings, await self._gpu_access.find())
-            case _:
-                assert_never(creation)
 
 
 def merge_patch(old: Object, new: Object) -> Object:

@@ -29,10 +29,11 @@ def results_claim(resource: Object, spec: Spec, output: Output, settings: Settin
     )
 
 
-def gpu_claim_template(resource: Object, output: Output, settings: Settings) -> Object:
+def gpu_claim_template(resource: Object, output: Output, settings: Settings, api_version: str) -> Object:
     """Returns the ResourceClaimTemplate from which each of the run's pods gets a claim on one GPU."""
     return render(
         "gpu-claim",
+        api_version=api_version,
         output=output,
         namespace=resource["metadata"]["namespace"],
         owner=owner_reference(resource),

@@ -1,17 +1,18 @@
 """Builds a run's Job. `templates/job.yaml.j2` gives its shape, and this module works out the values that fill it."""
 
 import json
-from dataclasses import dataclass
 
 from mpstrain.contract.report.errors import ExitCode
-from mpstrain.contract.resource.spec import Spec
-from mpstrain.contract.resource.status import Allocation, Output
+from mpstrain.contract.resource.spec import QUEUE_LABEL, Spec, mounted_label
+from mpstrain.contract.resource.status import Output
 from mpstrain_operator.manifests import placement, trainer
+from mpstrain_operator.manifests.cluster import GpuAccess
+from mpstrain_operator.manifests.gpu_request import gpu_request
 from mpstrain_operator.manifests.metadata import own_labels, owner_reference
 from mpstrain_operator.manifests.rendering import render
 from mpstrain_operator.manifests.requirements import requirements
 from mpstrain_operator.manifests.volumes import volumes_and_mounts
-from mpstrain_operator.objects import BUILT_FOR_ANNOTATION, QUEUE_LABEL, REPORT_PORT, Object
+from mpstrain_operator.objects import BUILT_FOR_ANNOTATION, OWN_SUSPENSION_ANNOTATION, REPORT_PORT, Object
 from mpstrain_operator.settings import Settings
 
 # A service mesh's proxy never exits, and so would hold the GPU after the trainer has ended.
@@ -19,23 +20,18 @@ _NO_MESH_LABELS = {"sidecar.istio.io/inject": "false", "kuma.io/sidecar-injectio
 _NO_MESH_ANNOTATIONS = {"linkerd.io/inject": "disabled", "consul.hashicorp.com/connect-inject": "false"}
 
 
-@dataclass(frozen=True)
-class GpuAccess:
-    """Says how this cluster hands a GPU to a pod."""
-
-    allocation: Allocation
-    runtime_class: str | None = None
-
-
-def job(resource: Object, spec: Spec, output: Output, settings: Settings, gpu: GpuAccess) -> Object:
-    """Returns the Job, which has the resource's name. Raises InputError."""
+def job(
+    resource: Object, spec: Spec, output: Output, settings: Settings, gpu: GpuAccess, one_node_claim: str | None
+) -> Object:
+    """Returns the Job, which has the resource's name."""
     metadata, pod, defaults = resource["metadata"], spec.pod, settings.run_defaults
-    allocation = gpu.allocation if spec.device == "cuda" else None
-    gpu_claim = {"claims": [{"name": "gpu"}]} if allocation == "dra" else {}
-    gpu_limit = {settings.gpu.resource_name: 1} if allocation in ("devicePlugin", "inContainer") else {}
+    request = gpu_request(spec, output, settings, gpu)
+    allocation, gpu_claim, gpu_limit = request.allocation, request.container_claims, request.limit
     labels = metadata.get("labels", {})
     kueue_labels = {name: value for name, value in labels.items() if name.startswith("kueue.x-k8s.io/")}
     volumes, mounts = volumes_and_mounts(spec, output)
+    claims = [volume["persistentVolumeClaim"]["claimName"] for volume in volumes if "persistentVolumeClaim" in volume]
+    mounted_labels = {mounted_label(claim): "true" for claim in claims}
     built_for = {
         "processSharing": "mps" if spec.uses_mps else "none",
         "allocation": allocation,
@@ -48,13 +44,14 @@ def job(resource: Object, spec: Spec, output: Output, settings: Settings, gpu: G
         namespace=metadata["namespace"],
         owner=owner_reference(resource),
         labels=kueue_labels | own_labels(resource),
-        annotations={BUILT_FOR_ANNOTATION: json.dumps(built_for)},
-        pod_labels=_NO_MESH_LABELS | pod.labels | own_labels(resource),
+        annotations={BUILT_FOR_ANNOTATION: json.dumps(built_for), OWN_SUSPENSION_ANNOTATION: json.dumps(spec.suspend)},
+        pod_labels=_NO_MESH_LABELS | pod.labels | mounted_labels | own_labels(resource),
         pod_annotations=_NO_MESH_ANNOTATIONS | pod.annotations,
         spec=spec,
         output=output,
         mps=spec.uses_mps,
         allocation=allocation,
+        gpu_claims=request.pod_claims,
         suspend=spec.suspend or QUEUE_LABEL in kueue_labels,
         refusals=[ExitCode.BAD_INPUT.value, ExitCode.PROBE_REFUSED.value],
         signals=[ExitCode.SIGINT.value, ExitCode.SIGTERM.value],
@@ -63,7 +60,7 @@ def job(resource: Object, spec: Spec, output: Output, settings: Settings, gpu: G
         runtime_class=gpu.runtime_class if gpu_limit else None,
         pull_secrets=[{"name": name} for name in output.access.image_pull_secrets] if output.access else [],
         tolerations=placement.tolerations(spec, settings),
-        affinity=placement.affinity(spec),
+        affinity=placement.affinity(spec, settings, one_node_claim),
         grace_seconds=defaults.termination_grace_period_seconds if grace_seconds is None else grace_seconds,
         shm_size=pod.shm_size or defaults.shm_size,
         pin_resources=requirements(defaults.sidecar_resources, None, gpu_limit),

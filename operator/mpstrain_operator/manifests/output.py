@@ -12,13 +12,14 @@ def output_of(resource: Object, spec: Spec, settings: Settings) -> Output:
     # The UID keeps a later run of the same name away from these results.
     run_directory = f"{resource['metadata']['name']}-{uid_of(resource)[:8]}"
     secrets = defaults.image_pull_secrets if pod.image_pull_secrets is None else pod.image_pull_secrets
+    assigned = settings.platform.assigned_user_ids
     return Output(
         claim_name=None if spec.probe_only or storage.ephemeral else storage.claim_name or run_directory,
         path=run_directory,
         access=Access(
             image=settings.images.mps,
             image_pull_secrets=[secret.name for secret in secrets],
-            run_as_user=pod.run_as_user or defaults.run_as_user,
-            fs_group=pod.fs_group or defaults.fs_group,
+            run_as_user=pod.run_as_user or (None if assigned else defaults.run_as_user),
+            fs_group=pod.fs_group or (None if assigned else defaults.fs_group),
         ),
     )

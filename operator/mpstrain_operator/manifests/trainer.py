@@ -35,7 +35,7 @@ def environment(spec: Spec, output: Output) -> list[Object]:
     defaults = {"HOME": "/tmp", "USER": "mpstrain"}
     if output.access and output.claim_name and spec.device == "cuda":
         # Compiled kernels outlive the pod. They are code, so runs on one claim share them only if they share a UID.
-        caches = f"{RUNS_DIR}/kernel_caches_{output.access.run_as_user}"
+        caches = f"{RUNS_DIR}/kernel_caches_{output.access.run_as_user or 'assigned'}"
         defaults |= {name: f"{caches}/{folder}" for name, folder in _KERNEL_CACHES.items()}
     variables = {name: {"name": name, "value": value} for name, value in defaults.items()}
     variables |= {variable.name: variable.manifest() for variable in spec.pod.env}
@@ -49,7 +49,7 @@ def _train_arguments(spec: Spec, output: Output) -> list[str]:
     request = spec.checked_request()
     paths: dict[str, object] = {"training.log_dir": f"{RUNS_DIR}/{output.path}"}
     if source := spec.init_from:
-        root = RUNS_DIR if source.claim_name == output.claim_name else INIT_DIR
+        root = RUNS_DIR if source.claim_name in (None, output.claim_name) else INIT_DIR
         paths |= {"training.init_from": f"{root}/{source.path}", "training.init_weights_only": source.weights_only}
     return ["train", *replace(request, overrides={**request.overrides, **paths}).argv()]
 

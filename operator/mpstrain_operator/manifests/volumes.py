@@ -27,7 +27,7 @@ def volumes_and_mounts(spec: Spec, output: Output) -> tuple[list[Object], list[O
     elif not spec.probe_only:
         others.append({"name": "runs", "emptyDir": {}})
         mounts.append({"name": "runs", "mountPath": RUNS_DIR})
-    if spec.init_from and spec.init_from.claim_name != output.claim_name:
+    if spec.init_from and spec.init_from.claim_name and spec.init_from.claim_name != output.claim_name:
         mount_claim(spec.init_from.claim_name, INIT_DIR, True)
     for index, mount in enumerate(spec.pod.mounts):
         if mount.claim_name:

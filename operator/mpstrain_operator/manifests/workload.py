@@ -2,24 +2,26 @@
 
 from mpstrain.contract.resource.spec import Spec
 from mpstrain_operator.manifests.claims import gpu_claim_template, results_claim
-from mpstrain_operator.manifests.job import GpuAccess, job
+from mpstrain_operator.manifests.cluster import GpuAccess
+from mpstrain_operator.manifests.job import job
 from mpstrain_operator.manifests.output import output_of
 from mpstrain_operator.objects import Object
 from mpstrain_operator.settings import Settings
 
 
-def storage(resource: Object, spec: Spec, settings: Settings) -> list[Object]:
-    """Returns the claim for the results, or nothing if the run brings its own claim or keeps no results."""
-    output = output_of(resource, spec, settings)
-    if output.claim_name is None or (spec.storage and spec.storage.claim_name):
-        return []
-    return [results_claim(resource, spec, output, settings)]
-
-
-def workload(resource: Object, spec: Spec, settings: Settings, gpu: GpuAccess) -> list[Object]:
-    """Returns the run's claims and then its Job, which comes last because it needs them. Raises InputError."""
-    output = output_of(resource, spec, settings)
-    claims = storage(resource, spec, settings)
+def claims(resource: Object, spec: Spec, settings: Settings, gpu: GpuAccess) -> list[Object]:
+    """Returns the claim for the results, unless the run brings its own or keeps none, and under DRA one for a GPU."""
+    output, needed = output_of(resource, spec, settings), []
+    if output.claim_name and not (spec.storage and spec.storage.claim_name):
+        needed.append(results_claim(resource, spec, output, settings))
     if spec.device == "cuda" and gpu.allocation == "dra":
-        claims.append(gpu_claim_template(resource, output, settings))
-    return [*claims, job(resource, spec, output, settings, gpu)]
+        needed.append(gpu_claim_template(resource, output, settings, gpu.dra_version))
+    return needed
+
+
+def workload(
+    resource: Object, spec: Spec, settings: Settings, gpu: GpuAccess, one_node_claim: str | None = None
+) -> list[Object]:
+    """Returns the run's claims and then its Job, which comes last because it needs them."""
+    output = output_of(resource, spec, settings)
+    return [*claims(resource, spec, settings, gpu), job(resource, spec, output, settings, gpu, one_node_claim)]

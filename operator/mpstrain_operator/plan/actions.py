@@ -8,7 +8,7 @@ from mpstrain_operator.objects import Object
 
 @dataclass(frozen=True)
 class CreateClaim:
-    """Creates only the claim for the results, so that the user's code can be uploaded to it."""
+    """Creates the claims and no Job, so that the user's files can be uploaded first."""
 
     resource: Object
     spec: Spec
@@ -24,11 +24,12 @@ class CreateJob:
 
 @dataclass(frozen=True)
 class PatchJob:
-    """Sets these fields of the Job's spec. A value of None removes its field."""
+    """Sets these fields of the Job's spec, and these annotations. A value of None removes its field."""
 
     name: str
     uid: str
     spec: Object
+    annotations: dict[str, str]
 
 
 @dataclass(frozen=True)

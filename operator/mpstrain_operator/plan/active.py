@@ -18,6 +18,7 @@ class ActiveRun:
     # The pod that the status describes, unless that pod has finished.
     pod: Pod | None
     warnings: tuple[Object, ...]
+    workloads: tuple[Object, ...]
 
     @property
     def has_any_pod(self) -> bool:
@@ -31,5 +32,5 @@ class PhaseChoice(NamedTuple):
 
     phase: Phase
     cause: Cause
-    # The Job or pod whose warning events may give a better cause.
+    # The Job or pod whose warning events, or whose Workload, may give a better cause.
     waiting_on: Object | None = None

@@ -40,6 +40,7 @@ def what_to_create(observed: Observed, now: datetime) -> Creation | None:
 def plan_without_job(draft: Draft, observed: Observed, settings: Settings) -> Plan:
     """Fails the run if it can never get a Job, and otherwise says what it is waiting for."""
     resource, refusal = observed.resource, observed.refusal
+    draft.update(upload_placements=observed.upload_placements)
     try:
         spec = parse_resource(resource).spec
         draft.update(process_sharing="mps" if spec.uses_mps else "none")
@@ -70,7 +71,7 @@ def plan_without_job(draft: Draft, observed: Observed, settings: Settings) -> Pl
 
 def _check_buildable(spec: Spec) -> None:
     """Raises the InputError that building the Job would raise."""
-    placement.affinity(spec)
+    placement.check_affinity(spec)
     if not spec.probe_only:
         spec.checked_request()
 

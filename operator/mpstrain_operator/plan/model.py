@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
-from mpstrain.contract.resource.status import Status
+from mpstrain.contract.resource.status import HelperPlacement, Status
 from mpstrain_operator.objects import Object
 from mpstrain_operator.plan.actions import Action
 
@@ -37,7 +37,10 @@ class Observed:
     live_report: bytes | None = None
     # The warning events of the object that `Plan.waiting_on` named.
     warnings: tuple[Object, ...] = ()
+    # Kueue's Workloads for the Job, which are read only while the run is queued.
+    workloads: tuple[Object, ...] = ()
     refusal: Refusal | None = None
+    upload_placements: list[HelperPlacement] | None = None
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Plan:
 
     status: Status
     action: Action | None = None
-    # The Job or pod whose warning events may say why the trainer has not started.
+    # The Job or pod whose warning events, or whose Workload, may say why the trainer has not started.
     waiting_on: Object | None = None
     # The IP address of a trainer that can be asked for its report.
     report_address: str | None = None

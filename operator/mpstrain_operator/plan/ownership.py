@@ -23,6 +23,7 @@ def record_job(draft: Draft, resource: Object, job: Object) -> None:
     draft.update(
         job=JobRef(name=job["metadata"]["name"], uid=uid_of(job)),
         process_sharing=built_for["processSharing"],
+        upload_placements=None,
         allocation=built_for["allocation"],
         output=built_for["output"] and Output.model_validate(built_for["output"]),
     )

@@ -32,6 +32,7 @@ Policy = Callable[[Draft, ActiveRun], Answer | None]
 PHASE_POLICIES: Sequence[Policy[PhaseChoice]] = (
     suspension.suspended_by_user,
     suspension.queued_by_kueue,
+    suspension.held_by_another,
     running.trainer_has_started,
     running.job_is_finishing,
     waiting.waiting_for_trainer,
@@ -67,7 +68,7 @@ def plan(observed: Observed, settings: Settings, now: datetime) -> Plan:
         return cleanup.plan_after_end(draft.finish(), resource, job, now)
 
     unfinished_pod = pod if pod and not pod.finished else None
-    return _plan_active(draft, ActiveRun(resource, job, unfinished_pod, observed.warnings))
+    return _plan_active(draft, ActiveRun(resource, job, unfinished_pod, observed.warnings, observed.workloads))
 
 
 def _plan_active(draft: Draft, run: ActiveRun) -> Plan:

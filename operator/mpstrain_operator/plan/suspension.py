@@ -1,11 +1,12 @@
-"""Reports a run that is held back, whether by `spec.suspend` or by Kueue.
+"""Reports a run that is held back, whether by `spec.suspend`, by Kueue or by someone else.
 
 Once a Job has a queue label, its `suspend` field belongs to Kueue, and `spec.suspend` no longer applies.
 """
 
 from mpstrain.contract.report.reasons import Reason
+from mpstrain.contract.resource.spec import QUEUE_LABEL
 from mpstrain.contract.resource.status import ConditionType, Phase
-from mpstrain_operator.objects import QUEUE_LABEL, Object
+from mpstrain_operator.objects import OWN_SUSPENSION_ANNOTATION, Object
 from mpstrain_operator.plan.active import ActiveRun, PhaseChoice
 from mpstrain_operator.plan.draft import Draft
 from mpstrain_operator.plan.model import Cause
@@ -35,14 +36,40 @@ def suspended_by_user(draft: Draft, run: ActiveRun) -> PhaseChoice | None:
 def queued_by_kueue(draft: Draft, run: ActiveRun) -> PhaseChoice | None:
     """Applies until Kueue admits the Job, and again after it has evicted it."""
     if (queue := queue_of(run.job)) and _job_is_at_rest(run):
-        return PhaseChoice(Phase.QUEUED, Cause(Reason.QUEUED, f"Kueue has not admitted the Job from queue {queue}"))
+        message = f"Kueue has not admitted the Job from queue {queue}{_kueues_own_words(run)}"
+        return PhaseChoice(Phase.QUEUED, Cause(Reason.QUEUED, message), waiting_on=run.job)
     return None
+
+
+def held_by_another(draft: Draft, run: ActiveRun) -> PhaseChoice | None:
+    """Applies to a Job in no queue that someone else has suspended, as Kueue's `manageJobsWithoutQueueName` does."""
+    if is_held_by_another(run.job) and _job_is_at_rest(run):
+        message = (
+            "something other than this run has suspended its Job, and only that can resume it. If it was Kueue, "
+            f"make the run again with the label {QUEUE_LABEL}."
+        )
+        return PhaseChoice(Phase.QUEUED, Cause(Reason.QUEUED, message))
+    return None
+
+
+def is_held_by_another(job: Object) -> bool:
+    """A Job of the first release has no annotation, and its suspension counts as the operator's own."""
+    return bool(job["spec"].get("suspend")) and job["metadata"]["annotations"].get(OWN_SUSPENSION_ANNOTATION) == "false"
 
 
 def queue_of(job: Object) -> str | None:
     """Returns the Kueue queue. It is read from the Job, because a namespace's default queue adds the label there."""
     queue: str | None = job["metadata"].get("labels", {}).get(QUEUE_LABEL)
     return queue
+
+
+def _kueues_own_words(run: ActiveRun) -> str:
+    """Quotes why the Workload has no quota. Only that tells a full queue from a Job that can never be admitted."""
+    for workload in run.workloads:
+        for condition in workload.get("status", {}).get("conditions", ()):
+            if (condition["type"], condition["status"]) == ("QuotaReserved", "False"):
+                return f". {condition.get('reason')}: {condition.get('message')}"
+    return ""
 
 
 def _job_is_at_rest(run: ActiveRun) -> bool:

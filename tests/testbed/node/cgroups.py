@@ -1,5 +1,6 @@
-"""A cgroup of the testbed's own, in which the kubelet makes its others. Version 2 has not been tried."""
+"""A cgroup of the testbed's own, in which the kubelet makes its others. It can be of version 1 or 2."""
 
+import ctypes
 import os
 import time
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 from tests.testbed.commands import run
 
 _TOP = Path("/sys/fs/cgroup")
-_NAME = "mpstrain-testbed"
+_NEW_CGROUP_NAMESPACE = 0x02000000
 
 
 def _hierarchies():
@@ -25,36 +26,51 @@ def _hierarchies():
     return found
 
 
-def create():
+def create(name="mpstrain-testbed"):
     """Returns the new groups, by their controllers."""
-    groups = {controllers: parent / _NAME for controllers, parent in _hierarchies().items()}
+    groups = {controllers: parent / name for controllers, parent in _hierarchies().items()}
     remove(groups)
+    if "" in groups:
+        _pass_controllers_down(_TOP)
     for controllers, group in groups.items():
         group.mkdir()
         if "cpuset" in controllers.split(","):
-            for name in ("cpuset.cpus", "cpuset.mems"):
-                (group / name).write_text((group.parent / name).read_text())
+            for file in ("cpuset.cpus", "cpuset.mems"):
+                (group / file).write_text((group.parent / file).read_text())
     return groups
 
 
-def join(groups):
+def enter(groups):
+    """Moves this process alone into the groups, and makes them the root of a new cgroup namespace.
+
+    On version 2, any other process that stayed in the group would keep it from passing its controllers down.
+    """
     for group in groups.values():
-        (group / "cgroup.procs").write_text(str(os.getpid()))
+        Path(group, "cgroup.procs").write_text(str(os.getpid()))
+    if ctypes.CDLL(None, use_errno=True).unshare(_NEW_CGROUP_NAMESPACE):
+        raise OSError(ctypes.get_errno(), "cannot make a cgroup namespace")
+
+
+def make_inside(path):
+    """Makes a group in each hierarchy that `mount_inside` has mounted."""
+    for top in [_TOP] if (_TOP / "cgroup.controllers").exists() else _TOP.iterdir():
+        (top / path.lstrip("/")).mkdir(exist_ok=True)
+
+
+def _pass_controllers_down(group):
+    names = (group / "cgroup.controllers").read_text().split()
+    (group / "cgroup.subtree_control").write_text(" ".join(f"+{name}" for name in names))
 
 
 def mount_inside(controller_lists):
-    """Shows the new cgroup namespace's own root, so that nothing inside can reach the machine's groups."""
+    """Mounts the cgroup namespace's own root, so that nothing in this mount namespace can reach the machine's groups."""
+    run("umount", "--recursive", "--lazy", _TOP, check=False)
     if controller_lists == [""]:
-        run("umount", "--lazy", _TOP)
         run("mount", "-t", "cgroup2", "cgroup2", _TOP)
         (_TOP / "node").mkdir()
-        for pid in (_TOP / "cgroup.procs").read_text().split():
-            if pid != "0":
-                (_TOP / "node/cgroup.procs").write_text(pid)
-        names = (_TOP / "cgroup.controllers").read_text().split()
-        (_TOP / "cgroup.subtree_control").write_text(" ".join(f"+{name}" for name in names))
+        (_TOP / "node/cgroup.procs").write_text(str(os.getpid()))
+        _pass_controllers_down(_TOP)
         return
-    run("umount", "--recursive", "--lazy", _TOP, check=False)
     run("mount", "-t", "tmpfs", "tmpfs", _TOP)
     for controllers in controller_lists:
         folder = _TOP / controllers.removeprefix("name=")

@@ -1,6 +1,7 @@
 """The node's first process: it builds the node's own view of the machine, and keeps its programs running."""
 
 import asyncio
+import json
 import os
 import socket
 import sys
@@ -24,16 +25,21 @@ _KERNEL_SETTINGS = {
 }
 
 
-def isolate(controller_lists):
+def isolate(groups):
     socket.sethostname(layout.NAME)
     run("mount", "--make-rshared", "/")
+    cgroups.enter(groups)
     run("mount", "-t", "sysfs", "sysfs", "/sys")
-    cgroups.mount_inside(controller_lists)
+    cgroups.mount_inside(list(groups))
+    mount_own_files(layout.FIRST)
+
+
+def mount_own_files(node):
     for folder in ("/run", "/var/log"):
         run("mount", "-t", "tmpfs", "tmpfs", folder)
     # On disk, because a pod's emptyDir would otherwise count as its memory.
-    (layout.STATE / "lib").mkdir()
-    run("mount", "--bind", layout.STATE / "lib", "/var/lib")
+    (node.folder / "lib").mkdir(parents=True)
+    run("mount", "--bind", node.folder / "lib", "/var/lib")
     for name, value in _KERNEL_SETTINGS.items():
         shown = Path("/run", name.replace("/", "."))
         shown.write_text(f"{value}\n")
@@ -73,10 +79,10 @@ def supervise(commands):
             running[start(name)] = name
 
 
-def main(listener, controller_lists):
+def main(listener, groups):
     os.set_inheritable(listener, False)
     os.environ["PATH"] = tools.search_path()
-    isolate(controller_lists)
+    isolate(groups)
     make_network()
     relay = Relay().serve(socket.socket(fileno=listener))
     threading.Thread(target=asyncio.run, args=(relay,), daemon=True).start()
@@ -84,4 +90,4 @@ def main(listener, controller_lists):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2:])
+    main(int(sys.argv[1]), json.loads(sys.argv[2]))

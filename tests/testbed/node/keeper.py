@@ -3,6 +3,7 @@
 Arguments: the descriptor of a listening socket on the machine's loopback, and "tied" to end with the parent.
 """
 
+import json
 import os
 import signal
 import subprocess
@@ -13,7 +14,7 @@ import psutil
 
 from tests.testbed.node import cgroups, layout
 
-NAMESPACES = ("--net", "--mount", "--pid", "--uts", "--ipc", "--cgroup")
+NAMESPACES = ("--net", "--mount", "--pid", "--uts", "--ipc")
 
 
 def main(listener, tied):
@@ -21,11 +22,10 @@ def main(listener, tied):
     signal.signal(signal.SIGTERM, lambda *_: asked.append(True))
     groups = cgroups.create()
     try:
-        init = (sys.executable, "-m", "tests.testbed.node.init", str(listener), *groups)
+        init = (sys.executable, "-m", "tests.testbed.node.init", str(listener), json.dumps(groups, default=str))
         node = subprocess.Popen(
             ["unshare", *NAMESPACES, "--fork", "--kill-child", "--mount-proc", *init],
             pass_fds=[listener],
-            preexec_fn=lambda: cgroups.join(groups),
         )
         os.close(listener)
         while node.poll() is None and not (children := psutil.Process(node.pid).children()):

@@ -9,11 +9,18 @@ from tests.testbed.cache import REPOSITORY
 from tests.testbed.node import layout
 from tests.testbed.node.layout import STATE
 
+_ADMIN = f"--kubeconfig={layout.INNER_KUBECONFIG}"
+# With these a test can change a pod, as a service mesh or OpenShift would, and can try DRA's beta versions.
+_OPTIONAL_APIS = (
+    "--feature-gates=MutatingAdmissionPolicy=true",
+    "--runtime-config=admissionregistration.k8s.io/v1beta1=true,resource.k8s.io/v1beta1=true,resource.k8s.io/v1beta2=true",
+)
+
 
 def configure():
-    """Writes each program's files, and returns the commands by name."""
-    admin, key, certificate = f"--kubeconfig={layout.INNER_KUBECONFIG}", STATE / "key.pem", STATE / "cert.pem"
-    alone = (admin, "--leader-elect=false", "--secure-port=0", "--kube-api-qps=200", "--kube-api-burst=400")
+    """Writes the files of each program of the first node, and returns the commands by name."""
+    key, certificate = STATE / "key.pem", STATE / "cert.pem"
+    alone = (_ADMIN, "--leader-elect=false", "--secure-port=0", "--kube-api-qps=200", "--kube-api-burst=400")
     return {
         "etcd": ("etcd", "--data-dir=/run/etcd", "--unsafe-no-fsync", "--log-level=warn"),
         "api-server": (
@@ -26,9 +33,7 @@ def configure():
             f"--tls-private-key-file={key}",
             f"--token-auth-file={STATE / 'tokens.csv'}",
             "--authorization-mode=RBAC",
-            # With these a test can inject a container, as a service mesh would.
-            "--feature-gates=MutatingAdmissionPolicy=true",
-            "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
+            *(_OPTIONAL_APIS if tools.HAS_DRA else ()),
             "--service-account-issuer=https://kubernetes.default.svc",
             f"--service-account-key-file={certificate}",
             f"--service-account-signing-key-file={key}",
@@ -43,15 +48,28 @@ def configure():
             f"--service-account-private-key-file={key}",
             "--pvclaimbinder-sync-period=2s",
         ),
-        "scheduler": ("kube-scheduler", *alone),
-        "containerd": ("containerd", f"--config={_write('/run/containerd.toml', _containerd())}"),
+        # Only this periodic retry notices that a pod's affinity to itself can now be met. Its default is five minutes.
+        "scheduler": ("kube-scheduler", *alone, "--pod-max-in-unschedulable-pods-duration=10s"),
+        **node_programs(layout.FIRST),
+        "gpu-plugins": (sys.executable, "-m", "tests.testbed.node.gpu_plugins"),
+        "second-node": (
+            *("sh", "-c", 'until [ -e "$0" ]; do sleep 0.5; done; exec "$@"', layout.SECOND_WANTED),
+            *("unshare", "--mount", "--pid", "--uts", "--fork", "--kill-child", "--mount-proc"),
+            *(sys.executable, "-m", "tests.testbed.node.second"),
+        ),
+    }
+
+
+def node_programs(node):
+    """The same for the programs that every node has."""
+    return {
+        "containerd": ("containerd", f"--config={_write('/run/containerd.toml', _containerd(node))}"),
         "kubelet": (
             "kubelet",
-            admin,
+            _ADMIN,
             f"--node-ip={layout.ADDRESS}",
-            f"--config={_write('/run/kubelet.json', _kubelet())}",
+            f"--config={_write('/run/kubelet.json', _kubelet(node))}",
         ),
-        "gpu-plugins": (sys.executable, "-m", "tests.testbed.node.gpu_plugins"),
     }
 
 
@@ -81,8 +99,9 @@ def _audit_policy():
     }
 
 
-def _containerd():
+def _containerd(node):
     addresses = {"type": "host-local", "subnet": layout.POD_RANGE, "gateway": layout.ADDRESS}
+    addresses["rangeStart"], addresses["rangeEnd"] = node.pod_addresses
     bridge = {
         "type": "bridge",
         "bridge": "cni0",
@@ -96,7 +115,7 @@ def _containerd():
     cri = 'plugins."io.containerd.grpc.v1.cri"'
     return f"""
         version = 2
-        root = "{layout.IMAGE_STORE}"
+        root = "{node.image_store}"
         disabled_plugins = ["io.containerd.internal.v1.opt"]
         [{cri}]
         sandbox_image = "{images.SANDBOX}"
@@ -116,13 +135,16 @@ def _containerd():
     """
 
 
-def _kubelet():
+def _kubelet(node):
     return {
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
         "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
         "authorization": {"mode": "AlwaysAllow"},
+        "port": node.kubelet_port,
+        "healthzPort": node.kubelet_port + 1,
         "cgroupDriver": "cgroupfs",
+        "cgroupRoot": node.cgroup_root,
         "oomScoreAdj": 0,
         "failSwapOn": False,
         "evictionHard": {"memory.available": "10Mi"},

@@ -45,6 +45,7 @@ spec:
     - name: probe
       image: {{ include "mpstrain.image" (list . "operator") | quote }}
       imagePullPolicy: {{ .Values.image.pullPolicy }}
-      command: [python, -m, mpstrain_operator.helm_test, {{ quote $namespace }}, {{ quote .Values.test.timeoutSeconds }}]
+      command: [python, -m, mpstrain_operator.helm_test]
+      args: [{{ quote $namespace }}, {{ quote .Values.test.timeoutSeconds }}, {{ include "mpstrain.pullSeconds" . | quote }}]
       resources: {{ toJson .Values.operator.resources }}
       securityContext: {{- include "mpstrain.containerSecurity" . | nindent 8 }}

@@ -1,5 +1,6 @@
 """The CudaMpsTraining resource is the one description of a run, for the cluster and for `mpstrain train -f`."""
 
+import hashlib
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
@@ -20,6 +21,7 @@ PLURAL = "cudampstrainings"
 
 RUN_LABEL = f"{GROUP}/run"
 SWEEP_LABEL = f"{GROUP}/sweep"
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 # While a run has this annotation, the operator makes its claim and no Job.
 AWAITING_CODE = f"{GROUP}/awaiting-code"
 # On a claim that the operator made, this holds the run's `status.output`, for use once the run is gone.
@@ -50,6 +52,11 @@ Positive = Annotated[int, Field(ge=1, le=2**31 - 1), Whole]
 Natural = Annotated[int, Field(ge=0, le=2**31 - 1), Whole]
 
 
+def mounted_label(claim: str) -> str:
+    """Returns the label of the pods that mount a claim. A claim's own name can be too long for one."""
+    return f"{GROUP}/mounts-{hashlib.sha256(claim.encode()).hexdigest()[:16]}"
+
+
 class Storage(Strict):
     size: Quantity | None = Field(None, description="The size of the claim that the operator makes.")
     storage_class_name: Name | None = Field(None, description="The class of that claim.")
@@ -67,7 +74,9 @@ class Storage(Strict):
 
 
 class InitFrom(Strict):
-    claim_name: Name = Field(description="The claim that holds the earlier run. It is only read.")
+    claim_name: Name | None = Field(
+        None, description="The claim that holds the earlier run. It is only read. Unset: this run's own claim."
+    )
     path: RelativePath = Field(description="Its run directory or checkpoint, as in status.output.path.")
     weights_only: bool = Field(False, description="Take only the networks, and start at iteration 0.")
 
@@ -134,6 +143,11 @@ class Spec(Strict):
             "!has(self.code) || !self.probeOnly && !(has(self.storage) && self.storage.ephemeral)",
             lambda s: not (s.code and (s.probe_only or (s.storage and s.storage.ephemeral))),
             "code lies on the run's claim, and with probeOnly or ephemeral storage there is none",
+        ),
+        Rule(
+            "!has(self.initFrom) || has(self.initFrom.claimName) || !(has(self.storage) && self.storage.ephemeral)",
+            lambda s: not s.init_from or s.init_from.claim_name or not (s.storage and s.storage.ephemeral),
+            "with ephemeral storage the run has no claim of its own; set initFrom.claimName",
         ),
     )
 

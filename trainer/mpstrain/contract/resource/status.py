@@ -85,8 +85,16 @@ class Evidence(Stored):
 class Access(Stored):
     image: str = Field(description="An image with Python that this cluster can pull.")
     image_pull_secrets: list[str] = Field([], description="The Secrets to pull it with.")
-    run_as_user: Count = Field(description="The UID that owns the results.")
-    fs_group: Count = Field(description="The group that owns them.")
+    run_as_user: Count | None = Field(None, description="The UID that owns the results. Unset: the cluster assigns it.")
+    fs_group: Count | None = Field(None, description="The group that owns them. Unset: the cluster assigns it.")
+
+
+class HelperPlacement(Stored):
+    node_selector: dict[str, str] = Field({}, description="As on a pod.")
+    tolerations: list[dict[str, Any]] = Field([], description="As on a pod.")
+    affinity: dict[str, Any] | None = Field(None, description="As on a pod.")
+    resource_claims: list[dict[str, Any]] | None = Field(None, description="As on a pod.")
+    resources: dict[str, Any] | None = Field(None, description="As on a container. Unset: the helper's own few.")
 
 
 class Output(Stored):
@@ -126,6 +134,9 @@ class Status(Stored):
     evidence: Evidence | None = Field(None, description="The trainer's last reported measurements.")
     evaluation: StoredEvaluation | None = Field(None, description="How the final policy played.")
     output: Output | None = Field(None, description="Where the results are.")
+    upload_placements: list[HelperPlacement] | None = Field(
+        None, description="While files are awaited: where the pod that uploads them may go, best first."
+    )
     process_sharing: Literal["mps", "none"] | None = Field(None, description="What the Job was built for.")
     allocation: Allocation | None = Field(None, description="How the pod gets its GPU.")
     job: JobRef | None = Field(None, description="The run's one Job.")
