@@ -1,0 +1,1 @@
+"""Checks on other kernels, builders, versions and systems. They take too long for CI."""
