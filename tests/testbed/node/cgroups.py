@@ -63,7 +63,7 @@ def _pass_controllers_down(group):
 
 
 def mount_inside(controller_lists):
-    """Mounts the cgroup namespace's own root, so that nothing in this mount namespace can reach the machine's groups."""
+    """Mounts the cgroup namespace's own root, so that nothing inside can reach the machine's groups."""
     run("umount", "--recursive", "--lazy", _TOP, check=False)
     if controller_lists == [""]:
         run("mount", "-t", "cgroup2", "cgroup2", _TOP)
