@@ -11,7 +11,7 @@ from tests.testbed import debian, tools
 from tests.testbed.cache import CACHE, REPOSITORY
 from tests.testbed.commands import or_unavailable, run, run_aloud
 
-_PACKAGES = "ca-certificates,debian-archive-keyring,g++,git,make,openssl,perl,procps,python3-dev,python3-venv"
+_PACKAGES = "ca-certificates,debian-archive-keyring,g++,git,make,mount,openssl,perl,procps,python3-dev,python3-venv"
 _USER = 1500
 _SCRIPT = """
 set -e

@@ -29,7 +29,7 @@ def obstacle():
         return "it needs Linux on x86-64"
     if os.geteuid() != 0:
         return "it needs root"
-    if missing := [name for name in ("cc", "c++", "openssl", "perl", "unshare") if not shutil.which(name)]:
+    if missing := [name for name in ("cc", "c++", "mount", "openssl", "perl", "unshare") if not shutil.which(name)]:
         return f"it needs {missing[0]}, which is not installed"
     if run("unshare", *NAMESPACES, "--cgroup", "--fork", "true", check=False).returncode:
         return "it needs the right to make namespaces, which this container lacks"

@@ -220,7 +220,21 @@ def _by_way_of_the_host(make):
     return make_and_move
 
 
+def _after_all_work(empty_cache):
+    """Freeing memory runs the waiting twins under the allocator's lock. They need the GIL, which autograd's thread may
+    hold while it waits for that lock.
+    """
+
+    def wait_and_empty():
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        empty_cache()
+
+    return wait_and_empty
+
+
 def install():
+    torch.cuda.empty_cache = _after_all_work(torch.cuda.empty_cache)
     torch.tensor, torch.as_tensor = map(_by_way_of_the_host, (torch.tensor, torch.as_tensor))
     torch.cuda.CUDAGraph = _Graph
     # torch prints with dispatch modes turned off, and so would compute what it shows with null kernels.
