@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 
+from mpstrain.mps.records import start_time
 from tests.testbed.cache import REPOSITORY
 
 MPSTRAIN = (sys.executable, "-m", "mpstrain")
@@ -63,6 +64,10 @@ def summary(run):
 def last_report(file):
     """Empty until the trainer has written one."""
     return json.loads(file.read_text() or "{}") if file.exists() else {}
+
+
+def has_ended(pid):
+    return start_time(pid) is None
 
 
 def is_clean(run):

@@ -15,7 +15,7 @@ from mpstrain.contract.report.errors import MpstrainError
 from mpstrain.contract.report.reasons import Reason
 from mpstrain.devices import uuids
 from mpstrain.mps import doctor as checks
-from mpstrain.mps import records, serving, workstation
+from mpstrain.mps import serving, workstation
 from mpstrain.mps.supervisor import Supervisor, ready_server
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ def stop(
 @app.command()
 def status(as_json: Json = False) -> None:
     """List the daemons that `start` started. Exits 1 if none is live."""
-    found = [workstation.describe(record) for record in records.read_all()]
+    found = [workstation.describe(record) for record in workstation.known()]
     line = "{name}: {state}, GPU {gpu_uuid}, server {server_pid}, clients {client_pids}, at {pipe_directory}"
     lines = [line.format_map(daemon) for daemon in found] or ["No daemon. Start one with `mpstrain mps start`."]
     print(json.dumps({"daemons": found}, indent=2) if as_json else "\n".join(lines))

@@ -15,11 +15,11 @@ from mpstrain.contract.report.errors import InputError, MpstrainError
 from mpstrain.contract.report.reasons import Reason
 from mpstrain.contract.report.records import DaemonFailure, encode
 from mpstrain.devices import nvml, uuids, visibility
+from mpstrain.host.stop_signals import stop_signals
 from mpstrain.mps.control import MAX_PATH_BYTES
 from mpstrain.mps.probe import check_platform
 from mpstrain.mps.supervisor import Supervisor
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _OTHER_MODES = (
     "The cluster's administrator can choose another gpu.allocation in the chart: inContainer works where "
     "neither dra nor devicePlugin lets two containers see one GPU."
@@ -59,14 +59,14 @@ def pin(gpu_file: Path) -> nvml.Gpu:
 
 
 def serve(supervisor: Supervisor) -> None:
-    """Keeps a server running until SIGTERM or SIGINT. Raises MpstrainError if there is no live server any more."""
+    """Keeps a server running until a signal to stop. Raises MpstrainError if there is no live server any more."""
 
     def leave(*_: object) -> None:
-        for number in _STOP_SIGNALS:
+        for number in stop_signals():
             signal.signal(number, signal.SIG_IGN)
         raise KeyboardInterrupt
 
-    for number in _STOP_SIGNALS:
+    for number in stop_signals():
         signal.signal(number, leave)
     with contextlib.suppress(KeyboardInterrupt), supervisor:
         supervisor.wait_for_daemon()
@@ -81,7 +81,7 @@ def run_under(supervisor: Supervisor, command: Sequence[str]) -> int:
     if not shutil.which(command[0]):
         raise invalid(f"cannot run {command[0]!r}: it is not a program on PATH.")
     received: list[int] = []
-    for number in _STOP_SIGNALS:
+    for number in stop_signals():
         signal.signal(number, lambda got, _: received.append(got))
     with supervisor:
         supervisor.wait_for_daemon()

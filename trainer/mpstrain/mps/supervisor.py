@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -40,6 +41,8 @@ _SETTLE_S = 3.0
 _INITIALIZING_S = 15.0
 _QUIT_S = 5
 _MAX_LOG_BYTES = 2**20
+# A supervisor that is killed cannot clean up. Its end closes this program's input, which then ends the daemon's group.
+_REAPER = "import os, sys; sys.stdin.read(); os.killpg(int(sys.argv[1]), 9)"
 
 
 class Supervisor:
@@ -75,6 +78,13 @@ class Supervisor:
             # The daemon must outlast its clients, so a terminal's Ctrl-C must not reach it.
             start_new_session=True,
         )
+        self._reaper = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _REAPER, str(self._daemon.pid)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
         # An undrained pipe hangs the daemon after a few hundred queries.
         self._drain = threading.Thread(target=self._read_log, daemon=True)
         self._drain.start()
@@ -91,6 +101,8 @@ class Supervisor:
                     self._daemon.wait(_QUIT_S + 2)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._daemon.pid, signal.SIGKILL)
+        self._reaper.kill()
+        self._reaper.communicate()
         self._daemon.wait()
         self._drain.join(2)
 

@@ -54,7 +54,9 @@ class DaemonWatch(Watch):
 
     def evict(self, client: int) -> None:
         with contextlib.suppress(MpstrainError):
-            self._daemon.control.send(f"terminate_client {self._server} {client}", timeout=10)
+            # To a daemon in another PID namespace, our number means another process, perhaps a stranger's run.
+            if self._server_is_visible and client in self._daemon.control.clients(self._server):
+                self._daemon.control.send(f"terminate_client {self._server} {client}", timeout=10)
 
     def _keep_looking(self) -> None:
         for look in itertools.count(1):

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import logging
 import os
 import re
 import shutil
@@ -19,15 +20,23 @@ from mpstrain.contract.report.reasons import Reason
 from mpstrain.contract.report.records import DaemonFailure
 from mpstrain.devices import uuids
 from mpstrain.devices.nvml import Gpu
-from mpstrain.mps import records
+from mpstrain.mps import records, strays
 from mpstrain.mps.control import Control
 from mpstrain.mps.records import DaemonRecord
 from mpstrain.mps.serving import new_pipe_directory
 from mpstrain.mps.supervisor import ready_server
 
+log = logging.getLogger(__name__)
+
+# A supervisor gives a frozen daemon about half of this to quit.
+_STOP_S = 30.0
+
 
 def start(gpu: Gpu, name: str | None) -> DaemonRecord:
-    """Starts a daemon, or returns the one that already serves this GPU unless another name is asked for."""
+    """Starts a daemon, or returns the one that already serves this GPU unless another name is asked for.
+
+    One that no longer works is replaced.
+    """
     if name is not None and not re.fullmatch(r"\w[\w.-]{0,63}", name, re.ASCII):
         raise invalid(f"--name cannot be {name!r:.80}. Use up to 64 letters, digits, dots and dashes.")
     with _alone():
@@ -35,7 +44,11 @@ def start(gpu: Gpu, name: str | None) -> DaemonRecord:
             if record.state() != "live":
                 _forget(record)
             elif record.gpu_uuid == gpu.uuid and name in (None, record.name):
-                return record
+                if describe(record)["state"] == "live":
+                    record.save()
+                    return record
+                log.info("%s does not answer at %s, so it is replaced.", record.name, record.pipe_directory)
+                stop(record, force=True)
             elif record.name == name:
                 raise invalid(f"{name} already serves {uuids.display(record.gpu_uuid)}. Choose another name.")
         taken, stem = {record.name for record in _own()}, f"gpu-{gpu.uuid[:8].lower()}"
@@ -49,8 +62,12 @@ def stop(record: DaemonRecord, *, force: bool) -> None:
             raise invalid(f"{record.name} has the clients {clients}, which would fail. End them, or add --force.")
         with contextlib.suppress(psutil.NoSuchProcess):
             process.terminate()
-        while record.state() == "live":
-            time.sleep(0.05)
+            process.resume()
+            deadline = time.monotonic() + _STOP_S
+            while record.state() == "live":
+                if time.monotonic() > deadline:
+                    process.kill()
+                time.sleep(0.05)
     _forget(record)
 
 
@@ -69,16 +86,25 @@ def describe(record: DaemonRecord) -> dict[str, object]:
     state, server, clients = str(record.state()), None, []
     if state == "live":
         try:
-            if server := ready_server(record.pipe_directory):
-                clients = Control(record.pipe_directory).clients(server)
+            # The daemon itself is asked, because a cleaner of /tmp may remove plain files and spare the socket.
+            control = Control(record.pipe_directory)
+            if server := next(iter(control.servers()), None):
+                clients = control.clients(server)
         except MpstrainError:
             server = None
         state = "live" if server else "unreachable"
     return record.model_dump(mode="json") | {"state": state, "server_pid": server, "client_pids": clients}
 
 
+def known() -> list[DaemonRecord]:
+    """Returns all records, and one for each running supervisor whose record was lost or never written."""
+    stored = records.read_all()
+    recorded = {record.pipe_directory for record in stored}
+    return stored + [record for record in strays.supervisors() if record.pipe_directory not in recorded]
+
+
 def _own() -> list[DaemonRecord]:
-    return [record for record in records.read_all() if not record.state().startswith("other")]
+    return [record for record in known() if not record.state().startswith("other")]
 
 
 def _launch(gpu: Gpu, name: str) -> DaemonRecord:
@@ -126,6 +152,7 @@ def _launch(gpu: Gpu, name: str) -> DaemonRecord:
 
 
 def _forget(record: DaemonRecord) -> None:
+    strays.kill_programs_at(record.pipe_directory)
     record.path.unlink(missing_ok=True)
     if record.pipe_directory.name.startswith("mpstrain-"):
         shutil.rmtree(record.pipe_directory, ignore_errors=True)
