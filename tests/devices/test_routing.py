@@ -94,15 +94,27 @@ def test_only_mjwarp_and_torch_run_beside_a_cpu_learner():
         routing.route(config("isaacgym"), "cpu")
 
 
-def test_a_plain_launch_takes_its_ranks_entry_and_torchrun_its_local_rank(environ):
+def test_a_plain_launch_takes_its_ranks_entry_unless_a_launcher_has_narrowed_the_gpus(environ):
     assert (ranks.place(None).index, ranks.place([3, 5]).index) == (None, 3)
     environ["RANK"] = "1"
     assert ranks.place([3, 5]) == ranks.Placement(5)
     assert "resolves to device 0" in ranks.place([3, 0]).warnings[0]
     environ |= {"LOCAL_RANK": "1", "WORLD_SIZE": "2"}
+    assert ranks.place([3, 5]).index == 5
+    environ["CUDA_VISIBLE_DEVICES"] = "3,5"
     assert ranks.place([3, 5]).index == 1
     with pytest.raises(InputError, match="WORLD_SIZE is 2"):
         ranks.place([3, 5, 6])
+
+
+@pytest.mark.parametrize(("visible", "chosen"), [(None, "cuda:3"), ("0,1,2,3", "cuda:3"), ("3", "cuda:0")])
+def test_torchrun_with_one_process_takes_the_gpu_that_is_named(environ, visible, chosen):
+    environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"} | (
+        {"CUDA_VISIBLE_DEVICES": visible} if visible else {}
+    )
+    asked = config(None, "training.devices=[3]")
+    route = routing.route(asked, routing.choose_learner_device(asked, lambda: {"cuda"}))
+    assert route.learner_device == route.collector_device == chosen
 
 
 @pytest.mark.parametrize(

@@ -25,9 +25,12 @@ def place(devices: list[int] | None) -> Placement:
             raise invalid(
                 f"training.devices lists {len(devices)} GPUs, but WORLD_SIZE is {world_size}. List one a rank."
             )
-        # The launcher has already narrowed the visible GPUs to the list.
-        index = _variable("LOCAL_RANK", 0)
-    elif rank < len(devices):
+        rank = _variable("LOCAL_RANK", 0)
+        # Some launchers narrow the visible GPUs to the list, and they are then numbered from 0. torchrun does not.
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if visible and len(visible.split(",")) == len(devices):
+            devices = list(range(len(devices)))
+    if rank < len(devices):
         index = devices[rank]
     else:
         raise invalid(f"RANK is {rank}, but training.devices={devices} has no such entry. List one GPU a rank.")
