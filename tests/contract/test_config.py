@@ -42,6 +42,10 @@ def test_text_means_what_was_meant(key, text, meant):
     [
         (["algo.num_env=4"], "Did you mean algo.num_envs?"),
         (["seed=4"], "Did you mean algo.seed?"),
+        (["algo.lr=1e-3"], "Did you mean algo.algo_params.learning_rate?"),
+        (["algo.policy_frequency=2"], "Did you mean algo.algo_params.actor_every?"),
+        (["algo.Batchsize=2"], "Did you mean algo.batch_size?"),
+        (["algo.optimizer=adam"], "algo.optimizer. Under algo there are seed, num_envs,"),
         (["algo.algo_params.num_atoms=51"], "unknown key algo.algo_params.num_atoms"),
         (["env.model_file=x"], "no keys of its own"),
         (["algo.seed=1", "algo.seed=1"], "set twice"),

@@ -20,6 +20,26 @@ _NULLS = ("null", "none", "~")
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
 _KEY = re.compile(r"[A-Za-z_][\w-]*(\.[\w-]+)*", re.ASCII)
+# Other libraries, and papers, call our keys by these names.
+_OTHER_NAMES = {
+    "learning_rate": (
+        "lr",
+        "actor_lr",
+        "critic_lr",
+        "policy_lr",
+        "q_lr",
+        "actor_learning_rate",
+        "critic_learning_rate",
+    ),
+    "actor_every": ("policy_frequency", "policy_freq", "policy_delay"),
+    "updates_per_step": ("gradient_steps", "num_updates", "utd", "utd_ratio"),
+    "replay_buffer_n": ("buffer_size", "replay_size", "replay_buffer_size"),
+    "max_iterations": ("iterations", "total_timesteps", "num_learning_iterations"),
+    "num_envs": ("n_envs", "num_worlds"),
+    "gamma": ("discount",),
+    "log_dir": ("logdir", "output_dir"),
+}
+_SIMILAR = 0.75
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -87,6 +107,20 @@ def keyword_arguments(given: Mapping[str, object], texts: Collection[str] = ()) 
     return tree
 
 
+def defaults_beneath(
+    given: Collection[str], defaults: Mapping[str, object], recorded: Mapping[str, object]
+) -> dict[str, object]:
+    """Returns a task's defaults as a run has recorded them, without those that the given keys replace.
+
+    A recorded key that the task no longer has is dropped.
+    """
+    return {
+        key: recorded.get(key, default)
+        for key, default in defaults.items()
+        if not any(name == key or name.startswith(f"{key}.") for name in given)
+    }
+
+
 def known_keys(model: type[BaseModel], prefix: str = "") -> dict[str, Any]:
     """Returns each dotted key of `model`, with its field."""
     keys = {}
@@ -130,10 +164,13 @@ def unknown_key(key: str, known: Iterable[str]) -> str:
     names = list(known)
     if not names:
         return f"unknown key {key}: this task has no keys of its own."
-    last = key.rpartition(".")[2]
-    nearest = [name for name in names if name.rpartition(".")[2] == last]
-    nearest += difflib.get_close_matches(key, names, n=1, cutoff=0)
-    return f"unknown key {key}. Did you mean {nearest[0]}?"
+    if meant := _meant(key, names):
+        return f"unknown key {key}. Did you mean {meant}?"
+    group = "".join(key.rpartition(".")[:2])
+    beside = [name.removeprefix(group) for name in names if name.startswith(group)]
+    choices = dict.fromkeys(name.partition(".")[0] for name in beside or names)
+    where = f"Under {group.rstrip('.')} there are" if group and beside else "There are"
+    return f"unknown key {key}. {where} {', '.join(choices)}."
 
 
 def describe(error: ValidationError, prefix: str = "") -> list[str]:
@@ -150,6 +187,17 @@ def describe(error: ValidationError, prefix: str = "") -> list[str]:
             complaint = re.sub(r"^(Input|String|List|Tuple) should", "it should", complaint)
             sentences.append(f"{key} cannot be {item['input']!r:.80}: {complaint}.")
     return sentences
+
+
+def _meant(key: str, names: list[str]) -> str | None:
+    """Only the last part of a key is compared. Whole keys look alike merely by sharing their group."""
+    last = key.rpartition(".")[2].lower()
+    lasts = [name.rpartition(".")[2] for name in names]
+    candidates = [ours for ours, others in _OTHER_NAMES.items() if last in others and last not in lasts]
+    for candidate in (*candidates, *difflib.get_close_matches(last, lasts, n=1, cutoff=_SIMILAR)):
+        if found := [name for name, own in zip(names, lasts, strict=True) if own == candidate]:
+            return difflib.get_close_matches(key, found, n=1, cutoff=0)[0]
+    return None
 
 
 def _leaves(tree: Mapping[str, object], prefix: str, depth: int) -> Iterator[tuple[str, object]]:
