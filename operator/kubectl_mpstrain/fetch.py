@@ -73,7 +73,9 @@ def replace(target: Path, new: Path) -> Path:
         raise invalid(f"{target} is a link or a file, not an earlier copy. Move it, or fetch to another folder.")
     for path in sorted(target.rglob("*")):
         destination = new / path.relative_to(target)
-        if not os.path.lexists(destination) and (path.is_symlink() or not path.is_dir()):
+        # A run that has no summary is in a new attempt, and the copy's summary is of an earlier one.
+        is_outdated = path == target / "run_summary.json"
+        if not is_outdated and not os.path.lexists(destination) and (path.is_symlink() or not path.is_dir()):
             destination.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(path, destination, follow_symlinks=False)
     old = new.with_name("old")

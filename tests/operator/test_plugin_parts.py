@@ -95,11 +95,12 @@ def test_fetch_writes_plain_files_below_its_folder_and_knows_when_it_was_cut_sho
 
 
 def test_a_second_fetch_keeps_what_only_the_first_copy_holds(tmp_path):
-    for name, text in {"copy/summary": "old", "copy/play.mp4": "mine", "scratch/new/summary": "new"}.items():
+    copy = {"copy/events": "old", "copy/play.mp4": "mine", "copy/run_summary.json": "of an earlier attempt"}
+    for name, text in (copy | {"scratch/new/events": "new"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     fetch.replace(tmp_path / "copy", tmp_path / "scratch/new")
     assert {path.name: path.read_text() for path in (tmp_path / "copy").iterdir()} == {
-        "summary": "new",
+        "events": "new",
         "play.mp4": "mine",
     }
