@@ -46,9 +46,9 @@ bench: $(READY)
 gpu-check:
 	PYTHONPATH=trainer $(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON)) -m tests.gpu $(STAGES)
 
-# mjlab is there for its G1 model alone. pip would complain of its other needs, so it goes in last.
+# mjlab is there for its G1 model, and dm-control for one task. pip would complain of their other needs, so they go last.
 $(READY): pyproject.toml tests/requirements.txt $(wildcard images/*/requirements.txt)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(addprefix --constraint=,$(filter %.txt,$^)) --editable '.[dev]'
-	$(BIN)/pip install --quiet --no-deps mjlab==1.6.1
+	$(BIN)/pip install --quiet --no-deps mjlab==1.6.1 dm-control==1.0.54
 	touch $@

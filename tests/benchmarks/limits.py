@@ -21,9 +21,10 @@ from mpstrain.host import shared_memory
 from mpstrain.host.limits import cpu_count
 from mpstrain.replay.layout import RowLayout
 from mpstrain.results import scalars
-from mpstrain.runtime import run_directory
+from mpstrain.runtime import settling
 from mpstrain.runtime.collector import server
 from mpstrain.runtime.learner.learner import Learner
+from mpstrain.runtime.run_directory import RunDirectory
 from mpstrain.runtime.torch_devices import use_device
 from mpstrain.tasks.g1 import robot
 from mpstrain.tasks.loader import build_environment
@@ -109,9 +110,11 @@ def walking(worlds, iterations):
 def sides_alone(request):
     """The collector's and the learner's milliseconds for an iteration, as they take turns in one process."""
     with tempfile.TemporaryDirectory() as folder:
-        run, descriptor = run_directory.settle(request, Path(folder), "mujoco", gpu=False), shared_memory.create()
-        collector = server.start(run.config(), route(run.config(), "cpu"), 1, descriptor)
-        learner = Learner(run, collector.spec(), torch.device("cpu"), descriptor, Path(folder))
+        run, descriptor = settling.settle(request, None, "mujoco", gpu=False), shared_memory.create()
+        on_the_cpu = route(run.config(), "cpu")
+        server.prepare_task(run.config(), on_the_cpu, run.origin)
+        collector = server.start(run.config(), on_the_cpu, 1, descriptor)
+        learner = Learner(run, collector.spec(), torch.device("cpu"), descriptor, RunDirectory(Path(folder)))
         learner.updater.prepare(learner.pipeline.gathers)
 
         def learn():

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -53,6 +53,9 @@ class Trainer:
 
     def iteration(self):
         return last_report(self.run / "report").get("progress", {}).get("iteration", 0)
+
+    def saved_iteration(self):
+        return int(last_report(self.run / "report").get("last_checkpoint", "0")[-9:])
 
     def seconds_to_first_update(self, task):
         started = time.time()
@@ -134,29 +137,29 @@ def slow_disk():
         ours = Trainer(machine, REPOSITORY / "trainer", folder, cold=False)
         keys = "algo.max_iterations=1000000", "algo.save_interval_s=20"
         with ours.training("g1_motion_tracking", *keys, program=program) as trainer:
-            marks = []
-            for done in (
-                lambda: ours.iteration() > 1000,
-                lambda: "last_checkpoint" in last_report(ours.run / "report"),
-            ):
-                wait_until(done, "training", 900)
-                marks.append((ours.next_report()[0], time.monotonic()))
-            periodic = last_report(ours.run / "report")["last_checkpoint"]
+            wait_until(lambda: ours.iteration() > 1000, "a full ring", 900)
+            first, begun = ours.next_report()[0], time.monotonic()
+            # The start-up may use up the first period, and that checkpoint's ring is nearly empty.
+            wait_until(lambda: ours.saved_iteration() > first, "a checkpoint", 900)
+            last, ended, periodic = ours.next_report()[0], time.monotonic(), ours.saved_iteration()
             trainer.terminate()
             stopped = time.monotonic()
-            wait_until(lambda: last_report(ours.run / "report")["last_checkpoint"] != periodic, "a stop", interval=0.01)
+            wait_until(lambda: ours.saved_iteration() > periodic, "a stop", interval=0.01)
             networks_s = time.monotonic() - stopped
             trainer.wait()
             replay_s = time.monotonic() - stopped
         points = scalars.read_points(ours.run)
-        usual_ms = median(p["time/iteration_ms"] for i, p in points.items() if 1000 < i < int(periodic[-9:]))
-        (first, begun), (last, ended) = marks
+        usual_ms = mean(p["time/iteration_ms"] for i, p in points.items() if first < i < periodic)
         lost_s = ended - begun - (last - first) * usual_ms / 1000
+        # The saver lengthens its period to a hundred times the pause that it saw.
+        paused_s = summary(ours.run)["wall_clock"]["checkpoint_seconds"] - replay_s
+        period_s = max(300, 100 * paused_s)
         with ours.training("g1_motion_tracking", program=program) as trainer:
             trainer.wait()
         return {
             "seconds_lost_to_a_checkpoint": lost_s,
-            "share_of_300_s": lost_s / 300,
+            "period_s": period_s,
+            "share_of_the_period": lost_s / period_s,
             "stop": {"networks_s": networks_s, "replay_s": replay_s},
             "whole_recipe": summary(ours.run)["wall_clock"],
         }

@@ -21,12 +21,21 @@ def test_help_needs_no_torch():
     assert said_without_torch("--help") == []
 
 
+def test_the_help_of_train_says_where_the_keys_are_and_shows_a_researchers_options_first():
+    text = " ".join(mpstrain("train", "--help").stdout.split())
+    places = [text.index(words) for words in ("docs/keys.md", "--algo", "--resume RUN", "--report-file")]
+    assert places == sorted(places)
+
+
 @pytest.mark.parametrize(
     ("words", "code", "said"),
     [
         ("train", 2, "nothing to train"),
         ("train --task pendulum algo.num_env=4", 2, "Did you mean algo.num_envs?"),
         ("train --task g1_walk_flat env.randomise.mass=[1,2]", 2, "Did you mean env.randomize.mass?"),
+        ("train --task g1_walk_flat env.command=1", 2, "env.command. Under env there are model_file,"),
+        ("train --resume .", 2, "not a run directory"),
+        ("train --resume . -f run.yaml", 2, "cannot be combined"),
         ("train --task pendulum training.log_dir=/proc/none", 2, "cannot write to /proc/none"),
         ("train -f absent.yaml", 2, "absent.yaml cannot be read"),
         (f"train -f {REPOSITORY}/docs/examples/probe.yaml", 3, "NoGpu"),

@@ -7,7 +7,9 @@ import subprocess
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 
+from mpstrain.results import snapshot
 from tests.cluster.lab import tiny
 from tests.programs import mpstrain, summary
 from tests.testbed.commands import wait_until
@@ -50,9 +52,12 @@ def test_own_code_in_and_a_deployable_policy_out(lab, project, tmp_path):
     mpstrain("report", *runs, "-o", tmp_path / "report.html")
     assert "env.effort_cost" in (tmp_path / "report.html").read_text()
 
-    tuned = lab.plugin(*project, "--from", sweep["names"][0], "iterations=5", "training.export_onnx=no").stdout.strip()
+    # Its one update is too small to change a weight.
+    barely = "iterations=2", "algo.learning_starts=1", "algo.algo_params.learning_rate=1e-30", "training.export_onnx=no"
+    tuned = lab.plugin(*project, "--from", sweep["names"][0], *barely).stdout.strip()
     lab.plugin("watch", tuned)
-    assert lab.get("cmt", tuned)["status"]["output"]["policySha256"] == first["status"]["output"]["policySha256"]
+    taken, source = (snapshot.find(lab.cluster.results(run)).policy() for run in (lab.get("cmt", tuned), first))
+    torch.testing.assert_close(list(taken.parameters()), list(source.parameters()))
 
     policy = onnxruntime.InferenceSession(runs[0] / "policy.onnx")
     (actions,) = policy.run(None, {"observation": np.float32([[0.8, -0.8], [-0.8, 0.8]])})

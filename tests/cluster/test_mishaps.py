@@ -76,7 +76,7 @@ def test_an_oom_kill_is_named_with_the_last_progress_and_too_large_a_replay_is_r
     assert f"at iteration {killed['progress']['iteration']} of 99" in killed["message"]
     assert killed["progress"]["iteration"] > 0
     large = lab.until("large", phase="Failed", reason="InsufficientMemory")["status"]
-    assert "needs 1,734," in large["message"]
+    assert "needs at least 1,734," in large["message"]
     assert (large["attempts"], large["retries"]) == (1, 0)
 
 

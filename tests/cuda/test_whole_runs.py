@@ -88,7 +88,7 @@ import subprocess, sys
 from mpstrain.tasks.pendulum import Pendulum
 def task(context):
     script = "from mpstrain.devices import libcuda; import time; libcuda.open_context(0); time.sleep(100)"
-    quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+    quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL) | {"start_new_session": True}
     open("left", "w").write(str(subprocess.Popen([sys.executable, "-c", script], **quiet).pid))
     return Pendulum(context)
 """
@@ -97,7 +97,7 @@ def task(context):
 def test_the_sharing_benchmark_refuses_a_run_that_leaves_a_process_on_the_gpu(gpu, tmp_path):
     (tmp_path / "own.py").write_text(LEAVES_A_PROCESS)
     words = "bench", "sharing", "--task=own:task", "--iterations=2", "--last=1", "algo.algo_params.use_compile=false"
-    done = gpu.mpstrain(*words, cwd=tmp_path, code=None)
+    done = gpu.mpstrain(*words, "algo.learning_starts=1", cwd=tmp_path, code=None)
     os.kill(left := int((tmp_path / "left").read_text()), signal.SIGKILL)
     assert done.returncode == 1
     assert f"BenchmarkInvalid: after the default run, the processes [{left}] are on" in done.stderr

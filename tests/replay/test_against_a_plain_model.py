@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from mpstrain.contract.report.errors import InputError, MpstrainError
 from mpstrain.env import EnvSpec
-from mpstrain.replay import streams
+from mpstrain.replay import memory, streams
 from mpstrain.replay.layout import DROPPED, ENDED, GOES_ON, RowLayout
-from mpstrain.replay.pipelines import Shape, open_pipeline
+from mpstrain.replay.memory import Shape
+from mpstrain.replay.pipelines import open_pipeline
 from mpstrain.replay.ring import Ring
 from mpstrain.replay.sampler import Sampler, Sampling
 
@@ -112,3 +113,13 @@ def test_a_resident_copy_that_would_not_fit_the_device_is_refused_with_its_bytes
     assert open_pipeline(NAMES[0], shape, Sampling(GAMMA), 0, CPU).ring.steps.nbytes == 32 * 2**20
     with pytest.raises(InputError, match=r"167,772,672 bytes.*157,286,400 are free.*cpu_pinned_double_buffer"):
         open_pipeline(NAMES[1], shape, Sampling(GAMMA), 0, CPU)
+
+
+def test_on_metal_the_ring_and_its_copy_must_fit_together(monkeypatch):
+    shape, metal = Shape(LAYOUT, 1024, 1024, 1, 16), torch.device("mps")
+    monkeypatch.setattr(streams, "free_bytes", lambda _: 180 * 2**20)
+    monkeypatch.setattr(memory.limits, "free_memory", lambda: 180 * 2**20)
+    memory.refuse_what_does_not_fit(shape, torch.device("cuda"), 0, resident=True)
+    memory.refuse_what_does_not_fit(shape, metal, 0, resident=False)
+    with pytest.raises(InputError, match="of host memory"):
+        memory.refuse_what_does_not_fit(shape, metal, 0, resident=True)

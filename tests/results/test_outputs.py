@@ -77,7 +77,7 @@ def test_an_event_file_that_was_cut_short_reads_up_to_the_cut(tmp_path):
     writer = scalars.ScalarWriter(tmp_path, 1)
     for iteration in (1, 2):
         writer.add(iteration, {"x": iteration})
-    writer.flush()
+    writer.flush(tmp_path)
     (file,) = tmp_path.iterdir()
     file.write_bytes(file.read_bytes()[:-7])
     assert scalars.read_points(tmp_path) == {1: {"x": 1}}

@@ -5,15 +5,16 @@ from mpstrain.contract.config.settings import TrainRequest
 from mpstrain.contract.report.errors import InputError
 from mpstrain.host import shared_memory
 from mpstrain.replay import streams
-from mpstrain.runtime import run_directory
+from mpstrain.runtime import settling
 from mpstrain.runtime.learner.learner import Learner
+from mpstrain.runtime.run_directory import RunDirectory
 from tests.algorithms.agents import SPEC
 
 
 def learner_with(free_bytes, folder, monkeypatch, given=None):
     monkeypatch.setattr(streams, "free_bytes", lambda _: free_bytes)
-    run = run_directory.settle(TrainRequest("g1_walk_flat", overrides=given or {}), folder, "mjwarp", gpu=True)
-    return Learner(run, SPEC, torch.device("cpu"), shared_memory.create(), folder)
+    run = settling.settle(TrainRequest("g1_walk_flat", overrides=given or {}), None, "mjwarp", gpu=True)
+    return Learner(run, SPEC, torch.device("cpu"), shared_memory.create(), RunDirectory(folder / str(free_bytes)))
 
 
 @pytest.mark.parametrize(("free_gib", "expected"), [(8, "gpu_resident"), (2, "cpu_pinned_double_buffer")])

@@ -14,7 +14,7 @@ import torch
 from mpstrain.contract.config.settings import TrainRequest
 from mpstrain.contract.report.errors import InputError
 from mpstrain.results import run_files, scalars, snapshot
-from mpstrain.runtime import run_directory
+from mpstrain.runtime import settling
 from mpstrain.runtime.learner import checkpoints
 from tests.programs import TINY, is_clean, last_report, mpstrain, started, summary, training
 from tests.testbed.cache import REPOSITORY
@@ -158,9 +158,7 @@ def test_another_configuration_is_refused_by_its_keys(stored):
     given = {key: old.values[key] for key in old.given}
 
     def settle(changes, algorithm="fastsac"):
-        return run_directory.settle(
-            TrainRequest("pendulum", algorithm, None, given | changes), stored, "torch", gpu=False
-        )
+        return settling.settle(TrainRequest("pendulum", algorithm, None, given | changes), old, "torch", gpu=False)
 
     harmless = {"algo.max_iterations": 99, "training.replay_pipeline": "gpu_resident", "algo.batch_size": "1_6"}
     assert settle(harmless).values["algo.max_iterations"] == 99
@@ -178,13 +176,15 @@ def test_init_from_takes_the_whole_state_or_the_weights_alone(stored, tmp_path):
     only = {
         "training.init_from": stored,
         "training.init_weights_only": "true",
-        "algo.max_iterations": 2,
+        "algo.max_iterations": 3,
+        "algo.algo_params.learning_rate": 1e-30,
         "algo.num_envs": 3,
     }
     go_on(tmp_path / "weights", settings=only)
     assert (summary(tmp_path / "whole")["resumed_from_iteration"], is_clean(tmp_path / "whole")) == (20, True)
-    assert summary(tmp_path / "weights")["total_env_steps"] == 6
-    assert summary(tmp_path / "weights")["policy_sha256"] == summary(stored)["policy_sha256"]
+    assert summary(tmp_path / "weights")["total_env_steps"] == 9
+    taken, source = (dict(snapshot.find(run).policy().named_parameters()) for run in (tmp_path / "weights", stored))
+    torch.testing.assert_close(taken, source)
 
 
 @pytest.mark.slow

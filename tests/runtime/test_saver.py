@@ -1,5 +1,6 @@
 """When checkpoints are due, and what is left of one at each moment of its writing."""
 
+import itertools
 import threading
 from types import SimpleNamespace
 
@@ -12,11 +13,13 @@ from mpstrain.contract.config.settings import TrainRequest
 from mpstrain.contract.report.errors import MpstrainError
 from mpstrain.replay.ring import Ring
 from mpstrain.results import run_files
-from mpstrain.runtime import run_directory
+from mpstrain.runtime import settling
 from mpstrain.runtime.learner import checkpoints
 from mpstrain.runtime.learner import saver as saving
 from mpstrain.runtime.reporter import Reporter
+from mpstrain.runtime.run_directory import RunDirectory
 from tests.algorithms.agents import LAYOUT
+from tests.testbed.commands import wait_until
 
 
 def steps(*values):
@@ -56,7 +59,7 @@ class Bench:
     def saver(self, interval=0, seconds=300, overlaps=True):
         keys = {"algo.save_interval": interval, "algo.save_interval_s": seconds, "training.keep_checkpoints": 1}
         config = TrainRequest("pendulum", overrides=keys).config()
-        return saving.Saver(config, self.path, Reporter(), self.ring, overlaps=overlaps)
+        return saving.Saver(config, RunDirectory(self.path), Reporter(), self.ring, overlaps=overlaps)
 
     def contents(self, iteration, takes_s=0):
         def take():
@@ -101,6 +104,19 @@ def test_the_clock_is_due_once_a_period_or_after_a_hundred_times_the_last_pause(
     assert saver.stood_still_s == 13
 
 
+def test_copying_the_ring_out_of_the_trainings_way_counts_as_a_pause_too(bench, monkeypatch):
+    saver = bench.saver()
+    saver.save(bench.contents(5))
+    monkeypatch.setattr("mpstrain.replay.ring.time", SimpleNamespace(monotonic=itertools.count(step=2).__next__))
+    bench.ring.append(steps(4, 5, 6))
+    bench.disk_is_free.set()
+    saver.wait()
+    bench.now = 599
+    assert (saver.stood_still_s, saver.schedules(6)) == (6, False)
+    bench.now = 600
+    assert saver.schedules(7)
+
+
 def test_with_no_memory_for_a_copy_of_the_ring_it_writes_at_once(bench, monkeypatch):
     monkeypatch.setattr(saving.limits, "free_memory", lambda: 2**20)
     threading.Timer(0.2, bench.disk_is_free.set).start()
@@ -121,6 +137,32 @@ def test_a_stop_overtakes_a_slow_checkpoint_saves_the_networks_first_and_prunes_
     bench.disk_is_free.set()
     saver.wait()
     assert bench.on_disk() == [(9, True)]
+
+
+def test_a_directory_that_is_renamed_in_the_middle_of_a_write_gets_the_whole_checkpoint(tmp_path, monkeypatch):
+    bench = Bench(tmp_path / "run", monkeypatch)
+    saver = bench.saver()
+    saver.save(bench.contents(5))
+    wait_until(lambda: list(bench.path.glob("checkpoints/.partial/policy*")), "the write to begin", interval=0.01)
+    bench.path = bench.path.rename(tmp_path / "renamed")
+    bench.disk_is_free.set()
+    saver.wait()
+    assert (bench.on_disk(), saver.newest.parents[1]) == ([(5, True)], bench.path)
+    assert not (tmp_path / "run").exists()
+
+
+def test_pruning_spares_a_links_target_and_what_the_user_put_in_a_checkpoint(bench, tmp_path_factory):
+    bench.disk_is_free.set()
+    saver, archive = bench.saver(overlaps=False), tmp_path_factory.mktemp("archive") / "first"
+    saver.save(bench.contents(1))
+    link = saver.newest
+    link.rename(archive)
+    link.symlink_to(archive)
+    saver.save(bench.contents(2))
+    (saver.newest / "play.mp4").write_text("mine")
+    saver.save(bench.contents(3))
+    assert (bench.on_disk(), checkpoints.has_replay(archive), (archive / "replay.bin").exists()) == ([(3, True)], 1, 1)
+    assert [path.read_text() for path in bench.path.glob("checkpoints/kept-from-iteration-000000002-*/*")] == ["mine"]
 
 
 @pytest.mark.parametrize(("interval", "has_replay"), [(0, False), (1000, True)])
@@ -156,6 +198,6 @@ def test_a_write_that_fails_in_the_background_ends_the_run(bench):
         ("mjwarp", False, {}, (5000, None, "cpu_pinned_double_buffer")),
     ],
 )
-def test_only_the_gpu_recipes_go_by_the_clock_and_keep_replay_on_the_gpu(tmp_path, simulator, gpu, given, expected):
-    config = run_directory.settle(TrainRequest("g1_walk_flat", overrides=given), tmp_path, simulator, gpu=gpu).config()
+def test_only_the_gpu_recipes_go_by_the_clock_and_keep_replay_on_the_gpu(simulator, gpu, given, expected):
+    config = settling.settle(TrainRequest("g1_walk_flat", overrides=given), None, simulator, gpu=gpu).config()
     assert (config.algo.save_interval, config.algo.save_interval_s, config.training.replay_pipeline) == expected

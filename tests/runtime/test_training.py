@@ -88,7 +88,7 @@ def test_one_nan_is_dropped_counted_and_dumped_and_its_world_is_reset(tmp_path):
             {"algo.replay_buffer_n": 10**9, "algo.max_iterations": 10**9, "algo.num_envs": 100},
             2,
             "InsufficientMemory",
-            "needs 4,000,134,",
+            "needs at least 4,000,134,",
         ),
     ],
 )

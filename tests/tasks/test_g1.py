@@ -7,7 +7,7 @@ import warp
 from mpstrain.contract.report.errors import InputError
 from mpstrain.env import Context
 from mpstrain.tasks import rotations
-from mpstrain.tasks.checks import check_result
+from mpstrain.tasks.checks import ResultChecks
 from mpstrain.tasks.g1 import robot
 from mpstrain.tasks.loader import build_environment
 from tests.programs import is_clean, mpstrain, summary, training
@@ -31,7 +31,7 @@ def build(task, simulator="mujoco", threads=1, worlds=WORLDS, **randomize):
     options = {f"env.randomize.{name}": value for name, value in randomize.items()}
     context = Context(num_envs=worlds, seed=3, device=torch.device("cpu"), simulator=simulator, threads=threads)
     made = build_environment(task, options, context)
-    check_result(task, made.spec, worlds, made.reset(torch.ones(worlds, dtype=torch.bool)))
+    ResultChecks(task, made.spec, worlds).observation(made.reset(torch.ones(worlds, dtype=torch.bool)))
     return made
 
 

@@ -5,7 +5,7 @@ import torch
 
 from mpstrain.contract.report.errors import InputError
 from mpstrain.env import Context, Observation
-from mpstrain.tasks.checks import check_result
+from mpstrain.tasks.checks import ResultChecks
 from mpstrain.tasks.loader import build_environment
 from mpstrain.tasks.own import check_factory
 
@@ -79,4 +79,4 @@ def test_a_factorys_keys_arrive_as_values_unless_it_takes_text():
 
 def test_a_result_of_the_wrong_shape_is_refused():
     with pytest.raises(InputError, match=r"gave actor as torch.float32 \(2, 4\).*\(2, 3\)"):
-        check_result("own:task", build("pendulum").spec, 2, Observation(torch.zeros(2, 4)))
+        ResultChecks("own:task", build("pendulum").spec, 2).observation(Observation(torch.zeros(2, 4)))

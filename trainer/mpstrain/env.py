@@ -6,7 +6,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
@@ -37,6 +37,9 @@ class Mirror:
     index: Sequence[int]
     sign: Sequence[float]
 
+    def __post_init__(self) -> None:
+        _make_plain(self, Mirror)
+
     @staticmethod
     def join(parts: Sequence["Mirror"]) -> "Mirror":
         """Returns the mirror of several vectors laid end to end."""
@@ -57,7 +60,7 @@ class Symmetry:
 
 @dataclass(frozen=True, kw_only=True)
 class EnvSpec:
-    """Describes the shape of a task. It holds plain values only."""
+    """Describes the shape of a task. It holds plain values only, so an array or a tensor in it becomes a list."""
 
     obs_dim: int
     action_low: Sequence[float]
@@ -69,6 +72,9 @@ class EnvSpec:
     # This JSON is exported beside the policy, to give a robot's controller the observation layout, gains and control
     # rate.
     deployment: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        _make_plain(self, EnvSpec)
 
     @property
     def action_dim(self) -> int:
@@ -90,7 +96,8 @@ class Step:
     terminated: Tensor
     # The episode was cut off, as by a time limit: its value goes on.
     truncated: Tensor
-    # A metric has one value for each environment, or one for all. Its mean is logged under its name.
+    # A metric has any number of values, whose mean is logged under its name. NaN stands for no value. A capturable
+    # task must give the same metrics at every step, and only those of the steps that are logged are read.
     metrics: Mapping[str, Tensor] = field(default_factory=dict)
 
 
@@ -135,3 +142,18 @@ class Environment(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Frees the simulator."""
+
+
+def _make_plain(record: object, declared_by: type[Mirror | EnvSpec]) -> None:
+    for declared in fields(declared_by):
+        object.__setattr__(record, declared.name, _plain(getattr(record, declared.name)))
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(_plain, value))
+    return list(map(_plain, value)) if isinstance(value, list | range) else value

@@ -5,7 +5,8 @@ import torch
 
 from mpstrain.replay import streams
 from mpstrain.replay.layout import GOES_ON
-from mpstrain.replay.pipelines import Shape, open_pipeline
+from mpstrain.replay.memory import Shape
+from mpstrain.replay.pipelines import open_pipeline
 from mpstrain.replay.sampler import Sampling
 from tests.algorithms.agents import LAYOUT, rows
 from tests.testbed.drivers import counts

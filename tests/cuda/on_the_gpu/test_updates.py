@@ -6,7 +6,8 @@ from mpstrain.algorithms.networks import Normalizer
 from mpstrain.algorithms.sac import Sac
 from mpstrain.contract.config.registry import ALGORITHMS
 from mpstrain.replay.layout import GOES_ON
-from mpstrain.replay.pipelines import Shape, open_pipeline
+from mpstrain.replay.memory import Shape
+from mpstrain.replay.pipelines import open_pipeline
 from tests.algorithms.agents import LAYOUT, ROWS, rows, updater
 from tests.testbed.drivers import counts
 

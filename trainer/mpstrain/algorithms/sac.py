@@ -1,6 +1,10 @@
 """Implements Soft Actor-Critic (arXiv 1801.01290), with a learned temperature."""
 
+import logging
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor, nn
 
@@ -12,6 +16,11 @@ from mpstrain.env import EnvSpec
 from mpstrain.execution.optimizer import Metrics
 from mpstrain.execution.stages import stage
 from mpstrain.replay.layout import Batch
+
+log = logging.getLogger(__name__)
+
+# Adam moves each weight by about the learning rate, so the critics would take too long to reach larger values.
+_LARGE_REWARD = 1000
 
 
 class SacParams(AlgoParams):
@@ -34,6 +43,7 @@ RECIPES: dict[str, Keys] = {
 class Sac(SoftAgent[SacParams]):
     PARAMS = SacParams
     RECIPES = RECIPES
+    _has_warned = False
 
     @staticmethod
     def make_policy(spec: EnvSpec, params: SacParams) -> GaussianPolicy:
@@ -45,6 +55,15 @@ class Sac(SoftAgent[SacParams]):
 
     def temperature(self, action_dim: int) -> Temperature:
         return Temperature(self.params.initial_alpha, -self.params.entropy_ratio * action_dim)
+
+    def observe(self, rewards: NDArray[np.float32], goes_on: NDArray[np.bool_]) -> None:
+        if not self._has_warned and (size := np.abs(rewards).mean()) > _LARGE_REWARD:
+            self._has_warned = True
+            log.warning(
+                "the rewards are about %.1g a step, and sac learns slowly or not at all from such large ones. Scale "
+                "them to about 1, or use --algo flashsac, which does that itself.",
+                size,
+            )
 
     def update(self, batch: Batch, noise: Tensor, with_actor: bool) -> Metrics:
         metrics = self.critic_optimizer.minimize(self.critic_loss, batch, noise[1])

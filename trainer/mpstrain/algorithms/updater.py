@@ -24,6 +24,12 @@ from mpstrain.replay.pipelines import Gather
 ActorTurns = tuple[bool, ...]
 
 
+def least_update_bytes(agent: Agent[Any]) -> int:
+    """Returns a lower bound on an update's memory: each layer of the critics keeps its input, in 16 bits or more."""
+    weights = [parameter for parameter in agent.critics.parameters() if parameter.dim() >= 2]
+    return 2 * agent.algo.batch_size * sum(weight.numel() // max(weight.shape[-2:]) for weight in weights)
+
+
 class Updater:
     def __init__(self, agent: Agent[Any], spec: EnvSpec, device: torch.device) -> None:
         self.agent = agent

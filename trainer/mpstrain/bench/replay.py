@@ -15,7 +15,8 @@ from mpstrain.contract.config.settings import Pipeline as PipelineName
 from mpstrain.env import EnvSpec
 from mpstrain.replay.ingress import Rows
 from mpstrain.replay.layout import RowLayout
-from mpstrain.replay.pipelines import Pipeline, Shape, open_pipeline
+from mpstrain.replay.memory import Shape
+from mpstrain.replay.pipelines import Pipeline, open_pipeline
 from mpstrain.replay.sampler import Sampling
 from mpstrain.runtime.torch_devices import use_device
 

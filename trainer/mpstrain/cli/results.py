@@ -7,6 +7,8 @@ import typer
 
 from mpstrain.cli.shell import Json, show
 from mpstrain.contract.config import keys
+from mpstrain.contract.report.records import MAX_EPISODE_STEPS
+from mpstrain.host import console
 from mpstrain.results import run_files
 
 Run = Annotated[Path, typer.Argument(help="A run directory.")]
@@ -19,7 +21,7 @@ def play(
     settings: Annotated[list[str] | None, typer.Argument(metavar="[env.KEY=VALUE]...")] = None,
     episodes: Annotated[int | None, typer.Option(min=1, max=10**6, help="Unset: 10, or 1 with --video.")] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Seeds the episodes.")] = 0,
-    max_steps: Annotated[int, typer.Option(min=1, help="Cut an episode off here.")] = 10_000,
+    max_steps: Annotated[int, typer.Option(min=1, help="Cut an episode off here.")] = MAX_EPISODE_STEPS,
     video: Annotated[bool, typer.Option("--video", help="Record the episodes.")] = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The video. Unset: RUN/play.mp4.")] = None,
     best: Best = False,
@@ -31,11 +33,10 @@ def play(
 
     film = output or (_folder(run) / "play.mp4" if video else None)
     found = snapshot.find(run, best=best)
-    result = play.play(found, overrides, episodes or (1 if film else 10), seed, max_steps, film)
-    show(
-        result.model_dump() | {"iteration": found.header.iteration} | ({"video": str(film)} if film else {}),
-        as_json,
-    )
+    details = {"iteration": found.header.iteration} | ({"video": str(film)} if film else {})
+    with console.results_alone() as results:
+        result = play.play(found, overrides, episodes or (1 if film else 10), seed, max_steps, film and film.absolute())
+        show(result.model_dump() | details, as_json, results)
 
 
 def export(

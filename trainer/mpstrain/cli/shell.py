@@ -4,7 +4,7 @@ import json
 import logging
 import sys
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import typer
 
@@ -42,10 +42,10 @@ def run_app(app: typer.Typer) -> None:
         sys.exit(error.exit_code)
 
 
-def show(values: Mapping[str, object], as_json: bool) -> None:
+def show(values: Mapping[str, object], as_json: bool, file: TextIO | None = None) -> None:
     if as_json:
-        print(json.dumps(values, indent=2))
+        print(json.dumps(values, indent=2), file=file)
         return
     width = max(map(len, values))
     for name, value in values.items():
-        print(f"{name:{width}}  {f'{value:.2f}' if isinstance(value, float) else value}")
+        print(f"{name:{width}}  {f'{value:.2f}' if isinstance(value, float) else value}", file=file)

@@ -3,26 +3,28 @@
 import contextlib
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
+from mpstrain.cli import request
 from mpstrain.cli.shell import Json, show
 from mpstrain.contract.config import keys
 from mpstrain.contract.config.registry import ALGORITHMS, TASKS, one_of
-from mpstrain.contract.config.settings import TrainRequest
 from mpstrain.contract.report.errors import MpstrainError, ProbeRefused
 from mpstrain.contract.report.records import Failure
+from mpstrain.host import console
 from mpstrain.runtime.reporter import Reporter
 from mpstrain.runtime.signals import Interrupted, StopRequest
 
 log = logging.getLogger(__name__)
 
 Settings = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as algo.seed=2.")]
-ReportFile = Annotated[Path | None, typer.Option(envvar="MPSTRAIN_REPORT_FILE", help="Keep the report here.")]
-ReportId = Annotated[str, typer.Option(envvar="MPSTRAIN_REPORT_ID", help="Put this ID in the report.")]
+ReportFile = Annotated[
+    Path | None, typer.Option(envvar="MPSTRAIN_REPORT_FILE", help="For a scheduler: keep a report here.")
+]
+ReportId = Annotated[str, typer.Option(envvar="MPSTRAIN_REPORT_ID", help="For a scheduler: the report's ID.")]
 
 
 def train(
@@ -30,6 +32,12 @@ def train(
     task: Annotated[str | None, typer.Option(help=f"{one_of(TASKS)}.")] = None,
     algo: Annotated[str | None, typer.Option(help=f"{one_of(ALGORITHMS)}. Unset: sac.")] = None,
     sim: Annotated[str | None, typer.Option(help="Such as mujoco or mjwarp. Unset: by task and device.")] = None,
+    resume: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="Go on with the run in this directory, as it was set up.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print every key, its value and where that comes from, and stop.")
+    ] = False,
     file: Annotated[
         str | None, typer.Option("--file", "-f", help="A CudaMpsTraining resource, or - for standard input.")
     ] = None,
@@ -37,44 +45,51 @@ def train(
     report_file: ReportFile = None,
     report_id: ReportId = "",
     report_port: Annotated[
-        int | None, typer.Option(envvar="MPSTRAIN_REPORT_PORT", min=1, max=65535, help="Serve /report and /metrics.")
+        int | None,
+        typer.Option(envvar="MPSTRAIN_REPORT_PORT", min=1, max=65535, help="For a scheduler: serve /report, /metrics."),
     ] = None,
-    report_host: Annotated[str, typer.Option(envvar="MPSTRAIN_REPORT_HOST", help="On this address.")] = "127.0.0.1",
+    report_host: Annotated[
+        str, typer.Option(envvar="MPSTRAIN_REPORT_HOST", help="For a scheduler: serve them on this address.")
+    ] = "127.0.0.1",
 ) -> None:
-    """Train a policy, or resume the run in training.log_dir."""
+    """Train a policy, or resume a run.
+
+    All else is set by keys, such as algo.seed=2 or training.log_dir=runs/walk. `mpstrain train --task NAME --dry-run`
+    lists the keys of a task, and docs/keys.md explains them.
+    """
     reporter = Reporter(report_id, report_file)
     with _reported(reporter) as stop:
         if report_port:
             reporter.serve(report_host, report_port)
-        overrides = keys.parse_assignments(settings or ())
+        flags = request.Flags(task, algo, sim, keys.parse_assignments(settings or ()))
+        if file and resume:
+            raise keys.invalid("--resume takes the run's own settings, so it cannot be combined with -f. Remove one.")
         if file:
             from mpstrain.contract.resource.documents import read_run
 
             spec = read_run(file).spec
+            if spec.probe_only and dry_run:
+                raise keys.invalid("--dry-run lists a training's keys, and this resource is probeOnly. Remove one.")
             if spec.probe_only:
-                raise typer.Exit(_probe(overrides, reporter, as_json=False))
-            request = spec.request()
-            if spec.init_from and "training.init_from" not in overrides:
-                raise keys.invalid("spec.initFrom names a claim, which is not here. Add training.init_from=PATH.")
-            if spec.init_from and spec.init_from.weights_only:
-                overrides = {"training.init_weights_only": True} | overrides
-            if spec.process_sharing is None and str(overrides.get("training.device")).lower() in ("cpu", "mps"):
-                # MPS was only the default of the device that has just been overridden.
-                overrides = {"training.cuda_process_sharing": None} | overrides
-        elif task:
-            request = TrainRequest(task)
+                raise typer.Exit(_probe(flags.overrides, reporter, as_json=False))
+            asked = request.from_resource(spec, flags)
         else:
-            raise keys.invalid("nothing to train. Give --task, as in --task pendulum, or -f run.yaml.")
-        request = replace(
-            request,
-            task=task or request.task,
-            algorithm=algo or request.algorithm,
-            simulator=sim or request.simulator,
-            overrides={**request.overrides, **overrides},
-        )
+            asked = request.from_run(resume, flags) if resume else request.from_flags(flags)
+        if dry_run:
+            _show_settings(asked)
+            return
         from mpstrain.runtime import session
 
-        raise typer.Exit(session.train(request, reporter, stop))
+        raise typer.Exit(session.train(asked.request, asked.resumed, reporter, stop))
+
+
+def _show_settings(asked: request.Asked) -> None:
+    with console.results_alone() as results:
+        from mpstrain.runtime import dry_run
+
+        found = dry_run.settings(asked.request, asked.resumed, asked.sources)
+        for key, value, source in found:
+            print(f"{f'{key}={keys.as_text(value)}':60}  # {source}", file=results)
 
 
 def probe(

@@ -1,6 +1,7 @@
 """Sets torch.compile up as both processes use it: for whole functions, within the CPU limit, and without warnings."""
 
 import contextlib
+import importlib
 import logging
 import os
 import warnings
@@ -19,6 +20,12 @@ _MAX_WORKERS = 8
 def limit_workers(threads: int) -> None:
     """Keeps Inductor from starting a worker for each of the node's cores. Call it before anything is compiled."""
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(threads, _MAX_WORKERS)))
+
+
+def preload() -> None:
+    """Imports the compiler, which takes seconds. If that fails, the first compilation says so and falls back."""
+    with quietly(), contextlib.suppress(Exception):
+        importlib.import_module("torch._inductor.compile_fx")
 
 
 def compile_whole(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:

@@ -7,6 +7,7 @@ It uses one socket and no named semaphore, so a kill leaves nothing behind.
 import contextlib
 import gc
 import importlib
+import math
 import os
 import signal
 import socket
@@ -20,10 +21,12 @@ from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from mpstrain.contract.report.errors import MpstrainError
+from mpstrain.host import console
+from mpstrain.host.stop_signals import stop_signals
 
 T = TypeVar("T")
 
-_PARENT_POLL_S = 0.2
+_POLL_S = 0.2
 
 
 class WorkerDied(Exception):
@@ -79,10 +82,7 @@ class Worker:
         Raises TimeoutError, WorkerDied, WorkerFailed, or the MpstrainError that the function raised.
         """
         try:
-            if not self._connection.poll(timeout):
-                if self._process.poll() is None:
-                    raise TimeoutError(f"process {self.pid} gave no answer in {timeout:g} s")
-                raise EOFError
+            self._wait_for_answer(timeout)
             returned, value = self._connection.recv()
         except TimeoutError:
             raise
@@ -94,7 +94,12 @@ class Worker:
         return value
 
     def close(self, timeout: float = 10, before_kill: Callable[[int], object] | None = None) -> bool:
-        """Lets the process finish its work and exit. Kills it after `timeout`, and then returns False."""
+        """Lets the process finish its work and exit. Kills it after `timeout`, and then returns False.
+
+        Processes that it has started end with it.
+        """
+        if self._connection.closed and self._process.returncode is not None:
+            return True
         self._connection.close()
         try:
             self._process.wait(timeout)
@@ -104,7 +109,22 @@ class Worker:
             self._process.kill()
             self._process.wait()
             return False
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
         return True
+
+    def _wait_for_answer(self, timeout: float) -> None:
+        # Counting short waits leaves out the time for which this process was suspended, as by Ctrl-Z.
+        for _ in range(math.ceil(timeout / _POLL_S)):
+            # A child of the worker may keep the socket open, so its end does not always show there.
+            has_ended = self._process.returncode is not None
+            if self._connection.poll(0 if has_ended else _POLL_S):
+                return
+            if has_ended:
+                raise EOFError
+            self._process.poll()
+        raise TimeoutError(f"process {self.pid} gave no answer in {timeout:g} s")
 
 
 def preload(module: str) -> None:
@@ -114,14 +134,22 @@ def preload(module: str) -> None:
 
 def _exit_with(parent: int) -> None:
     while os.getppid() == parent:
-        time.sleep(_PARENT_POLL_S)
-    os._exit(1)
+        time.sleep(_POLL_S)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _leave_signals_to_the_parent() -> None:
+    """A scheduler may signal every process of a job. A process that the task starts gets the usual behaviour back."""
+    # Handlers, unlike SIG_IGN, are not passed on by exec.
+    usual = {number: signal.signal(number, lambda *_: None) for number in stop_signals()}
+    os.register_at_fork(after_in_child=lambda: [signal.signal(*entry) for entry in usual.items()])
+    # This group is not the terminal's foreground, so with `stty tostop` a print would suspend it.
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
 
 
 def _serve(descriptor: int, parent: int) -> None:
-    # A scheduler may signal every process of a job. Handlers, unlike SIG_IGN, are not passed on by exec.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
+    _leave_signals_to_the_parent()
+    sys.stdout, sys.stderr = console.lossy(sys.stdout), console.lossy(sys.stderr)
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)

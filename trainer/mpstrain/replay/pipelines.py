@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
@@ -10,45 +9,15 @@ import torch
 from torch import Tensor
 
 from mpstrain.contract.config.settings import Pipeline as PipelineName
-from mpstrain.contract.report.errors import InputError
-from mpstrain.contract.report.reasons import Reason
 from mpstrain.execution.pinning import pin
-from mpstrain.host import limits
 from mpstrain.replay import streams
-from mpstrain.replay.ingress import Ingress, Rows
-from mpstrain.replay.layout import RowLayout
+from mpstrain.replay.ingress import Rows
+from mpstrain.replay.memory import Shape, refuse_what_does_not_fit
 from mpstrain.replay.ring import Ring
 from mpstrain.replay.sampler import Sampler, Sampling
 
 # A gather returns an iteration's rows. It only queues device work on fixed buffers, so a CUDA graph can hold it.
 Gather = Callable[[], Tensor]
-
-# At least this much is left for the networks, the optimisers and the libraries that load later.
-_HEADROOM_BYTES = 128 * 2**20
-# A run with the G1's GPU recipes may still allocate this much on the GPU once its replay is there.
-_ROOM_TO_TRAIN_BYTES = 4 * 2**30
-
-
-@dataclass(frozen=True)
-class Shape:
-    layout: RowLayout
-    num_envs: int
-    # The capacity is counted in vector steps.
-    capacity: int
-    chunk_steps: int
-    batch_rows: int
-
-    @property
-    def chunk(self) -> tuple[int, int, int]:
-        return self.chunk_steps, self.num_envs, self.layout.width
-
-    @property
-    def ring_bytes(self) -> int:
-        return self.capacity * self.num_envs * self.layout.width * 4
-
-    @property
-    def batch_bytes(self) -> int:
-        return self.batch_rows * self.layout.width * 4
 
 
 class Pipeline(ABC):
@@ -69,6 +38,9 @@ class Pipeline(ABC):
         self._choice = [stream.staging(shape.batch_rows, dtype=torch.int64)]
         if sampling.n_step > 1:
             self._choice += [stream.staging(shape.batch_rows, dtype=torch.int64), stream.staging(shape.batch_rows, 2)]
+
+    def pin(self) -> None:  # noqa: B027
+        """Pins the ring, if uploads come straight from it. That takes seconds, so a run chooses when it happens."""
 
     def commit(self, chunk: Rows) -> None:
         self._stream.wait()
@@ -146,7 +118,7 @@ class Resident(Pipeline):
 
     def __init__(self, shape: Shape, sampling: Sampling, seed: int, device: torch.device) -> None:
         super().__init__(shape, sampling, seed, streams.open_stream(device, long_jobs=False))
-        pin(self.ring.steps, device)
+        self._is_pinned = False
         self._steps = torch.from_numpy(self.ring.steps)
         self._copy = self._stream.memory(*self.ring.steps.shape)
         self._copied = 0
@@ -154,10 +126,16 @@ class Resident(Pipeline):
         self._batch = self._stream.memory(shape.batch_rows, shape.layout.width)
         self.gathers = [self.gather]
 
+    def pin(self) -> None:
+        if not self._is_pinned:
+            pin(self.ring.steps, self._stream.device)
+            self._is_pinned = True
+
     def gather(self) -> Tensor:
         return self._select(self._copy.flatten(0, 1), self._choice_on_device, self._batch)
 
     def upload(self) -> None:
+        self.pin()
         ring = self.ring
         self._copied = max(self._copied, ring.written - ring.capacity)
         while self._copied < ring.written:
@@ -173,32 +151,10 @@ class Resident(Pipeline):
         self.upload()
 
 
-def leaves_room_to_train(shape: Shape, device: torch.device) -> bool:
-    """Returns whether a copy of the ring on the device leaves room to train, for a run that did not ask for one."""
-    free = streams.free_bytes(device)
-    return free is not None and shape.ring_bytes + shape.batch_bytes + _ROOM_TO_TRAIN_BYTES <= free
-
-
-def open_pipeline(name: str, shape: Shape, sampling: Sampling, seed: int, device: torch.device) -> Pipeline:
-    """Opens the named pipeline. If it would not fit, this raises InputError before anything is allocated."""
+def open_pipeline(
+    name: str, shape: Shape, sampling: Sampling, seed: int, device: torch.device, update_bytes: int = 0
+) -> Pipeline:
+    """Opens the named pipeline. If it would not fit beside an update, this raises InputError and allocates nothing."""
     resident = name == Resident.name
-    on_host = shape.ring_bytes + Ingress.size(shape.chunk)
-    on_device = shape.batch_bytes + (shape.ring_bytes if resident else shape.batch_bytes)
-    free_on_device = streams.free_bytes(device)
-    if free_on_device is not None:
-        other = f", or use training.replay_pipeline={DoubleBuffer.name}" if resident else ""
-        _must_fit(name, on_device, free_on_device, f"on {device}", other)
-    if free_on_device is None or not resident:
-        on_host += on_device
-    _must_fit(name, on_host, limits.free_memory(), "of host memory", ", or raise the memory limit")
+    refuse_what_does_not_fit(shape, device, update_bytes, resident=resident)
     return (Resident if resident else DoubleBuffer)(shape, sampling, seed, device)
-
-
-def _must_fit(name: str, needed: int, free: int, where: str, other_fix: str) -> None:
-    needed += _HEADROOM_BYTES
-    if needed > free:
-        raise InputError(
-            Reason.INSUFFICIENT_MEMORY,
-            f"replay ({name}) needs {needed:,} bytes ({needed / 2**30:.2f} GiB) {where}, and {free:,} are "
-            f"free. Lower algo.replay_buffer_n, algo.num_envs or algo.batch_size{other_fix}.",
-        )

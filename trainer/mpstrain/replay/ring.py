@@ -3,6 +3,7 @@
 import math
 import mmap
 import threading
+import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -70,8 +71,15 @@ class FrozenRing:
         self._unread = range(len(steps))
         self._rescued: dict[int, Rows] = {}
         self._lock = threading.Lock()
+        # The ring's appends have spent this long on copies.
+        self.held_up_s = 0.0
 
     def rescue(self, place: int) -> None:
+        started = time.monotonic()
+        self._copy(place)
+        self.held_up_s += time.monotonic() - started
+
+    def _copy(self, place: int) -> None:
         with self._lock:
             if place in self._unread and place not in self._rescued:
                 self._rescued[place] = self._steps[place].copy()
@@ -79,7 +87,7 @@ class FrozenRing:
     def __iter__(self) -> Iterator[memoryview]:
         """Yields the bytes of each place in turn. A frozen ring can be read only once."""
         for place in self._unread:
-            self.rescue(place)
+            self._copy(place)
             with self._lock:
                 step, self._unread = self._rescued.pop(place), self._unread[1:]
             yield step.reshape(-1).view(np.uint8).data

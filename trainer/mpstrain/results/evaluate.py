@@ -10,11 +10,8 @@ from torch import Tensor, nn
 from mpstrain.algorithms.agent import Policy
 from mpstrain.contract.report.errors import MpstrainError
 from mpstrain.contract.report.reasons import Reason
-from mpstrain.contract.report.records import Evaluation
+from mpstrain.contract.report.records import MAX_EPISODE_STEPS, Evaluation
 from mpstrain.env import Environment, EnvSpec
-
-# This limit cuts off an episode of a task that has no time limit.
-MAX_EPISODE_STEPS = 2000
 
 
 class ActionScale(nn.Module):

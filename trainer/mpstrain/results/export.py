@@ -7,27 +7,31 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime
 import torch
+from google.protobuf.message import DecodeError
 from torch import Tensor, nn
 
-from mpstrain.contract.report.errors import MpstrainError
+from mpstrain.contract.report.errors import InputError, MpstrainError
 from mpstrain.contract.report.reasons import Reason
 from mpstrain.host.files import write_atomically
 from mpstrain.results.evaluate import controller
 from mpstrain.results.snapshot import Snapshot
 
 _EXAMPLES = 4
+_METADATA_KEY = "mpstrain"
 # The tolerance is a fraction of each action's range.
 _TOLERANCE = 1e-4
 
 
 def export(snapshot: Snapshot, path: Path) -> None:
     """Writes `path`, and its description beside it as `.json`. The model carries that description too."""
+    _refuse_to_replace_others(path)
     header, observations = snapshot.header, snapshot.observations
     live = controller(snapshot.policy(), header.spec).eval()
     actions = live(observations)
-    description = {
+    own = {
         "schema_version": 1,
         "task": header.run.task,
         "algorithm": header.run.algorithm,
@@ -36,14 +40,16 @@ def export(snapshot: Snapshot, path: Path) -> None:
         "observation_size": header.spec.obs_dim,
         "action_low": header.spec.action_low,
         "action_high": header.spec.action_high,
-        **header.spec.deployment,
-        "examples": [
-            {"observation": obs.tolist(), "action": action.tolist()}
-            for obs, action in zip(observations[:_EXAMPLES], actions, strict=False)
-        ],
     }
+    examples = [
+        {"observation": obs.tolist(), "action": action.tolist()}
+        for obs, action in zip(observations[:_EXAMPLES], actions, strict=False)
+    ]
+    # A task's own facts cannot replace those that the model was checked against.
+    description = own | {key: fact for key, fact in header.spec.deployment.items() if key not in own}
+    description["examples"] = examples
     model = _convert(live, observations)
-    model.metadata_props.add(key="mpstrain", value=json.dumps(description))
+    model.metadata_props.add(key=_METADATA_KEY, value=json.dumps(description))
     data = model.SerializeToString()
     check(data, observations, actions, np.subtract(header.spec.action_high, header.spec.action_low))
     try:
@@ -54,6 +60,8 @@ def export(snapshot: Snapshot, path: Path) -> None:
 
 
 def check(model: bytes, observations: Tensor, actions: Tensor, ranges: Any) -> None:
+    # An action whose bounds are equal has no range to measure by.
+    ranges = np.where(ranges, ranges, 1)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
@@ -82,4 +90,35 @@ def _convert(live: nn.Module, observations: Tensor) -> Any:
             verbose=False,
         )
     assert program is not None
-    return program.model_proto
+    model = program.model_proto
+    # A robot's computer may have an old runtime, which refuses a newer IR version whatever the model holds.
+    model.ir_version = onnx.helper.find_min_ir_version_for(list(model.opset_import))
+    graph = model.graph
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        # That version has no such field, and the exporter fills it with this machine's paths.
+        part.ClearField("metadata_props")
+    return model
+
+
+def _refuse_to_replace_others(model: Path) -> None:
+    for path, is_ours in ((model, _is_our_model), (model.with_suffix(".json"), _is_our_description)):
+        if path.is_file() and (data := path.read_bytes()) and not is_ours(data):
+            raise InputError(
+                Reason.EXPORT_FAILED,
+                f"the export would replace {path}, which mpstrain did not write. Move it, or choose another --output.",
+            )
+
+
+def _is_our_model(data: bytes) -> bool:
+    try:
+        return any(entry.key == _METADATA_KEY for entry in onnx.load_from_string(data).metadata_props)
+    except DecodeError:
+        return False
+
+
+def _is_our_description(data: bytes) -> bool:
+    try:
+        found = json.loads(data)
+    except ValueError:
+        return False
+    return isinstance(found, dict) and {"policy_sha256", "examples"} <= found.keys()

@@ -58,6 +58,8 @@ def write(paths: Sequence[Path], output: Path) -> None:
         settings=_settings(runs),
     )
     try:
+        if output.is_file() and (old := output.read_bytes()) and b"<title>mpstrain: " not in old:
+            raise invalid(f"{output} is not a report of mpstrain's, so it was left alone. Choose another --output.")
         write_atomically(output, page.encode())
     except OSError as error:
         raise invalid(f"cannot write {output}: {error.strerror}. Choose another --output.") from None

@@ -5,11 +5,14 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from mpstrain.contract.config import keys
 from mpstrain.contract.config.keys import invalid
+from mpstrain.contract.config.registry import find_task
 from mpstrain.contract.config.settings import TrainConfig, TrainRequest
 from mpstrain.contract.report.errors import InputError
 from mpstrain.contract.report.evidence import Record
 from mpstrain.contract.report.reasons import Reason
+from mpstrain.host.origin import Origin, absolute
 
 CONFIG = "run_config.json"
 SUMMARY = "run_summary.json"
@@ -17,6 +20,7 @@ EARLIER_SUMMARY = "run_summary.earlier.json"
 CHECKPOINTS = "checkpoints"
 BEST_POLICY = "best_policy.safetensors"
 ONNX = "policy.onnx"
+DESCRIPTION = "policy.json"
 NAN_DUMP = "nan_dump.npz"
 # These two files lie inside a checkpoint.
 POLICY = "policy.safetensors"
@@ -41,15 +45,48 @@ class RunConfig(Record):
     simulator: str
     # These are the keys that the user set.
     given: list[str]
-    # This holds every key, with the value that was used.
+    # This holds every key, with the value that was used. In format 1 it has only those `env.*` keys that were given.
     values: dict[str, Any]
+    # Format 1 has none.
+    origin: Origin | None = None
 
-    def config(self, overrides: dict[str, object] | None = None) -> TrainConfig:
-        return TrainRequest(self.task, self.algorithm, self.simulator, overrides or {}).config(self.values)
+    def config(self) -> TrainConfig:
+        return TrainRequest(self.task, self.algorithm, self.simulator).config(self._values_here())
+
+    def request(self) -> TrainRequest:
+        """Returns what the user asked for."""
+        given = {key: value for key, value in self._values_here().items() if key in self.given}
+        return TrainRequest(self.task, self.algorithm, self.simulator, given)
+
+    def not_given(self) -> dict[str, object]:
+        return {key: value for key, value in self.values.items() if key not in self.given}
+
+    def task_values(self, beside: "RunConfig") -> dict[str, object]:
+        """Returns the `env.*` keys in a form that can be compared. A default that only the other run has counts too."""
+        config = self.config()
+        if (values := built_in_task_values(config)) is not None:
+            return values
+        theirs = {key: value for key, value in beside.not_given().items() if key.startswith("env.")}
+        env = keys.defaults_beneath(config.env, theirs, {}) | dict(config.env)
+        return keys.flatten({"env": keys.keyword_arguments(env)})
 
     def same_task(self, other: "RunConfig") -> bool:
         """Returns whether the other run's simulator state means the same in this run."""
-        return (self.task, self.simulator, self.config().env) == (other.task, other.simulator, other.config().env)
+        same_kind = (self.task, self.simulator) == (other.task, other.simulator)
+        return same_kind and self.task_values(beside=other) == other.task_values(beside=self)
+
+    def _values_here(self) -> dict[str, object]:
+        files = [key for key in find_task(self.task).file_keys if self.values.get(key)]
+        return self.values | ({key: self.origin.find(self.values[key]) for key in files} if self.origin else {})
+
+
+def built_in_task_values(config: TrainConfig) -> dict[str, object] | None:
+    """Returns every `env.*` key of a built-in task, with absolute paths. Returns None for any other task."""
+    options = config.task_options()
+    if options is None:
+        return None
+    values = keys.flatten({"env": options.model_dump(mode="json")})
+    return values | {key: absolute(str(values[key])) for key in find_task(config.task).file_keys if values[key]}
 
 
 def checkpoint_name(iteration: int) -> str:
@@ -64,6 +101,13 @@ def checkpoints(directory: Path) -> list[Path]:
 def require_run(directory: Path) -> None:
     if not (directory / CONFIG).exists() and not (directory / SUMMARY).exists():
         raise invalid(f"{directory} is not a run directory: it has no {CONFIG}. Give the path of training.log_dir.")
+
+
+def read_if_sound(model: type[Model], path: Path) -> Model | None:
+    try:
+        return read(model, path)
+    except InputError:
+        return None
 
 
 def read(model: type[Model], path: Path) -> Model:

@@ -20,7 +20,7 @@ Points = dict[int, dict[str, float]]
 class ScalarWriter:
     def __init__(self, directory: Path, first_iteration: int) -> None:
         # TensorBoard reads the files in the order of their names.
-        self._path = directory / _PATTERN.replace("*", f"{int(time.time())}.{len(list(directory.glob(_PATTERN))):06d}")
+        self._name = _PATTERN.replace("*", f"{int(time.time())}.{len(list(directory.glob(_PATTERN))):06d}")
         self._pending = io.BytesIO()
         self._records = RecordWriter(self._pending)
         self._add(Event(file_version="brain.Event:2"))
@@ -31,8 +31,9 @@ class ScalarWriter:
         values = [{"tag": tag, "simple_value": value} for tag, value in scalars.items()]
         self._add(Event(step=iteration, summary={"value": values}))
 
-    def flush(self) -> None:
-        with self._path.open("ab") as file:
+    def flush(self, directory: Path) -> None:
+        """Appends to the file in `directory`, which may have been renamed since the last call."""
+        with (directory / self._name).open("ab") as file:
             file.write(self._pending.getvalue())
         self._pending.seek(0)
         self._pending.truncate()

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mpstrain.algorithms.agent import Policy
 from mpstrain.algorithms.building import make_policy
+from mpstrain.contract.config.keys import invalid
 from mpstrain.contract.report.errors import InputError
 from mpstrain.contract.report.evidence import Record
 from mpstrain.contract.report.reasons import Reason
@@ -74,10 +75,13 @@ def load(path: Path) -> Snapshot:
 
 def find(path: Path, *, best: bool = False) -> Snapshot:
     """Loads a snapshot from a run directory, from one of its checkpoints, or from the file itself."""
-    if path.is_file():
-        return load(path)
-    if (path / run_files.POLICY).exists():
-        return load(path / run_files.POLICY)
+    if path.is_file() and path.suffix in (".onnx", ".json"):
+        raise invalid(f"{path} is an export, which does not hold its task. Give the run directory that it came from.")
+    file = path if path.is_file() else path / run_files.POLICY
+    if file.exists():
+        if best and file.name != run_files.BEST_POLICY:
+            raise invalid(f"--best chooses among a run's policies, and {path} holds one. Give the run directory.")
+        return load(file)
     run_files.require_run(path)
     if best:
         return load(path / run_files.BEST_POLICY)

@@ -6,13 +6,13 @@ import math
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from mpstrain.contract.report.evidence import ReplayIngress
 from mpstrain.contract.report.records import Progress
 from mpstrain.results.run_files import RunConfig
 from mpstrain.results.scalars import ScalarWriter
 from mpstrain.runtime.reporter import Reporter
+from mpstrain.runtime.run_directory import RunDirectory
 
 log = logging.getLogger(__name__)
 
@@ -23,20 +23,21 @@ _MOST_POINTS = 500
 class Monitor:
     """Each point holds the means of a window of iterations, so that logging costs a fast run nothing."""
 
-    def __init__(self, run_config: RunConfig, directory: Path, done: int, reporter: Reporter) -> None:
+    def __init__(self, run_config: RunConfig, directory: RunDirectory, done: int, reporter: Reporter) -> None:
         config = run_config.config()
         self._total = config.algo.max_iterations
         self._steps = config.training.env_steps_per_sync * config.algo.num_envs
         # Each of these intervals divides 100, so that `metrics --last 100` is exact.
         self._every = next((n for n in (1, 2, 5, 10, 20, 50) if self._total <= n * _MOST_POINTS), 100)
-        self._reporter = reporter
-        self._scalars = ScalarWriter(directory, done + 1)
+        self._directory, self._reporter = directory, reporter
+        self._scalars = ScalarWriter(directory.path, done + 1)
+        self._can_write = True
         self._also: list[Callable[[int, dict[str, float]], None]] = []
-        self._finish: list[Callable[[], object]] = [self._scalars.flush]
+        self._finish: list[Callable[[], object]] = [self._flush]
         if config.training.logger == "wandb":
             from mpstrain.runtime.wandb_log import WandbLog
 
-            wandb = WandbLog(run_config, directory)
+            wandb = WandbLog(run_config, directory.path)
             self._also.append(wandb.add)
             self._finish.append(wandb.finish)
         self._show = self._bar() if sys.stderr.isatty() else self._line
@@ -83,12 +84,23 @@ class Monitor:
             seconds_left=round((self._total - iteration) / rate) if rate else None,
         )
         self._reporter.update(progress=progress, replay_ingress=ingress)
-        self._scalars.flush()
+        self._flush()
         self._show(progress)
 
     def close(self) -> None:
         for finish in reversed(self._finish):
             finish()
+
+    def _flush(self) -> None:
+        """Metrics that cannot be written wait in memory. They are not worth the training since the last checkpoint."""
+        try:
+            self._scalars.flush(self._directory.path)
+        except OSError as error:
+            if self._can_write:
+                log.warning("cannot write the metrics: %s. The next checkpoint needs that mended.", error)
+            self._can_write = False
+        else:
+            self._can_write = True
 
     def _line(self, progress: Progress) -> None:
         if self._reported - self._printed >= _LINE_S or progress.iteration == progress.total:

@@ -2,10 +2,10 @@
 
 import contextlib
 import logging
+import shlex
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from mpstrain.contract.report.errors import ExitCode, MpstrainError, ProbeRefused
@@ -14,6 +14,7 @@ from mpstrain.contract.report.records import Evaluation, Failure, Summary, WallC
 from mpstrain.host.files import write_atomically
 from mpstrain.results import run_files
 from mpstrain.runtime.reporter import Reporter
+from mpstrain.runtime.run_directory import RunDirectory
 from mpstrain.runtime.signals import Interrupted, StopRequest
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ class _Warnings(logging.Handler):
 class Outcome:
     """Each phase of an attempt adds what it has learned, so that any ending can be told."""
 
-    directory: Path
+    directory: RunDirectory
     reporter: Reporter
     evidence: ProcessSharing
     error: MpstrainError | None = None
@@ -70,7 +71,11 @@ class Outcome:
         except Interrupted:
             self.signal = stop.signal
         except MpstrainError as error:
-            self.error = error
+            if stop.has_interrupted:
+                # A library that is interrupted, as in its import, may raise an error of its own instead.
+                self.signal = stop.signal
+            else:
+                self.error = error
             if isinstance(error, ProbeRefused):
                 self.evidence = error.evidence
         finally:
@@ -100,7 +105,7 @@ class Outcome:
 
     def publish(self) -> int:
         """Writes the summary and the last report, and returns the exit code."""
-        has_work, measured = bool(run_files.checkpoints(self.directory)), dict(vars(self.measure()))
+        has_work, measured = bool(run_files.checkpoints(self.directory.path)), dict(vars(self.measure()))
         ingress = measured.pop("ingress")
         status, classification, code = self._verdict(has_work)
         failure = self.error and Failure(reason=self.error.reason, message=self.error.message)
@@ -119,7 +124,7 @@ class Outcome:
             ),
             **measured,
         )
-        self._write(summary, keep_old=has_work and ingress is None)
+        self._write(summary)
         self.reporter.update(
             state=status,
             error=failure,
@@ -141,29 +146,24 @@ class Outcome:
             return "interrupted", "signal", 128 + self.signal
         return "completed", "normal_completion", ExitCode.COMPLETED
 
-    def _write(self, summary: Summary, *, keep_old: bool) -> None:
-        path = self.directory / run_files.SUMMARY
-        try:
-            # An attempt that never began must not wipe out the evidence of the one that did the work.
-            if keep_old and path.exists() and run_files.read(Summary, path).completed_iterations:
-                path.replace(self.directory / run_files.EARLIER_SUMMARY)
-        except (OSError, MpstrainError):
-            pass
+    def _write(self, summary: Summary) -> None:
+        path = self.directory.path / run_files.SUMMARY
         try:
             write_atomically(path, summary.model_dump_json(indent=2).encode())
         except OSError as error:
             log.warning("could not write %s: %s.", path, error.strerror)
 
     def _tell(self, summary: Summary) -> None:
+        path = self.directory.path
         if self.error:
             log.error("%s", self.error)
+        elif self.signal and (path / run_files.CONFIG).exists():
+            log.info("stopped. To go on: mpstrain train --resume %s", shlex.quote(str(path)))
         elif self.signal:
-            log.info("stopped. To go on, run the same command with training.log_dir=%s", self.directory)
+            log.info("stopped before training began.")
         else:
             played = self.evaluation
             score = f"; it scores {played.mean_return:.1f} over {played.episodes} episodes" if played else ""
             clock = summary.wall_clock
             pace = f" in {clock.seconds:,.0f} s, at {clock.steps_per_second:,.0f} steps/s all told" if clock else ""
-            log.info(
-                "completed %d iterations%s%s. Results: %s", summary.completed_iterations, pace, score, self.directory
-            )
+            log.info("completed %d iterations%s%s. Results: %s", summary.completed_iterations, pace, score, path)

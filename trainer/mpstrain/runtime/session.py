@@ -6,9 +6,7 @@ import os
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 
-from mpstrain.contract.config.keys import invalid
 from mpstrain.contract.config.settings import TrainConfig, TrainRequest
 from mpstrain.contract.report.errors import MpstrainError
 from mpstrain.contract.report.evidence import ProcessSharing
@@ -16,10 +14,11 @@ from mpstrain.contract.report.reasons import Reason
 from mpstrain.host import shared_memory
 from mpstrain.host.worker import Worker
 from mpstrain.mps.watch import Watch
-from mpstrain.runtime import run_directory
+from mpstrain.results.run_files import RunConfig
+from mpstrain.runtime import earlier_work, run_directory, settling
 from mpstrain.runtime.collector.client import named_failures
 from mpstrain.runtime.outcome import Outcome
-from mpstrain.runtime.processes import Processes, start_processes
+from mpstrain.runtime.processes import START_UP_S, Processes, start_processes
 from mpstrain.runtime.reporter import Reporter
 from mpstrain.runtime.signals import Interrupted, StopRequest
 from mpstrain.runtime.watchdog import Watchdog
@@ -30,20 +29,23 @@ log = logging.getLogger(__name__)
 _LEAVE_AT_START_UP_S = 0.1
 
 
-def train(request: TrainRequest, reporter: Reporter, stop: StopRequest) -> int:
-    """Makes the attempt, and returns its exit code. Raises MpstrainError if it is refused before it has a directory."""
-    config = request.config()
-    config.task_options()
-    if config.training.logger == "wandb" and not find_spec("wandb"):
-        raise invalid("training.logger=wandb needs the package wandb. Install the wandb extra.")
+def train(request: TrainRequest, resumed: RunConfig | None, reporter: Reporter, stop: StopRequest) -> int:
+    """Makes the attempt, and returns its exit code. Raises MpstrainError if it is refused before it has a directory.
+
+    `resumed` is the record of a run that the user asked to resume. It applies even if that run has no checkpoint yet.
+    """
+    config = settling.check_request(request)
     with run_directory.claimed(config) as directory:
-        log.info("run directory: %s", directory)
+        earlier_work.refuse_to_start_over(directory.path)
+        log.info("run directory: %s", directory.path)
         outcome = Outcome(directory, reporter, ProcessSharing(configured=config.training.cuda_process_sharing))
         descriptor = shared_memory.create()
         with outcome.recording(stop), _named_errors():
+            earlier_work.set_summary_aside(directory.path)
             processes = _start(config, descriptor, outcome)
             with _blaming(processes.watch), _named_errors():
-                _train(request, processes, descriptor, outcome, stop)
+                stored = resumed or earlier_work.stored_config(directory.path)
+                _train(_settle(request, stored, processes), processes, descriptor, outcome, stop)
         return outcome.publish()
 
 
@@ -67,11 +69,21 @@ def _start(config: TrainConfig, descriptor: int, outcome: Outcome) -> Processes:
     return processes
 
 
-def _train(request: TrainRequest, processes: Processes, descriptor: int, outcome: Outcome, stop: StopRequest) -> None:
+def _settle(request: TrainRequest, stored: RunConfig | None, processes: Processes) -> RunConfig:
+    """The second phase fills in every key. Only the collector imports the task, so it is asked for its defaults."""
+    from mpstrain.runtime.collector.server import prepare_task
+
+    route, origin = processes.route, settling.origin_of(stored)
+    with named_failures():
+        defaults = processes.collector.call(prepare_task, request.config(), route, origin, timeout=START_UP_S)
+    return settling.settle(request, stored, route.simulator, gpu="cuda" in route.learner_device, task_defaults=defaults)
+
+
+def _train(run_config: RunConfig, processes: Processes, descriptor: int, outcome: Outcome, stop: StopRequest) -> None:
     """Runs the other phases: start-up, the iterations, and the evaluation and export."""
     from mpstrain.runtime.training import Training
 
-    watch, route = processes.watch, processes.route
+    watch = processes.watch
 
     def abandon(error: MpstrainError) -> None:
         # This runs on the watchdog's thread. The collector exits when it sees that this process has.
@@ -88,7 +100,6 @@ def _train(request: TrainRequest, processes: Processes, descriptor: int, outcome
     watchdog.start()
     # After a fault it also guards the clean-up, which may wait for a GPU that hangs.
     outcome.on_exit(watchdog.stop)
-    run_config = run_directory.settle(request, outcome.directory, route.simulator, gpu="cuda" in route.learner_device)
     training = Training(run_config, processes, descriptor, outcome)
     training.train(should_stop, watchdog.allow)
     if lost := _mps_lost(watch):

@@ -1,7 +1,9 @@
-"""Turns SIGTERM and SIGINT into a request that the loop can honour at an iteration's end."""
+"""Turns a signal to stop into a request that the loop can honour at an iteration's end."""
 
 import signal
 import time
+
+from mpstrain.host.stop_signals import stop_signals
 
 # A wrapper may pass on a Ctrl-C that the terminal has sent to us too.
 _ECHO_S = 1.0
@@ -16,16 +18,19 @@ class StopRequest:
         self.signal: int | None = None
         # This is set while there is work to lose. Before and after, a signal interrupts at once.
         self.deferred = False
+        self.has_interrupted = False
         self._time = 0.0
 
     def install(self) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in stop_signals():
             signal.signal(number, self._receive)
 
     def _receive(self, number: int, _: object) -> None:
         if self.signal is None:
             self.signal, self._time = number, time.monotonic()
-            if not self.deferred:
-                raise Interrupted
-        elif number == signal.SIGINT and time.monotonic() - self._time > _ECHO_S:
+            at_once = not self.deferred
+        else:
+            at_once = number == signal.SIGINT and time.monotonic() - self._time > _ECHO_S
+        if at_once:
+            self.has_interrupted = True
             raise Interrupted

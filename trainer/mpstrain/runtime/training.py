@@ -12,7 +12,8 @@ import torch
 from mpstrain.contract.report.errors import InputError, MpstrainError
 from mpstrain.contract.report.evidence import NOT_CAPTURABLE, Execution
 from mpstrain.contract.report.reasons import Reason
-from mpstrain.host.files import write_atomically
+from mpstrain.execution import compiler
+from mpstrain.replay import memory
 from mpstrain.results import run_files, snapshot
 from mpstrain.results.run_files import RunConfig
 from mpstrain.runtime import loop
@@ -45,15 +46,23 @@ class Training:
     def __init__(self, run_config: RunConfig, processes: Processes, descriptor: int, outcome: Outcome) -> None:
         self._config, self._processes, self._outcome = run_config.config(), processes, outcome
         directory, device = outcome.directory, torch.device(processes.route.learner_device)
+        memory.refuse_what_no_task_could_fit(self._config)
+        checkpoints.check_writable(directory.path)
         self._collector = CollectorClient(processes.collector)
-        spec = self._collector.start(self._config, processes.route, share_threads(self._config)[1], descriptor).result()
+        building = self._collector.start(self._config, processes.route, share_threads(self._config)[1], descriptor)
+        if device.type == "cuda" and self._config.algo.algo_params.use_compile is not False:
+            # The learner would otherwise be idle while the task is built.
+            compiler.preload()
+        spec = building.result()
+        for warning in self._collector.submit(Collector.try_a_restore).result():
+            log.warning("%s", warning)
         learner = self._learner = Learner(run_config, spec, device, descriptor, directory)
         outcome.on_exit(learner.pipeline.close)
         self._saver = Saver(
             self._config, directory, outcome.reporter, learner.pipeline.ring, overlaps=device.type == "cuda"
         )
         self._start = self._restore()
-        write_atomically(directory / run_files.CONFIG, learner.run_config.model_dump_json(indent=2).encode())
+        directory.record(learner.run_config)
         log.info("%s on %s (%s), learner on %s", run_config.algorithm, run_config.task, run_config.simulator, device)
         outcome.execution = self._compile()
         outcome.on_exit(self._close_collector)
@@ -94,20 +103,19 @@ class Training:
 
     def finish(self) -> None:
         """Evaluates and exports in the collector's process, once the policy is saved. A crash there costs nothing."""
-        collector, checkpoint, training = self._collector, self._saver.newest, self._config.training
-        assert checkpoint
+        collector, saver, training = self._collector, self._saver, self._config.training
         collector.timeout = START_UP_S
         if not training.no_play:
             with _only_a_warning("play"):
-                self._outcome.evaluation = collector.submit(Collector.evaluate, checkpoint).result()
+                self._outcome.evaluation = collector.submit(Collector.evaluate, saver.newest).result()
         if training.export_onnx and collector.idle:
             with _only_a_warning("export"):
-                collector.submit(Collector.export, checkpoint, self._outcome.directory / run_files.ONNX).result()
-        self._saver.conclude()
+                collector.submit(Collector.export, saver.newest, self._outcome.directory.path / run_files.ONNX).result()
+        saver.conclude()
 
     def _restore(self) -> _StartingPoint:
         """Goes on from the run's own newest checkpoint, or else from `training.init_from`."""
-        training, directory = self._config.training, self._outcome.directory
+        training, directory = self._config.training, self._outcome.directory.path
         if own := checkpoints.resume_point(directory):
             header = self._resume(own, is_own=True)
             self._saver.note(own, header)
@@ -141,6 +149,7 @@ class Training:
         if learner.iteration == learner.last_iteration:
             return learner.updater.execution()
         collector = self._collector.submit(Collector.prepare)
+        learner.pipeline.pin()
         learner.updater.prepare(learner.pipeline.gathers)
         steps = collector.result()
         execution = learner.updater.execution().model_copy(update={"collector": steps})

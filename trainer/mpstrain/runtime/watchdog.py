@@ -1,7 +1,6 @@
 """Ends a run whose main thread is stuck, as in a CUDA call that never returns."""
 
 import threading
-import time
 from collections.abc import Callable
 
 from mpstrain.contract.report.errors import MpstrainError
@@ -12,6 +11,7 @@ from mpstrain.runtime.processes import START_UP_S
 # The main thread should be the one to notice and name a stuck collector, so it gets a head start.
 _HEAD_START_S = 5.0
 _AFTER_MPS_LOST_S = 60.0
+_LOOK_S = 0.5
 
 
 class Watchdog:
@@ -28,13 +28,15 @@ class Watchdog:
 
     def allow(self, seconds: float) -> None:
         """Gives the main thread this long, from now, until it must call again."""
-        self._allowed = time.monotonic(), seconds
+        self._waited_s, self._allowed_s = 0.0, seconds
 
     def _guard(self) -> None:
-        while not self._stopped.wait(0.5):
-            since, seconds = self._allowed
+        while not self._stopped.wait(_LOOK_S):
+            # Counting the looks leaves out the time for which the process was suspended, as by Ctrl-Z.
+            self._waited_s += _LOOK_S
+            seconds = self._allowed_s
             if self._watch.lost:
                 seconds = min(seconds, _AFTER_MPS_LOST_S)
-            if time.monotonic() - since > seconds + _HEAD_START_S:
+            if self._waited_s > seconds + _HEAD_START_S:
                 message = f"the learner made no progress in {seconds:g} s. If it is that slow, raise "
                 self._abandon(MpstrainError(Reason.STALL_DEADLINE, f"{message}training.stall_timeout_s."))

@@ -1,19 +1,43 @@
 """Checks what a task gives. A wrong shape would otherwise broadcast in silence, or fail far from its cause."""
 
-import math
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
 
+import numpy as np
 import torch
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import PydanticSerializationError, to_json
+from torch import Tensor
 
+from mpstrain.contract.config import keys
 from mpstrain.contract.report.errors import InputError
 from mpstrain.contract.report.reasons import Reason
 from mpstrain.env import EnvSpec, Observation, Step
 
+# Libraries write "no limit" as a number from this size on, as MuJoCo does, or as the largest float.
+_UNBOUNDED = 1e10
+_METRIC_TYPES = (Tensor, int, float, np.ndarray, np.generic, list, tuple)
+
 
 def check_spec(task: str, spec: EnvSpec) -> None:
+    try:
+        # Each checkpoint stores the spec in this way.
+        TypeAdapter(EnvSpec).validate_json(
+            to_json({field.name: getattr(spec, field.name) for field in fields(EnvSpec)})
+        )
+    except PydanticSerializationError as error:
+        raise refusal(task, f"has a spec that cannot be stored: {error}. Use numbers, text, lists and dicts.") from None
+    except ValidationError as error:
+        raise refusal(task, f"has a bad spec: {keys.describe(error, 'spec.')[0]}") from None
     low, high = spec.action_low, spec.action_high
-    if not 0 < len(low) == len(high) or not all(-math.inf < a < b < math.inf for a, b in zip(low, high, strict=True)):
-        raise refusal(task, "has bad action bounds. Give each action a finite action_low below action_high.")
-    if spec.obs_dim < 1 or spec.critic_obs_dim == 0:
+    if not 0 < len(low) == len(high):
+        raise refusal(task, f"has {len(low)} values in action_low and {len(high)} in action_high. Give one an action.")
+    for index, (least, most) in enumerate(zip(low, high, strict=True)):
+        if not -_UNBOUNDED < least <= most < _UNBOUNDED:
+            found = "is unbounded" if least <= most else "has no range"
+            raise refusal(task, f"has an action that {found}: number {index} is [{least:g}, {most:g}]. Give it limits.")
+    if spec.obs_dim < 1 or (spec.critic_obs_dim is not None and spec.critic_obs_dim < 1):
         raise refusal(task, "has an empty observation. Set obs_dim, and critic_obs_dim or None.")
     if spec.symmetry:
         for name, size in (("obs", spec.obs_dim), ("action", len(low)), ("critic_obs", spec.critic_obs_dim)):
@@ -22,22 +46,59 @@ def check_spec(task: str, spec: EnvSpec) -> None:
                 raise refusal(task, f"has a bad symmetry.{name}. It must name each of {size} entries once.")
 
 
-def check_result(task: str, spec: EnvSpec, num_envs: int, result: Observation | Step) -> None:
-    observation = result.observation if isinstance(result, Step) else result
-    if not isinstance(observation, Observation):
-        raise refusal(task, f"gave {observation!r:.80}. reset must return an Observation, and step a Step.")
-    expected: dict[str, tuple[object, tuple[int, ...]]] = {"actor": (observation.actor, (spec.obs_dim,))}
-    if spec.critic_obs_dim:
-        expected["critic"] = observation.critic, (spec.critic_obs_dim,)
-    if isinstance(result, Step):
-        expected |= {name: (getattr(result, name), ()) for name in ("reward", "terminated", "truncated")}
-    for name, (value, shape) in expected.items():
-        flag = name in ("terminated", "truncated")
-        found = (tuple(value.shape), value.dtype == torch.bool) if isinstance(value, torch.Tensor) else None
-        if found != ((num_envs, *shape), flag):
-            what = f"{value.dtype} {tuple(value.shape)}" if isinstance(value, torch.Tensor) else type(value)
-            kind = "bool" if flag else "float"
-            raise refusal(task, f"gave {name} as {what}. It must be a {kind} tensor, {(num_envs, *shape)}.")
+class ResultChecks:
+    """Checks the shapes and types of a task's results. It never reads a tensor, so it can run at every step."""
+
+    def __init__(self, task: str, spec: EnvSpec, num_envs: int) -> None:
+        self._task, self._spec, self._num_envs = task, spec, num_envs
+
+    def observation(self, found: Any) -> Observation:
+        if not isinstance(found, Observation):
+            raise refusal(self._task, f"gave {found!r:.80} as an observation. It must be an Observation.")
+        self._tensor("actor", found.actor, (self._num_envs, self._spec.obs_dim))
+        if self._spec.critic_obs_dim:
+            self._tensor("critic", found.critic, (self._num_envs, self._spec.critic_obs_dim))
+        return found
+
+    def step(self, found: Any) -> Step:
+        if not isinstance(found, Step):
+            raise refusal(self._task, f"gave {found!r:.80} from `step`. It must return a Step.")
+        self.observation(found.observation)
+        self._tensor("reward", found.reward, (self._num_envs,))
+        self._tensor("terminated", found.terminated, (self._num_envs,), is_flag=True)
+        self._tensor("truncated", found.truncated, (self._num_envs,), is_flag=True)
+        for name, value in found.metrics.items():
+            if not isinstance(name, str) or not isinstance(value, _METRIC_TYPES):
+                raise refusal(self._task, f"gave the metric {name!r} as {value!r:.80}. A metric is a named tensor.")
+        return found
+
+    def _tensor(self, name: str, value: object, shape: tuple[int, ...], *, is_flag: bool = False) -> None:
+        if not isinstance(value, Tensor) or value.shape != shape or (value.dtype == torch.bool) != is_flag:
+            what = f"{value.dtype} {tuple(value.shape)}" if isinstance(value, Tensor) else type(value)
+            kind = "bool" if is_flag else "float"
+            raise refusal(self._task, f"gave {name} as {what}. It must be a {kind} tensor, {shape}.")
+
+
+def check_first_observations(task: str, rows: Tensor) -> None:
+    """One environment that starts from NaN is the NaN guard's business. If all do, the task cannot be trained."""
+    broken = ~rows.cpu().isfinite()
+    if broken.any(dim=1).all():
+        entries = broken.any(dim=0).nonzero().flatten().tolist()
+        raise refusal(
+            task, f"starts every environment with NaN or infinity, at the entries {entries[:8]}. Mend `reset`."
+        )
+
+
+def check_state(task: str, state: object) -> None:
+    if not isinstance(state, Mapping):
+        raise refusal(task, f"gave {state!r:.80} from `state_dict`. It must return a dict of tensors, or None.")
+    for name, value in state.items():
+        if not isinstance(name, str) or not isinstance(value, Tensor):
+            raise refusal(
+                task,
+                f"gave {name!r} as {type(value).__name__} from `state_dict`, which must map names to tensors. "
+                "Wrap a number or an array with torch.as_tensor.",
+            )
 
 
 def refusal(task: str, complaint: str) -> InputError:

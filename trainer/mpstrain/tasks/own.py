@@ -1,46 +1,77 @@
 """Builds a user's own task from its name, `module:factory`."""
 
+import contextlib
 import importlib
 import inspect
-import sys
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from pathlib import Path
 
 from mpstrain.contract.config import keys
 from mpstrain.env import Context, Environment, EnvSpec
-from mpstrain.tasks.checks import check_spec, refusal
+from mpstrain.tasks.checks import refusal
+
+Factory = Callable[..., object]
 
 
 def build(context: Context, task: str, given: Mapping[str, object]) -> Environment:
-    # The working directory goes on the path as with `python -m`, but last, so that a stray file cannot hide a library.
-    sys.path.append(str(Path.cwd()))
-    try:
+    with _named_import_errors(task):
         factory = check_factory(task, given)
-    except ModuleNotFoundError as error:
-        raise refusal(task, f"needs the module {error.name}. Install it, or put its folder on PYTHONPATH.") from None
     environment = factory(context)
     if not isinstance(environment, Environment) or not isinstance(getattr(environment, "spec", None), EnvSpec):
         raise refusal(task, f"returned {environment!r:.80}. It must return an Environment that has a spec.")
-    check_spec(task, environment.spec)
     return environment
+
+
+def defaults(task: str) -> dict[str, object]:
+    """Returns those of the factory's defaults that a run can record, as `env.*` keys."""
+    with _named_import_errors(task):
+        return {f"env.{name}": value for name, value in _plain_defaults(_import_factory(task)).items()}
 
 
 def check_factory(task: str, given: Mapping[str, object]) -> Callable[[Context], object]:
     """Imports `module:factory`, and binds these keys to it. A failed import is left to the caller."""
-    module_name, _, name = task.partition(":")
-    factory: Callable[..., object] | None = getattr(importlib.import_module(module_name), name, None)
-    if not callable(factory):
-        raise refusal(task, f"names no function or class: {module_name} has no callable {name}.")
+    factory = _import_factory(task)
     # Where the factory says that it takes text, a value such as 007 is a name and not a number.
     parameters = inspect.signature(factory).parameters.values()
     texts = [f"env.{p.name}" for p in parameters if p.annotation in (str, "str") or isinstance(p.default, str)]
     arguments = keys.keyword_arguments(given, texts)
     _check_keys(task, factory, arguments)
+    # A default that has not changed is left to the factory, so that a tuple or an enum keeps its type.
+    for name, default in _plain_defaults(factory).items():
+        if name in arguments and json.dumps(arguments[name]) == json.dumps(default):
+            del arguments[name]
     return partial(factory, **arguments)
 
 
-def _check_keys(task: str, factory: Callable[..., object], arguments: Mapping[str, object]) -> None:
+@contextlib.contextmanager
+def _named_import_errors(task: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise refusal(task, f"needs the module {error.name}. Install it, or put its folder on PYTHONPATH.") from None
+    except SyntaxError as error:
+        raise refusal(task, f"has a syntax error in {error.filename}, line {error.lineno}: {error.msg}.") from None
+
+
+def _import_factory(task: str) -> Factory:
+    module_name, _, name = task.partition(":")
+    factory: Factory | None = getattr(importlib.import_module(module_name), name, None)
+    if not callable(factory):
+        raise refusal(task, f"names no function or class: {module_name} has no callable {name}.")
+    return factory
+
+
+def _plain_defaults(factory: Factory) -> dict[str, object]:
+    found = {}
+    for parameter in list(inspect.signature(factory).parameters.values())[1:]:
+        if parameter.kind != parameter.POSITIONAL_ONLY and not isinstance(parameter.default, Mapping):
+            with contextlib.suppress(TypeError, ValueError):
+                found[parameter.name] = json.loads(json.dumps(parameter.default, allow_nan=False))
+    return found
+
+
+def _check_keys(task: str, factory: Factory, arguments: Mapping[str, object]) -> None:
     signature = inspect.signature(factory)
     try:
         signature.bind(None, **arguments)

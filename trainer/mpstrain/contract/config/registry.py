@@ -14,7 +14,7 @@ from typing import Any, Literal
 from mpstrain.contract.config import keys, task_recipes
 from mpstrain.contract.config.algo_params import AlgoParams
 from mpstrain.contract.config.keys import Settings, invalid
-from mpstrain.contract.config.task_options import TrackingOptions, WalkOptions
+from mpstrain.contract.config.task_options import IS_FILE, TrackingOptions, WalkOptions
 from mpstrain.contract.config.task_recipes import Recipe
 
 # A learner can be on these kinds of device. `mps` is Apple's Metal.
@@ -81,6 +81,12 @@ class Task:
     @property
     def simulators(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys((*self.default_simulators, *self.other_simulators)))
+
+    @property
+    def file_keys(self) -> list[str]:
+        """Returns the keys that name a file. Those of a user's own task are not known."""
+        fields = keys.known_keys(self.options, "env.") if self.options else {}
+        return [key for key, declared in fields.items() if IS_FILE in declared.metadata]
 
     def checked_options(self, given: Mapping[str, object]) -> Settings | None:
         """Checks the `env.*` keys, or returns None for a task that checks its own. Raises InputError."""

@@ -117,6 +117,11 @@ class TrainConfig:
     # These are the task's own keys, as given and with their `env.` prefix. Only the task can check them.
     env: Mapping[str, object]
 
+    @property
+    def iterations_to_fill(self) -> int:
+        """Returns for how many iterations an empty replay is filled before the first update."""
+        return -(-max(self.algo.learning_starts, 1) // self.training.env_steps_per_sync)
+
     def simulator_for(self, *, cuda: bool) -> str:
         """Returns the simulator that was named, or else the task's default for such a learner."""
         beside_the_host, beside_cuda = find_task(self.task).default_simulators

@@ -13,6 +13,9 @@ def _ordered(bounds: tuple[float, float]) -> tuple[float, float]:
     return bounds
 
 
+# A key with this mark names a file. A run records its absolute path.
+IS_FILE = "names a file"
+File = Annotated[str | None, IS_FILE]
 Factor = Annotated[float, Field(gt=0, le=10)]
 Factors = Annotated[tuple[Factor, Factor], AfterValidator(_ordered)]
 
@@ -60,7 +63,7 @@ TrackingRewards = _weights(
 
 
 class G1Options(Settings):
-    model_file: str | None = Field(None, description="The robot's MJCF. Unset: mjlab's, or else Menagerie's.")
+    model_file: File = Field(None, description="The robot's MJCF. Unset: mjlab's, or else Menagerie's.")
     max_contacts: int = Field(128, ge=1, le=10_000, description="On mjwarp: room for contacts, for each world.")
     max_constraints: int = Field(256, ge=1, le=10_000, description="On mjwarp: room for constraint rows in a world.")
     randomize: Randomize = Randomize()
@@ -72,5 +75,5 @@ class WalkOptions(G1Options):
 
 
 class TrackingOptions(G1Options):
-    motion_file: str | None = Field(None, description="An NPZ clip. Unset: a generated squat with arm swings.")
+    motion_file: File = Field(None, description="An NPZ clip. Unset: a generated squat with arm swings.")
     rewards: TrackingRewards = TrackingRewards()  # type: ignore[valid-type]

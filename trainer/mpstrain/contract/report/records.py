@@ -20,6 +20,9 @@ REPORT_BYTES = 2000
 # With this metric, a task reports how often its simulator has lost contacts so far.
 CONTACT_OVERFLOWS = "simulator/contact_overflows"
 
+# An evaluation cuts an episode off here, at the end of training and in `play` alike.
+MAX_EPISODE_STEPS = 10_000
+
 Outcome = Literal["completed", "interrupted", "failed"]
 
 

@@ -1,6 +1,7 @@
 """The collector's process steps the environments with its own copy of the actor, one chunk for each request."""
 
 import time
+import traceback
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,11 +9,13 @@ import safetensors.torch
 import torch
 
 from mpstrain.contract.config.settings import TrainConfig
+from mpstrain.contract.report.errors import MpstrainError
 from mpstrain.contract.report.evidence import CollectorExecution
 from mpstrain.contract.report.records import Evaluation
 from mpstrain.devices.routing import Route
 from mpstrain.env import Context, Environment, EnvSpec
 from mpstrain.execution import compiler
+from mpstrain.host.origin import Origin
 from mpstrain.host.seeds import derive
 from mpstrain.results import snapshot
 from mpstrain.results.evaluate import controller, evaluate
@@ -21,7 +24,8 @@ from mpstrain.runtime.channel import Channel
 from mpstrain.runtime.collector.episode_log import EpisodeLog
 from mpstrain.runtime.collector.stepper import Stepper
 from mpstrain.runtime.torch_devices import use_device
-from mpstrain.tasks.loader import build_environment
+from mpstrain.tasks import loader
+from mpstrain.tasks.checks import refusal
 
 _LEAST_EVALUATED = 10
 
@@ -34,11 +38,17 @@ class Collected(NamedTuple):
     metrics: dict[str, float]
 
 
-def start(config: TrainConfig, route: Route, threads: int, descriptor: int) -> "Collector":
-    """Sets this process up for collecting, and builds the task."""
-    device = use_device(route.collector_device, threads=1)
-    compiler.limit_workers(threads)
+def prepare_task(config: TrainConfig, route: Route, origin: Origin) -> dict[str, object]:
+    """Sets this process up for collecting, imports the task, and returns the defaults of its keys."""
+    use_device(route.collector_device, threads=1)
     torch.manual_seed(derive(config.algo.seed, "task"))
+    return loader.prepare(config.task, origin)
+
+
+def start(config: TrainConfig, route: Route, threads: int, descriptor: int) -> "Collector":
+    """Builds the task. `prepare_task` must come first."""
+    device = torch.device(route.collector_device)
+    compiler.limit_workers(threads)
     context = Context(
         num_envs=config.algo.num_envs,
         seed=config.algo.seed,
@@ -47,12 +57,13 @@ def start(config: TrainConfig, route: Route, threads: int, descriptor: int) -> "
         threads=threads,
         simulator_options=route.options,
     )
-    return Collector(config, build_environment(config.task, config.env, context), device, descriptor)
+    return Collector(config, loader.build_environment(config.task, config.env, context), device, descriptor)
 
 
 class Collector:
     def __init__(self, config: TrainConfig, environment: Environment, device: torch.device, descriptor: int) -> None:
         self._environment, self._device, self._num_envs = environment, device, config.algo.num_envs
+        self._task = config.task
         self._stepper = Stepper(config, self._environment, self._device)
         shape = config.training.env_steps_per_sync, self._num_envs, self._stepper.layout.width
         self._channel = Channel(descriptor, shape, self._stepper.policy)
@@ -60,6 +71,21 @@ class Collector:
 
     def spec(self) -> EnvSpec:
         return self._environment.spec
+
+    def try_a_restore(self) -> list[str]:
+        """Saves and restores the task's state now, so that a mistake there costs no training. Returns warnings."""
+        try:
+            self.restore(self.save(), same_task=True)
+        except MpstrainError:
+            raise
+        except Exception:
+            complaint = (
+                f"cannot restore its own state. Mend `state_dict` or `load_state_dict`.\n{traceback.format_exc()}"
+            )
+            raise refusal(self._task, complaint.strip()) from None
+        if not self._stepper.can_restore and self._environment.state_dict() is not None:
+            return ["the task has `state_dict` but no `load_state_dict`, so a resumed run restarts its episodes."]
+        return []
 
     def prepare(self) -> CollectorExecution:
         return self._stepper.prepare()
@@ -81,7 +107,7 @@ class Collector:
         metrics = {}
         if with_metrics:
             values = torch.stack(list(means.values())).tolist() if means else []
-            metrics = dict(zip(means, values, strict=True)) | self._episodes.means()
+            metrics = dict(zip(means, values, strict=True)) | stepper.window.take_means() | self._episodes.means()
         return Collected(time.perf_counter() - started, metrics)
 
     def save(self) -> bytes:

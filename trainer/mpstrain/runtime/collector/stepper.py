@@ -20,7 +20,8 @@ from mpstrain.host.seeds import derive
 from mpstrain.replay.layout import DROPPED, RowLayout
 from mpstrain.results.evaluate import ActionScale
 from mpstrain.runtime import tensors
-from mpstrain.tasks.checks import check_result
+from mpstrain.runtime.collector.metric_window import MetricWindow
+from mpstrain.tasks.checks import ResultChecks, check_first_observations, check_state
 
 # An action is kept in two forms: in [-1, 1] as replay holds it, and in the task's own units.
 Action = tuple[Tensor, Tensor]
@@ -42,8 +43,12 @@ class Stepper:
         self._acts_at_random = False
         self._acts_at_random_on_device = torch.tensor(False, device=device)
         self._every_env = torch.ones(num_envs, dtype=torch.bool, device=device)
+        self._checks = ResultChecks(config.task, spec, num_envs)
         self._seen = self._reset_all()
-        self._step_is_checked = False
+        check_first_observations(config.task, self._seen)
+        self.can_restore = type(environment).load_state_dict is not Environment.load_state_dict
+        # This holds the metrics of a task that is not capturable, which may differ from step to step.
+        self.window = MetricWindow()
         self._act: Callable[[], Action] = self._choose_action
         self._whole_step: Callable[[], Metrics] | None = None
 
@@ -85,14 +90,15 @@ class Stepper:
 
     def state(self) -> dict[str, Mapping[str, Tensor]]:
         groups: dict[str, Mapping[str, Tensor]] = {"noise": self._noise.state_dict()}
-        if (env_state := self._environment.state_dict()) is not None:
+        if self.can_restore and (env_state := self._environment.state_dict()) is not None:
+            check_state(self._config.task, env_state)
             groups |= {"environment": env_state, "seen": {"now": self._seen}}
         return groups
 
     def restore(self, state: Mapping[str, Tensor], *, with_episodes: bool) -> bool:
         """Restores what `state` gave, after `tensors.join`. Returns whether the episodes go on where they were."""
         self._noise.load_state_dict(tensors.group(state, "noise"))
-        if with_episodes and "seen/now" in state:
+        if with_episodes and self.can_restore and "seen/now" in state:
             self._environment.load_state_dict(tensors.group(state, "environment"))
             self._seen.copy_(state["seen/now"])
             return True
@@ -132,9 +138,10 @@ class Stepper:
         return undo
 
     def _reset_all(self) -> Tensor:
-        first = self._environment.reset(self._every_env)
-        check_result(self._config.task, self._environment.spec, len(self.rows), first)
-        return self._join(first)
+        return self._reset(self._every_env)
+
+    def _reset(self, mask: Tensor) -> Tensor:
+        return self._join(self._checks.observation(self._environment.reset(mask)))
 
     def _choose_action(self) -> Action:
         noise = self._noise(self._random)
@@ -146,11 +153,11 @@ class Stepper:
 
     def _advance(self, action: Action, with_metrics: bool) -> Metrics:
         normalized, scaled = action
-        step, rows = self._environment.step(scaled), self.rows
-        if not self._step_is_checked:
-            check_result(self._config.task, self._environment.spec, len(rows), step)
-            self._step_is_checked = True
-        metrics = {name: self._mean(value) for name, value in step.metrics.items()} if with_metrics else {}
+        step, rows, metrics = self._checks.step(self._environment.step(scaled)), self.rows, {}
+        if not self._environment.capturable:
+            self.window.add(step.metrics)
+        elif with_metrics:
+            metrics = {name: self._mean(value) for name, value in step.metrics.items()}
         after = self._join(step.observation)
         terminated = step.terminated.to(self._device)
         ended = terminated | step.truncated.to(self._device)
@@ -161,7 +168,7 @@ class Stepper:
             rows[:, self.layout.status].masked_fill_(broken, DROPPED)
             ended = ended | broken
         if self._device.type != "cpu" or ended.any():
-            after = torch.where(ended[:, None], self._join(self._environment.reset(ended)), after)
+            after = torch.where(ended[:, None], self._reset(ended), after)
         self._seen.copy_(after)
         return metrics
 

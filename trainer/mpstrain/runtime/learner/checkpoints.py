@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +28,7 @@ GoOn = Callable[[], None]
 
 MANIFEST = "manifest.json"
 STATE = "state.safetensors"
+_OWN_FILES = (MANIFEST, STATE, run_files.POLICY, run_files.REPLAY)
 _SCRATCH = ".partial"
 _BLOCK_BYTES = 2**24
 # At most this much waits in the page cache. A write that is given up must not hold back the one that follows it.
@@ -42,6 +44,12 @@ class Manifest(Record):
 
 class _Damaged(Exception):
     pass
+
+
+def check_writable(directory: Path) -> None:
+    """Raises MpstrainError now for what would fail the first save, such as a link to a disk that is not mounted."""
+    with _scratch_folder(directory):
+        pass
 
 
 def write(directory: Path, iteration: int, files: Mapping[str, Parts], go_on: GoOn = lambda: None) -> Path:
@@ -65,8 +73,15 @@ def add(checkpoint: Path, name: str, parts: Parts, go_on: GoOn) -> None:
 
 
 def prune(directory: Path, keep: int) -> None:
+    """Deletes all but the newest checkpoints. What a user has put in one is kept, and a link's target is left alone."""
     for old in run_files.checkpoints(directory)[keep:]:
         with _scratch_folder(directory) as scratch:
+            others = [] if old.is_symlink() else [path for path in old.glob("[!.]*") if path.name not in _OWN_FILES]
+            if others:
+                kept = Path(tempfile.mkdtemp(prefix=f"kept-from-{old.name}-", dir=old.parent))
+                kept.chmod(old.stat().st_mode)
+                for path in others:
+                    path.rename(kept / path.name)
             old.rename(scratch / old.name)
 
 
@@ -143,8 +158,8 @@ def _scratch_folder(directory: Path) -> Iterator[Path]:
         last = "".join(f" {kept.name} is intact." for kept in run_files.checkpoints(directory)[:1])
         raise MpstrainError(
             Reason.STORAGE_FAILED,
-            f"could not write a checkpoint to {scratch.parent}: {error.strerror}.{last} "
-            "Make room for one more checkpoint than training.keep_checkpoints, or lower that.",
+            f"could not write a checkpoint to {directory.resolve() / run_files.CHECKPOINTS}: {error.strerror}.{last} "
+            "Check that you can write there, and that it has room for one more than training.keep_checkpoints.",
         ) from None
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

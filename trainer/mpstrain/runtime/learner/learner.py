@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from mpstrain.algorithms.building import make_agent
-from mpstrain.algorithms.updater import Updater
+from mpstrain.algorithms.updater import Updater, least_update_bytes
 from mpstrain.contract.report.errors import InputError, MpstrainError
 from mpstrain.contract.report.evidence import ReplayIngress
 from mpstrain.contract.report.reasons import Reason
 from mpstrain.env import EnvSpec
 from mpstrain.replay.layout import GOES_ON, RowLayout
-from mpstrain.replay.pipelines import DoubleBuffer, Resident, Shape, leaves_room_to_train, open_pipeline
+from mpstrain.replay.memory import Shape, leaves_room_to_train
+from mpstrain.replay.pipelines import DoubleBuffer, Resident, open_pipeline
 from mpstrain.results import run_files, snapshot
 from mpstrain.results.run_files import RunConfig
 from mpstrain.runtime import tensors
@@ -25,6 +26,7 @@ from mpstrain.runtime.channel import Channel
 from mpstrain.runtime.learner import checkpoints
 from mpstrain.runtime.learner.nan_guard import NanGuard
 from mpstrain.runtime.learner.saver import Contents
+from mpstrain.runtime.run_directory import RunDirectory
 
 log = logging.getLogger(__name__)
 
@@ -53,24 +55,24 @@ class BestPolicy:
 
 class Learner:
     def __init__(
-        self, run_config: RunConfig, spec: EnvSpec, device: torch.device, descriptor: int, directory: Path
+        self, run_config: RunConfig, spec: EnvSpec, device: torch.device, descriptor: int, directory: RunDirectory
     ) -> None:
         self._spec, self._layout = spec, RowLayout(spec)
         config = run_config.config()
-        algo, steps = config.algo, config.training.env_steps_per_sync
+        algo = config.algo
         self.iteration, self.last_iteration = 0, algo.max_iterations
         # The ring was last empty after this iteration.
         self._replay_start = 0
-        self._iterations_to_fill = -(-max(algo.learning_starts, 1) // steps)
+        self._iterations_to_fill = config.iterations_to_fill
         # Actions are uniform before this vector step.
         self.random_until = algo.learning_starts
         self.refilled = False
         agent = make_agent(config, spec, device)
-        self.updater = Updater(agent, spec, device)
-        capacity = min(algo.replay_buffer_n, algo.max_iterations * steps)
-        shape = Shape(self._layout, algo.num_envs, capacity, steps, algo.batch_size * algo.updates_per_step)
+        shape = Shape.of(config, spec)
         self.run_config = _with_a_pipeline_that_fits(run_config, shape, device)
-        self.pipeline = open_pipeline(self.run_config.values[_PIPELINE_KEY], shape, agent.sampling(), algo.seed, device)
+        pipeline = self.run_config.values[_PIPELINE_KEY]
+        self.pipeline = open_pipeline(pipeline, shape, agent.sampling(), algo.seed, device, least_update_bytes(agent))
+        self.updater = Updater(agent, spec, device)
         self.channel = Channel(descriptor, shape.chunk, agent.policy)
         self.guard = NanGuard(self._layout, config.training.nan_guard.max_fraction, directory)
         self._publish_both()

@@ -12,6 +12,7 @@ from mpstrain.host.files import write_atomically
 from mpstrain.replay.ingress import Rows
 from mpstrain.replay.layout import DROPPED, RowLayout
 from mpstrain.results import run_files
+from mpstrain.runtime.run_directory import RunDirectory
 
 log = logging.getLogger(__name__)
 
@@ -20,11 +21,15 @@ _DUMPED_ROWS = 64
 
 
 class NanGuard:
-    def __init__(self, layout: RowLayout, max_fraction: float, directory: Path) -> None:
+    def __init__(self, layout: RowLayout, max_fraction: float, directory: RunDirectory) -> None:
         self.dropped = 0
         self._layout, self._max_fraction = layout, max_fraction
-        self._dump = directory / run_files.NAN_DUMP
+        self._directory = directory
         self._recent_share = 0.0
+
+    @property
+    def _dump(self) -> Path:
+        return self._directory.path / run_files.NAN_DUMP
 
     def inspect(self, chunk: Rows) -> None:
         """Blanks the dropped rows of `chunk`, so that no sum over it is spoiled."""

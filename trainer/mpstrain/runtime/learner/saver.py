@@ -17,6 +17,7 @@ from mpstrain.replay.ring import FrozenRing, Ring
 from mpstrain.results import run_files, snapshot
 from mpstrain.runtime.learner import checkpoints
 from mpstrain.runtime.reporter import Reporter
+from mpstrain.runtime.run_directory import RunDirectory
 
 log = logging.getLogger(__name__)
 
@@ -45,22 +46,30 @@ class Saver:
     With `overlaps`, a thread writes the replay while the run goes on. That suits a GPU, whose host is idle.
     """
 
-    def __init__(self, config: TrainConfig, path: Path, reporter: Reporter, ring: Ring, *, overlaps: bool) -> None:
-        self.newest: Path | None = None
+    def __init__(
+        self, config: TrainConfig, directory: RunDirectory, reporter: Reporter, ring: Ring, *, overlaps: bool
+    ) -> None:
         self.stood_still_s = 0.0
         self._algo, self._keep = config.algo, config.training.keep_checkpoints
-        self._path, self._reporter, self._ring, self._overlaps = path, reporter, ring, overlaps
+        self._directory, self._reporter, self._ring, self._overlaps = directory, reporter, ring, overlaps
         self._started = time.monotonic()
         self._next_by_the_clock = self._started + (self._algo.save_interval_s or math.inf)
+        # From this time on, the last checkpoint has taken no more than its share of the run's time.
+        self._paid_off_at = self._started
         self._thread = futures.ThreadPoolExecutor(1, "checkpoint")
         self._writing: futures.Future[None] | None = None
+        self._frozen: FrozenRing | None = None
         self._give_up = threading.Event()
+
+    @property
+    def newest(self) -> Path:
+        return run_files.checkpoints(self._directory.path)[0]
 
     def schedules(self, iteration: int) -> bool:
         """Returns whether to save after this iteration. Ask once for each, because the answer depends on the time."""
         if self._writing and self._writing.done():
             self.wait()
-        if time.monotonic() >= self._next_by_the_clock and not self._writing:
+        if time.monotonic() >= max(self._next_by_the_clock, self._paid_off_at) and not self._writing:
             self._next_by_the_clock = math.inf
             return True
         return self._algo.save_interval > 0 and iteration % self._algo.save_interval == 0
@@ -72,11 +81,12 @@ class Saver:
             contents = take_contents()
             self._join()
             if self._overlaps and limits.free_memory() > len(self._replay()) + _SPARE_MEMORY_BYTES:
-                self._writing = self._thread.submit(self._write_frozen, contents, self._ring.freeze())
+                self._frozen = self._ring.freeze()
+                self._writing = self._thread.submit(self._write_frozen, contents, self._frozen)
             else:
                 self._write(contents, [self._replay()])
-        pause = max(self._algo.save_interval_s or math.inf, (self.stood_still_s - before) / _TIME_SHARE)
-        self._next_by_the_clock = time.monotonic() + pause
+        self._paid_off_at = time.monotonic() + (self.stood_still_s - before) / _TIME_SHARE
+        self._next_by_the_clock = time.monotonic() + (self._algo.save_interval_s or math.inf)
 
     def save_last(self, take_contents: Callable[[], Contents]) -> None:
         """Saves the networks first and the replay after them, since a stop's grace period may end at any moment.
@@ -110,7 +120,7 @@ class Saver:
                         "Training on from it refills the replay. To always keep it, set algo.save_interval."
                     )
                     self.abandon()
-                    checkpoints.prune(self._path, self._keep)
+                    self._prune()
         self.wait()
 
     def abandon(self) -> None:
@@ -122,8 +132,7 @@ class Saver:
             self._give_up.clear()
 
     def note(self, checkpoint: Path, header: snapshot.Header) -> None:
-        self.newest = checkpoint
-        name = checkpoint.relative_to(self._path).as_posix()
+        name = f"{run_files.CHECKPOINTS}/{checkpoint.name}"
         self._reporter.update(last_checkpoint=name, policy_sha256=header.policy_sha256)
 
     @contextmanager
@@ -138,6 +147,9 @@ class Saver:
         if self._writing:
             futures.wait([self._writing])
             writing, self._writing = self._writing, None
+            held_up_s, self._frozen = self._frozen.held_up_s if self._frozen else 0, None
+            self.stood_still_s += held_up_s
+            self._paid_off_at += held_up_s / _TIME_SHARE
             if not isinstance(writing.exception(), _Abandoned):
                 writing.result()
 
@@ -148,12 +160,13 @@ class Saver:
         files: dict[str, checkpoints.Parts] = {name: [data] for name, data in contents.files.items()}
         if replay is not None:
             files[run_files.REPLAY] = replay
-        checkpoint = checkpoints.write(self._path, contents.header.iteration, files, self._go_on)
+        path = self._directory.for_writing()
+        checkpoint = checkpoints.write(path, contents.header.iteration, files, self._go_on)
         self.note(checkpoint, contents.header)
         if contents.best_policy:
-            write_atomically(self._path / run_files.BEST_POLICY, contents.best_policy.encode())
+            write_atomically(path / run_files.BEST_POLICY, contents.best_policy.encode())
         if replay is not None:
-            checkpoints.prune(self._path, self._keep)
+            self._prune()
         return checkpoint
 
     def _write_frozen(self, contents: Contents, replay: FrozenRing) -> None:
@@ -162,7 +175,10 @@ class Saver:
 
     def _add_replay(self, checkpoint: Path) -> None:
         checkpoints.add(checkpoint, run_files.REPLAY, [self._replay()], self._go_on)
-        checkpoints.prune(self._path, self._keep)
+        self._prune()
+
+    def _prune(self) -> None:
+        checkpoints.prune(self._directory.for_writing(), self._keep)
 
     def _go_on(self) -> None:
         if self._give_up.is_set():

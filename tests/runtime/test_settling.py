@@ -1,0 +1,139 @@
+"""A run records all that decides it, and refuses at its start what could only fail later."""
+
+import json
+import shutil
+import textwrap
+
+import pytest
+
+from mpstrain.contract.config.settings import TrainRequest
+from mpstrain.contract.report.errors import InputError
+from mpstrain.results import run_files
+from mpstrain.runtime.settling import settle
+from mpstrain.tasks import loader
+from tests.programs import MPSTRAIN, mpstrain, summary, training
+from tests.testbed.cache import REPOSITORY
+
+STORED = REPOSITORY / "tests/formats/1/run"
+# As the installed command does, this leaves the working directory off the path.
+INSTALLED = (MPSTRAIN[0], "-P", *MPSTRAIN[1:])
+
+
+def walk(keys=None, stored=None, changed_defaults=None):
+    defaults = loader.prepare("g1_walk_flat", None) | (changed_defaults or {})
+    return settle(
+        TrainRequest("g1_walk_flat", overrides=keys or {}), stored, "mujoco", gpu=False, task_defaults=defaults
+    )
+
+
+def test_a_tasks_defaults_are_recorded_and_outlast_a_release_that_changes_them():
+    first = walk({"env.rewards.tilt": "-3"})
+    assert (first.values["env.rewards.alive"], first.values["env.rewards.tilt"]) == (10, -3)
+    assert walk(first.request().overrides, first, {"env.rewards.alive": 1}).values == first.values
+    assert walk(changed_defaults={"env.rewards.alive": 1}).values["env.rewards.alive"] == 1
+    with pytest.raises(InputError, match=r"env.rewards.tilt was -3.0 and is now -10"):
+        walk({}, first)
+
+
+def test_a_run_of_format_1_which_recorded_no_default_is_the_same_task():
+    new = walk({"env.rewards.tilt": "-3"})
+    values = {key: value for key, value in new.values.items() if not key.startswith("env.")}
+    old = new.model_copy(update={"values": values | {"env.rewards.tilt": "-3"}, "origin": None})
+    assert walk(old.request().overrides, old).same_task(old)
+    assert not walk().same_task(old)
+
+
+def test_a_relative_file_is_found_from_elsewhere_and_after_its_project_has_moved(tmp_path, monkeypatch):
+    project, keys = tmp_path / "project", {"env.model_file": "robots/g1.xml", "training.init_from": "../earlier"}
+    for folder in (project, tmp_path):
+        (folder / "robots").mkdir(parents=True)
+        (folder / "robots/g1.xml").touch()
+    monkeypatch.chdir(project)
+    run = walk(keys)
+    assert run.values["training.init_from"] == str(tmp_path / "earlier")
+    monkeypatch.chdir(tmp_path)
+    assert run.config().task_options().model_file == str(project / "robots/g1.xml")
+    with pytest.raises(InputError, match=r"env.model_file was .*project/robots"):
+        walk(keys, run)
+    monkeypatch.chdir(project.rename(tmp_path / "moved"))
+    assert run.config().task_options().model_file == str(tmp_path / "moved/robots/g1.xml")
+    assert walk(keys, run).same_task(run)
+
+
+@pytest.mark.parametrize(("steps", "least"), [(1, 11), (4, 4)])
+def test_a_run_that_would_end_before_its_first_update_is_refused(steps, least):
+    keys = {"training.env_steps_per_sync": steps, "algo.learning_starts": 10}
+    walk(keys | {"algo.max_iterations": least})
+    with pytest.raises(InputError, match=f"before its first update.* at iteration {least},"):
+        walk(keys | {"algo.max_iterations": least - 1})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("task", "keys"),
+    [
+        ("pendulum", {"algo.batch_size": "1e9"}),
+        ("gym:Pendulum-v1", {"algo.num_envs": "1e9"}),
+        ("pendulum", {"algo.batch_size": "1e7", "algo.algo_params.critic_layers": "[2048,2048,2048]"}),
+    ],
+)
+def test_a_size_that_cannot_fit_exits_2_with_the_bytes(tmp_path, task, keys):
+    said = mpstrain(*training(tmp_path, keys, task), code=2).stderr
+    assert "InsufficientMemory: the run needs at least" in said
+    assert "Traceback" not in said
+
+
+@pytest.mark.slow
+def test_an_own_task_resumes_and_plays_from_anywhere_with_its_first_defaults_and_files(tmp_path):
+    project, elsewhere, run = tmp_path / "project", tmp_path / "elsewhere", tmp_path / "run"
+    source = """
+        from dataclasses import replace
+        from pathlib import Path
+        from tests.tasks.odd_tasks import Plain
+
+        class Paid(Plain):
+            def __init__(self, context, file="bonus.txt", pay=2, kept=(1, 2), removed=0):
+                super().__init__(context)
+                assert kept == (1, 2)
+                self.pay = pay + float(Path(file).read_text())
+
+            def step(self, action):
+                step = super().step(action)
+                return replace(step, reward=0 * step.reward + self.pay)
+    """
+    for folder, bonus in ((project, "1"), (elsewhere, "100")):
+        folder.mkdir()
+        (folder / "bonus.txt").write_text(bonus)
+    (project / "mine.py").write_text(textwrap.dedent(source))
+    mpstrain(*training("../run", task="mine:Paid"), cwd=project, program=INSTALLED)
+    (project / "mine.py").write_text(textwrap.dedent(source).replace("pay=2", "pay=50").replace("removed", "new"))
+    mpstrain("train", "--resume=../run", "algo.max_iterations=99", cwd=elsewhere, program=INSTALLED)
+    assert (summary(run)["resumed_from_iteration"], summary(run)["final_mean_reward"]) == (25, 5 * 3)
+    for keys, expected in (((), 5 * 3), (("env.pay=4",), 5 * 5)):
+        played = mpstrain("play", run, "--json", *keys, cwd=elsewhere, program=INSTALLED)
+        assert json.loads(played.stdout)["mean_return"] == expected
+
+
+def settings_of(*words, **options):
+    lines = mpstrain("train", "--dry-run", *words, **options).stdout.splitlines()
+    return {setting.strip(): source for setting, _, source in (line.partition("  # ") for line in lines)}
+
+
+@pytest.mark.slow
+def test_a_dry_run_says_where_each_setting_comes_from_and_writes_nothing(tmp_path):
+    example = REPOSITORY / "docs/examples/g1-walk.yaml"
+    found = settings_of("-f", example, "algo.tau=0.5", "training.log_dir=new", cwd=tmp_path)
+    expected = {
+        "task=g1_walk_flat": "the resource",
+        "algo.tau=0.5": "the command line",
+        "algo.replay_buffer_n=512": "the recipe",
+        "env.rewards.alive=10.0": "the task's default",
+        "training.keep_checkpoints=2": "the default",
+    }
+    assert {setting: found.get(setting) for setting in expected} == expected
+    assert not list(tmp_path.iterdir())
+    run = shutil.copytree(STORED, tmp_path / "run")
+    found = settings_of("--resume", run)
+    assert found["algorithm=fastsac"] == found["algo.num_envs=4"] == found["algo.gamma=0.97"] == run_files.CONFIG
+    assert "algo.seed was 1" in mpstrain("train", "--dry-run", "--resume", run, "algo.seed=2", code=2).stderr
+    assert sorted(path.name for path in run.iterdir()) == sorted(path.name for path in STORED.iterdir())

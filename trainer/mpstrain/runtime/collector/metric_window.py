@@ -1,0 +1,23 @@
+"""Averages a task's metrics over all steps since they were last logged, so that a rare one is not lost."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+
+class MetricWindow:
+    def __init__(self) -> None:
+        # Each holds the sum and the count of a metric's values that are not NaN, on the metric's own device.
+        self._totals: dict[str, Tensor] = {}
+
+    def add(self, metrics: Mapping[str, Tensor]) -> None:
+        for name, given in metrics.items():
+            values = torch.as_tensor(given).float()
+            total = torch.stack((values.nansum(), (~values.isnan()).sum()))
+            self._totals[name] = total + self._totals[name].to(total) if name in self._totals else total
+
+    def take_means(self) -> dict[str, float]:
+        totals = {name: total.tolist() for name, total in self._totals.items()}
+        self._totals.clear()
+        return {name: total / count for name, (total, count) in totals.items() if count}

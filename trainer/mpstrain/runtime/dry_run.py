@@ -1,0 +1,39 @@
+"""Works out the settings that a run would use, and where each comes from. It writes nothing and proves nothing."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from mpstrain.algorithms.building import recipe
+from mpstrain.contract.config.settings import TrainRequest
+from mpstrain.devices import routing
+from mpstrain.results.run_files import CONFIG, RunConfig
+from mpstrain.runtime import earlier_work, settling, torch_devices
+from mpstrain.runtime.run_directory import named_directory
+from mpstrain.tasks import loader
+
+
+class Setting(NamedTuple):
+    key: str
+    value: object
+    source: str
+
+
+def settings(request: TrainRequest, resumed: RunConfig | None, sources: Mapping[str, str]) -> list[Setting]:
+    """`sources` says where each part of the request was given. Raises InputError where the run itself would."""
+    config = settling.check_request(request)
+    if directory := named_directory(config):
+        earlier_work.refuse_to_start_over(directory)
+    stored = resumed or earlier_work.stored_config(directory)
+    route = routing.route(config, routing.choose_learner_device(config, torch_devices.available))
+    gpu, origin = "cuda" in route.learner_device, settling.origin_of(stored)
+    task_defaults = loader.prepare(config.task, origin)
+    settled = settling.settle(request, stored, route.simulator, gpu=gpu, task_defaults=task_defaults)
+    layers = (
+        {"simulator": f"the task's default on {route.learner_device}"}
+        | dict.fromkeys(task_defaults, "the task's default")
+        | dict.fromkeys(recipe(config.task, config.algorithm, route.simulator, gpu=gpu), "the recipe")
+        | dict.fromkeys(settling.inherited(stored), CONFIG)
+        | dict(sources)
+    )
+    values = {"task": settled.task, "algorithm": settled.algorithm, "simulator": settled.simulator} | settled.values
+    return [Setting(key, value, layers.get(key, "the default")) for key, value in values.items()]

@@ -1,0 +1,121 @@
+"""Settles every key of a run, from its request, its earlier attempts, its recipe and the defaults, in that order."""
+
+import secrets
+from collections.abc import Mapping
+from importlib.util import find_spec
+
+from mpstrain import __version__
+from mpstrain.contract.config import keys
+from mpstrain.contract.config.settings import TrainConfig, TrainRequest
+from mpstrain.contract.report.errors import InputError
+from mpstrain.contract.report.reasons import Reason
+from mpstrain.host.origin import Origin, absolute
+from mpstrain.results.run_files import RunConfig, built_in_task_values
+
+# Under `training.`, only these keys change what is learned. Under `algo.`, all do but those in _NOT_LEARNING.
+_LEARNING = ("training.env_steps_per_sync", "training.nan_guard.enabled")
+_NOT_LEARNING = (
+    "algo.max_iterations",
+    "algo.save_interval",
+    "algo.save_interval_s",
+    "algo.algo_params.use_compile",
+    "algo.algo_params.precision",
+)
+
+
+def check_request(request: TrainRequest) -> TrainConfig:
+    """Makes the checks that need neither torch nor a device."""
+    config = request.config()
+    config.task_options()
+    if config.training.logger == "wandb" and not find_spec("wandb"):
+        raise keys.invalid("training.logger=wandb needs the package wandb. Install the wandb extra.")
+    return config
+
+
+def origin_of(stored: RunConfig | None) -> Origin:
+    """A run keeps its first working directory for as long as that exists."""
+    return stored.origin if stored and stored.origin and stored.origin.exists() else Origin.here()
+
+
+def inherited(stored: RunConfig | None) -> dict[str, object]:
+    """Returns the values that the user left to the recipe or the task. They stay, on any device and in any release.
+
+    Only the pipeline is chosen again, since it follows from the device and changes nothing but speed.
+    """
+    left = stored.not_given() if stored else {}
+    left.pop("training.replay_pipeline", None)
+    return left
+
+
+def settle(
+    request: TrainRequest,
+    stored: RunConfig | None,
+    simulator: str,
+    *,
+    gpu: bool,
+    task_defaults: Mapping[str, object] | None = None,
+) -> RunConfig:
+    """Returns the request with every key filled in. Raises InputError if it differs from what is to be resumed."""
+    # The algorithm's file imports torch, which a run may not do before its probe.
+    from mpstrain.algorithms.building import recipe
+
+    if stored:
+        asked = {"algorithm": request.algorithm.lower(), "task": request.task, "simulator": simulator}
+        _refuse_changes(request, {name: getattr(stored, name) for name in asked}, asked)
+    earlier = inherited(stored)
+    defaults = recipe(request.task, request.algorithm, simulator, gpu=gpu)
+    defaults |= {key: value for key, value in earlier.items() if not key.startswith("env.")}
+    defaults |= keys.defaults_beneath(request.overrides, task_defaults or {}, earlier)
+    if "algo.save_interval" in request.overrides:
+        defaults.pop("algo.save_interval_s", None)
+    config = request.config(defaults)
+    _refuse_a_run_with_no_update(config)
+    values = config.values() | (built_in_task_values(config) or {})
+    if config.training.init_from:
+        values["training.init_from"] = absolute(config.training.init_from)
+    settled = RunConfig(
+        mpstrain_version=__version__,
+        run_id=stored.run_id if stored else secrets.token_hex(8),
+        algorithm=config.algorithm,
+        task=config.task,
+        simulator=simulator,
+        given=list(request.overrides),
+        values=values,
+        origin=origin_of(stored),
+    )
+    if stored:
+        _refuse_changes(request, _learning(stored, settled), _learning(settled, stored))
+    return settled
+
+
+def _refuse_a_run_with_no_update(config: TrainConfig) -> None:
+    algo = config.algo
+    if algo.max_iterations <= config.iterations_to_fill:
+        raise keys.invalid(
+            f"the run would end before its first update: algo.learning_starts={algo.learning_starts} puts that at "
+            f"iteration {config.iterations_to_fill + 1}, and algo.max_iterations is {algo.max_iterations}. "
+            "Lower the first, or raise the second."
+        )
+
+
+def _learning(run: RunConfig, other: RunConfig) -> dict[str, object]:
+    return run.task_values(beside=other) | {
+        key: value
+        for key, value in run.config().values().items()
+        if key in _LEARNING or (key.startswith("algo.") and key not in _NOT_LEARNING)
+    }
+
+
+def _refuse_changes(request: TrainRequest, stored: Mapping[str, object], asked: Mapping[str, object]) -> None:
+    changes = [
+        f"{key} was {keys.as_text(stored.get(key))} and is now {keys.as_text(asked.get(key))}"
+        for key in sorted({*stored, *asked})
+        if stored.get(key) != asked.get(key)
+    ]
+    if changes:
+        raise InputError(
+            Reason.CONFIG_MISMATCH,
+            f"{request.overrides.get('training.log_dir')} holds a run of another configuration: {'; '.join(changes)}. "
+            "Go on with --resume alone, or choose another training.log_dir; training.init_from can start it from "
+            "this one.",
+        )
