@@ -43,6 +43,14 @@ def test_a_run_of_format_1_which_recorded_no_default_is_the_same_task():
     assert not walk().same_task(old)
 
 
+def test_a_configuration_of_format_2_keeps_its_defaults_and_its_origin():
+    stored = run_files.read(run_files.RunConfig, REPOSITORY / "tests/formats/2/walk_config.json")
+    defaults = loader.prepare("g1_walk_flat", None) | {"env.rewards.alive": 1}
+    settled = settle(stored.request(), stored, "mujoco", gpu=False, task_defaults=defaults)
+    assert settled.values.items() >= stored.values.items()
+    assert (stored.origin.working_directory, settled.values["env.rewards.alive"]) == ("/tmp/project", 10)
+
+
 def test_a_relative_file_is_found_from_elsewhere_and_after_its_project_has_moved(tmp_path, monkeypatch):
     project, keys = tmp_path / "project", {"env.model_file": "robots/g1.xml", "training.init_from": "../earlier"}
     for folder in (project, tmp_path):
