@@ -67,16 +67,19 @@ def metrics(
 
 
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run directories, to be overlaid.")],
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="PATH...", help="Run directories, or folders with runs at any depth.")
+    ],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Unset: report.html, in the run if there is one.")
+        Path | None, typer.Option("--output", "-o", help="Unset: report.html, in PATH if there is only one.")
     ] = None,
+    separate: Annotated[bool, typer.Option("--separate", help="Draw every run, not the mean over seeds.")] = False,
 ) -> None:
-    """Write one HTML page with learning curves, where the time went, and the evidence."""
+    """Write one HTML page with learning curves and final results over seeds, where the time went, and the evidence."""
     from mpstrain.results import page
 
-    path = output or (runs[0] if len(runs) == 1 else Path()) / "report.html"
-    page.write(runs, path)
+    path = output or (paths[0] if len(paths) == 1 else Path()) / "report.html"
+    page.write(paths, path, separate=separate)
     print(path)
 
 

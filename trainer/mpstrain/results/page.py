@@ -1,90 +1,112 @@
-"""Writes one self-contained HTML page about one run, or about several laid over each other."""
+"""Writes one self-contained HTML page about one run, or about many, averaged over their seeds."""
 
 import base64
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 import jinja2
 
 from mpstrain.contract.config.keys import as_text, invalid
-from mpstrain.contract.report.records import Summary
 from mpstrain.host.files import write_atomically
-from mpstrain.results import charts, run_files, scalars
-from mpstrain.results.run_files import RunConfig
+from mpstrain.results import averages, charts, groups, runs
+from mpstrain.results.averages import Axis
+from mpstrain.results.charts import Pen
+from mpstrain.results.groups import Group
+
+log = logging.getLogger(__name__)
 
 _HEADLINE = {
-    "episode/return": "Return",
-    "episode/length": "Episode length",
-    "time/steps_per_s": "Steps a second",
+    "episode/return": ("Return", charts.LARGE),
+    "episode/length": ("Episode length", charts.MEDIUM),
+    "time/steps_per_s": ("Steps a second", charts.MEDIUM),
 }
 _NOT_CURVES = ("time/", "replay/", "env_steps")
 
 
 @dataclass(frozen=True)
-class _Run:
-    name: str
-    color: str
-    # A run that was refused has no configuration, and one that still runs has no summary.
-    config: RunConfig | None
-    summary: Summary | None
-    points: scalars.Points
+class _Figure:
+    title: str
+    picture: str
+    is_large: bool
 
 
-def write(paths: Sequence[Path], output: Path) -> None:
-    names = [path.resolve().name for path in paths]
-    runs = [
-        _read(path, name if names.count(name) == 1 else str(path), i)
-        for i, (path, name) in enumerate(zip(paths, names, strict=True))
-    ]
-    tags = {tag for run in runs for point in run.points.values() for tag in point}
-    others = sorted(tag for tag in tags - _HEADLINE.keys() if not tag.startswith(_NOT_CURVES))
-    timings = {run.name: scalars.mean_timings(run.points, max(run.points)) for run in runs if run.points}
+@dataclass(frozen=True)
+class _TaskCharts:
+    """Each task has charts of its own, because the returns of two tasks share no scale."""
 
-    def curves(titles: dict[str, str]) -> dict[str, str]:
-        return {titles[tag]: _inline(charts.curve([run.points for run in runs], tag)) for tag in titles if tag in tags}
+    task: str | None
+    legend: Sequence[tuple[Group, Pen]]
+    headline: dict[Axis, list[_Figure]]
+    details: list[_Figure]
 
+
+def write(paths: Sequence[Path], output: Path, *, separate: bool = False) -> None:
+    """Reports on the runs at or beneath `paths`. With `separate`, no run is averaged with another."""
+    found, warnings = runs.load(paths)
+    for warning in warnings:
+        log.warning("%s", warning)
+    grouped = groups.one_for_each(found) if separate else groups.by_experiment(found)
+    page = _render(", ".join(path.resolve().name for path in paths), grouped, warnings)
+    try:
+        if output.is_file() and (old := output.read_bytes()) and b"<title>mpstrain: " not in old:
+            raise invalid(f"{output} is not a report of mpstrain's, so it was left alone. Choose another --output.")
+        write_atomically(output, page.encode(errors="replace"))
+    except OSError as error:
+        raise invalid(f"cannot write {output}: {error.strerror}. Choose another --output.") from None
+
+
+def _render(title: str, grouped: Sequence[Group], warnings: Sequence[str]) -> str:
+    legend = [(group, charts.pen(index)) for index, group in enumerate(grouped)]
+    tasks = dict.fromkeys(group.task for group in grouped if any(run.points for run in group.runs))
+    timings = [(group.label, means) for group in grouped if (means := averages.timings(group))]
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("mpstrain.results", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
-    page = templates.get_template("page.html.j2").render(
-        runs=runs,
-        headline=curves(_HEADLINE),
-        details=curves({tag: tag for tag in others}),
+    return templates.get_template("page.html.j2").render(
+        title=title,
+        warnings=warnings,
+        legend=legend,
+        runs=[(run, pen) for group, pen in legend for run in group.runs],
+        tasks=[_task_charts(task, [(group, pen) for group, pen in legend if group.task == task]) for task in tasks],
         time_split=_inline(charts.time_split(timings)) if timings else None,
-        timings=timings,
-        settings=_settings(runs),
-    )
-    try:
-        if output.is_file() and (old := output.read_bytes()) and b"<title>mpstrain: " not in old:
-            raise invalid(f"{output} is not a report of mpstrain's, so it was left alone. Choose another --output.")
-        write_atomically(output, page.encode())
-    except OSError as error:
-        raise invalid(f"cannot write {output}: {error.strerror}. Choose another --output.") from None
-
-
-def _read(path: Path, name: str, index: int) -> _Run:
-    run_files.require_run(path)
-    config, summary = path / run_files.CONFIG, path / run_files.SUMMARY
-    return _Run(
-        name,
-        charts.color(index),
-        run_files.read(RunConfig, config) if config.exists() else None,
-        run_files.read(Summary, summary) if summary.exists() else None,
-        scalars.read_points(path),
+        settings=_settings(grouped),
+        final_results=averages.final_results,
+        time_unit=charts.time_unit,
     )
 
 
-def _settings(runs: Sequence[_Run]) -> dict[str, list[str]]:
-    """Returns the settings to show: for one run those that the user set, and for several those that differ."""
-    values = [run.config.values if run.config else {} for run in runs]
-    rows = {key: [as_text(own[key]) if key in own else "" for own in values] for key in sorted(set().union(*values))}
-    rows.pop("training.log_dir", None)
-    if len(runs) == 1:
-        return {key: row for key, row in rows.items() if runs[0].config and key in runs[0].config.given}
-    return {key: row for key, row in rows.items() if len(set(row)) > 1}
+def _task_charts(task: str | None, legend: Sequence[tuple[Group, Pen]]) -> _TaskCharts:
+    def figure(tag: str, axis: Axis) -> _Figure:
+        title, size = _HEADLINE.get(tag, (tag, charts.SMALL))
+        drawn = [(averages.curve(group, tag, axis), pen) for group, pen in legend]
+        return _Figure(title, _inline(charts.curves(drawn, axis, size)), is_large=size == charts.LARGE)
+
+    tags = {tag for group, _ in legend for run in group.runs for point in run.points.values() for tag in point}
+    others = sorted(tag for tag in tags - _HEADLINE.keys() if not tag.startswith(_NOT_CURVES))
+    headline = {axis: [figure(tag, axis) for tag in _HEADLINE if tag in tags] for axis in get_args(Axis)}
+    return _TaskCharts(task, legend, headline, [figure(tag, "steps") for tag in others])
+
+
+def _settings(grouped: Sequence[Group]) -> dict[str, list[str]]:
+    """Returns each group's values: for one group of the keys that the user set, and always of those that differ."""
+    configs = [run.config for group in grouped for run in group.runs if run.config]
+
+    def texts(key: str, group: Group) -> list[str]:
+        return [as_text(run.config.values[key]) for run in group.runs if run.config and key in run.config.values]
+
+    def differs(key: str) -> bool:
+        return len({as_text(config.values.get(key, "")) for config in configs}) > 1
+
+    shown = set(filter(differs, set().union(*(config.values for config in configs))))
+    if len(grouped) == 1:
+        shown.update(key for config in configs for key in config.given if key in config.values)
+    shown.discard("training.log_dir")
+    return {key: [", ".join(dict.fromkeys(texts(key, group))) for group in grouped] for key in sorted(shown)}
 
 
 def _inline(svg: bytes) -> str:

@@ -2,12 +2,13 @@
 
 import io
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.tensorflow_stub.errors import OpError
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from mpstrain.contract.config.keys import invalid
@@ -44,15 +45,30 @@ class ScalarWriter:
 
 
 def read_points(directory: Path) -> Points:
-    """Returns the scalars at each logged iteration, in order."""
+    """Returns the scalars at each logged iteration, in order. Raises InputError for a file that cannot be opened."""
     points: Points = {}
     for path in sorted(directory.glob(_PATTERN), key=lambda path: path.name.split(".")[-2]):
-        for event in LegacyEventFileLoader(str(path)).Load():
+        for event in _events(path):
             if event.HasField("session_log"):
                 points = {step: scalars for step, scalars in points.items() if step < event.step}
             elif event.HasField("summary"):
                 points[event.step] = {value.tag: value.simple_value for value in event.summary.value}
     return points
+
+
+def training_seconds(points: Points) -> list[float]:
+    """Returns for each point how long the iterations up to it took.
+
+    The events' own clock is not used, because it goes on while a run waits to be resumed.
+    """
+    seconds, total, previous = [], 0.0, None
+    for iteration, scalars in points.items():
+        # The first window after a resume lacks the iterations between the last point and the checkpoint.
+        count = scalars["time/iterations"] if previous is None else iteration - previous
+        total += count * scalars["time/iteration_ms"] / 1000
+        seconds.append(total)
+        previous = iteration
+    return seconds
 
 
 def mean_timings(points: Points, last: int) -> dict[str, float]:
@@ -75,3 +91,12 @@ def mean_timings(points: Points, last: int) -> dict[str, float]:
     }
     steps = windows[0]["time/steps_per_s"] * windows[0]["time/iteration_ms"]
     return {"iterations": int(covered), "steps_per_s": steps / means["iteration_ms"], **means}
+
+
+def _events(path: Path) -> Iterator[Any]:
+    try:
+        yield from LegacyEventFileLoader(str(path)).Load()
+    except (OSError, OpError):
+        raise invalid(f"{path} cannot be read. Check that it is a file, and its rights.") from None
+    except UnicodeError:
+        raise invalid(f"{path} cannot be read, because its path is not UTF-8. Rename the folder.") from None
