@@ -9,7 +9,7 @@ import pytest
 from mpstrain.contract.config.settings import TrainRequest
 from mpstrain.contract.report.errors import InputError
 from mpstrain.contract.report.records import Summary
-from mpstrain.results import averages, groups, page, run_files, runs, scalars
+from mpstrain.results import averages, charts, groups, page, run_files, runs, scalars
 from tests.programs import mpstrain
 from tests.testbed.cache import REPOSITORY
 
@@ -204,6 +204,16 @@ def test_the_mean_and_its_band_span_only_what_every_run_covers(tmp_path):
     assert pairs(curve.mean) == [(200, 11), (300, 22), (400, 33)]
     assert curve.deviation == pytest.approx([math.sqrt(2), math.sqrt(8), math.sqrt(18)])
     assert [pairs(line) for line in curve.overhangs] == [[(100, 0), (200, 10)], [(400, 30), (500, 40)]]
+
+
+def test_the_chart_draws_the_band_one_deviation_either_side_in_a_fitting_unit_of_time(tmp_path, monkeypatch):
+    for seed in (1, 2, 3):
+        write_run(tmp_path / str(seed), seed, {1: seed, 5: 10 * seed}, ms=60_000)
+    monkeypatch.setattr(charts, "_svg", lambda axes: axes)
+    axes = charts.curves([(return_curve(tmp_path, "time"), charts.pen(0))], "time", charts.LARGE)
+    (band,) = axes.collections
+    assert set(map(tuple, band.get_paths()[0].vertices)) == {(1, 1), (1, 3), (5, 10), (5, 30)}
+    assert axes.get_xlabel() == "wall time in minutes"
 
 
 def test_runs_that_do_not_overlap_have_no_mean(tmp_path):

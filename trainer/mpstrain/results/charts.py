@@ -83,7 +83,7 @@ def time_split(timings: Sequence[tuple[str, Mapping[str, float]]]) -> bytes:
 
 def _draw(axes: Axes, curve: Curve, pen: Pen, scale: int) -> None:
     def plot(line: Line, **style: Any) -> None:
-        lone_point = {"marker": "."} if len(line.x) == 1 else {}
+        lone_point: dict[str, Any] = {"marker": "."} if len(line.x) == 1 else {}
         axes.plot(line.x / scale, line.y, color=pen.color, linestyle=pen.dashes, **(lone_point | style))
 
     for line in curve.overhangs:
