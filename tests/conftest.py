@@ -31,7 +31,10 @@ def pytest_collection_modifyitems(items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and os.environ.get("CI") == "true" and not item.get_closest_marker("gpu"):
+    may_skip = item.get_closest_marker("gpu") or item.get_closest_marker("history")
+    if report.skipped and os.environ.get("CI") == "true" and not may_skip:
         report.outcome = "failed"
-        report.longrepr = f"With CI=true only tests that need a GPU may skip. This one said: {report.longrepr}"
+        report.longrepr = (
+            f"With CI=true only tests that need a GPU or git's history may skip. This one said: {report.longrepr}"
+        )
     return report

@@ -15,6 +15,8 @@ jobs:
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
+        # One test upgrades from the first release.
+        with: {fetch-depth: 0}
       # The testbed is built from Debian's packages, and makes namespaces of its own.
       # PyPI's torch brings CUDA with it, in the environment and in the image, hence the larger disk.
       - name: make test

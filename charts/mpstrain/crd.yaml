@@ -13,6 +13,8 @@ spec:
     singular: cudampstraining
     shortNames:
     - cmt
+    categories:
+    - all
   scope: Namespaced
   versions:
   - name: v1alpha1
@@ -20,6 +22,8 @@ spec:
     storage: true
     subresources:
       status: {}
+    selectableFields:
+    - jsonPath: .status.phase
     additionalPrinterColumns:
     - name: Phase
       type: string
@@ -37,6 +41,18 @@ spec:
       type: string
       jsonPath: .status.progress.summary
       priority: 0
+    - name: Task
+      type: string
+      jsonPath: .spec.task
+      priority: 1
+    - name: Node
+      type: string
+      jsonPath: .status.pod.node
+      priority: 1
+    - name: Retries
+      type: integer
+      jsonPath: .status.retries
+      priority: 1
     - name: Return
       type: number
       jsonPath: .status.progress.meanReturn
@@ -887,6 +903,33 @@ spec:
                 - pod
                 type: object
                 description: The newest fault, even if it was retried.
+              usage:
+                properties:
+                  gpuSeconds:
+                    description: The time for which the run's pods held a GPU, from their scheduling on.
+                    minimum: 0
+                    type: integer
+                  countedUntil:
+                    format: date-time
+                    type: string
+                    description: The moment up to which that time is counted.
+                  heldSince:
+                    format: date-time
+                    type: string
+                    description: 'When the present pod got its GPU. Unset: none is held.'
+                type: object
+                description: What the run has cost. Unset until it has had a GPU.
+              resourceUid:
+                type: string
+                description: The UID of the resource for which this status was written.
+              restoreTime:
+                format: date-time
+                type: string
+                description: When the run was restored from a backup, if it was.
+              lastProgressTime:
+                format: date-time
+                type: string
+                description: When the progress was last seen to change.
               startTime:
                 format: date-time
                 type: string

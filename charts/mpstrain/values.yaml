@@ -45,6 +45,14 @@ runDefaults:
   fsGroup: 65532
   shmSize: 1Gi
   terminationGracePeriodSeconds: 120
+  # A run's own spec.pod.nodeSelector is laid over this one.
+  nodeSelector: {}
+  priorityClassName: ""
+  # The Kueue queue of a run that has no queue label. Each namespace needs a LocalQueue of this name.
+  queueName: ""
+  # These two also apply to runs that exist already. null: no limit.
+  startDeadlineSeconds: null
+  ttlSecondsAfterFinished: null
 
 operator:
   # Empty: every namespace. Otherwise the operator has rights in these alone.
@@ -71,6 +79,18 @@ rbac:
 
 # Needs the Prometheus operator. It covers this operator and the trainers.
 podMonitor:
+  enabled: false
+  labels: {}
+
+# Alerts, which need the Prometheus operator too. See docs/monitoring.md.
+prometheusRule:
+  enabled: false
+  labels: {}
+  # Where you serve this project's docs folder. Each alert links to its section of troubleshooting.md there.
+  docsUrl: docs
+
+# A ConfigMap that Grafana's sidecar loads as a dashboard.
+dashboard:
   enabled: false
   labels: {}
 

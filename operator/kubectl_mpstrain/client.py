@@ -24,11 +24,19 @@ class Kubectl:
     namespace: str | None = None
     context: str | None = None
     kubeconfig: str | None = None
+    # This replaces the image that a run has recorded for helper pods.
+    helper_image: str | None = None
 
     def command(self, *words: str) -> list[str]:
         if not shutil.which("kubectl"):
             raise invalid("kubectl is not on PATH. Install it.")
-        return ["kubectl", *(f"--{name}={value}" for name, value in vars(self).items() if value), *words]
+        flags = {"namespace": self.namespace, "context": self.context, "kubeconfig": self.kubeconfig}
+        return ["kubectl", *(f"--{name}={value}" for name, value in flags.items() if value), *words]
+
+    def is_denied(self, *request: str) -> bool:
+        """Returns whether the cluster says that the user may not do this."""
+        answer = subprocess.run(self.command("auth", "can-i", *request), capture_output=True, encoding="utf-8")
+        return answer.stdout.split()[:1] == ["no"]
 
     def run(self, *words: str, stdin: object = None) -> str:
         """Returns what kubectl printed, and raises if it failed. `stdin` is sent to it as JSON."""
@@ -45,6 +53,9 @@ class Kubectl:
         found = json.loads(text) if text.strip() else {"items": []}
         items: list[Object] = found.get("items", [found])
         return items
+
+    def get_one(self, kind: str, name: str) -> Object | None:
+        return next(iter(self.get(kind, name)), None)
 
     def create(self, manifests: list[Object], *flags: str) -> None:
         self.run("create", "--filename=-", *flags, stdin={"apiVersion": "v1", "kind": "List", "items": manifests})

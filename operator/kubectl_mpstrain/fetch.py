@@ -15,16 +15,17 @@ from typing import IO
 
 from kubectl_mpstrain.client import Kubectl, failure
 from kubectl_mpstrain.helper import helper
+from kubectl_mpstrain.locate import Run
 from kubectl_mpstrain.remote import END_MARK
 from mpstrain.contract.config.keys import invalid
 from mpstrain.contract.resource.pod import RUNS_DIR
-from mpstrain.contract.resource.status import Output
 
 log = logging.getLogger("mpstrain.kubectl")
 
 
-def fetch(kubectl: Kubectl, output: Output, folder: Path, *, with_replay: bool) -> Path:
+def fetch(kubectl: Kubectl, run: Run, folder: Path, *, with_replay: bool) -> Path:
     """Copies one run directory into `folder`, whole or not at all, and returns its path."""
+    output = run.output
     if not re.fullmatch(r"[a-z0-9][-a-z0-9]*", output.path):
         raise failure(f"{output.path!r:.80} is not the name of a run directory.")
     folder.mkdir(parents=True, exist_ok=True)
@@ -32,7 +33,7 @@ def fetch(kubectl: Kubectl, output: Output, folder: Path, *, with_replay: bool) 
         tempfile.TemporaryDirectory(dir=folder, prefix=".fetching-") as scratch,
         tempfile.TemporaryFile() as errors,
     ):
-        with helper(kubectl, output) as call:
+        with helper(kubectl, run) as call:
             command = [*call, "send", f"{RUNS_DIR}/{output.path}", "yes" if with_replay else ""]
             with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors) as sender:
                 try:

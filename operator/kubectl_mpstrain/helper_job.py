@@ -4,28 +4,51 @@ It is a Job and not a bare pod, so that the cluster removes it even if the plugi
 """
 
 from kubectl_mpstrain.client import Object
+from mpstrain.contract.resource.labels import NOT_IN_BACKUPS
 from mpstrain.contract.resource.pod import RUNS_DIR
+from mpstrain.contract.resource.quantities import parse_quantity
 from mpstrain.contract.resource.spec import GROUP, mounted_label
 from mpstrain.contract.resource.status import Access, HelperPlacement
 
 HELPER_LABEL = f"{GROUP}/helper"
 CONTAINER = "helper"
 _LIFETIME_S = 6 * 3600
-_FEW_RESOURCES = {"requests": {"cpu": "10m", "memory": "64Mi"}, "limits": {"cpu": "1", "memory": "512Mi"}}
+_REQUEST_AND_LIMIT = {"cpu": ("10m", "1"), "memory": ("64Mi", "512Mi")}
+
+
+def few_resources(limit_rules: list[Object]) -> Object:
+    """Returns the helper's small requests and limits, moved into the bounds that the LimitRanges' rules set."""
+    resources: Object = {"requests": {}, "limits": {}}
+    for name, own in _REQUEST_AND_LIMIT.items():
+        least, most, ratios = (
+            [rules[bound][name] for rules in limit_rules if name in rules.get(bound, {})]
+            for bound in ("min", "max", "maxLimitRequestRatio")
+        )
+        request, limit = (min([max([amount, *least], key=parse_quantity), *most], key=parse_quantity) for amount in own)
+        resources["requests"][name], resources["limits"][name] = limit if ratios else request, limit
+    return resources
 
 
 def helper_job(
-    name: str, command: list[str], claim: str, access: Access, placement: HelperPlacement, *, read_only: bool
+    name: str,
+    run_labels: dict[str, str],
+    command: list[str],
+    claim: str,
+    access: Access,
+    placement: HelperPlacement,
+    *,
+    read_only: bool,
 ) -> Object:
     """Returns a Job that runs `command` with the claim mounted, as the user who owns the results."""
-    labels = {HELPER_LABEL: name, mounted_label(claim): "true", "sidecar.istio.io/inject": "false"}
+    own_labels = {HELPER_LABEL: name, mounted_label(claim): "true", "sidecar.istio.io/inject": "false"}
+    labels = run_labels | NOT_IN_BACKUPS | own_labels
     where = placement.manifest()
     identity = {"runAsUser": access.run_as_user, "runAsGroup": access.fs_group, "fsGroup": access.fs_group}
     container = {
         "name": CONTAINER,
         "image": access.image,
         "command": command,
-        "resources": where.pop("resources", _FEW_RESOURCES),
+        "resources": where.pop("resources"),
         "securityContext": {
             "allowPrivilegeEscalation": False,
             "readOnlyRootFilesystem": True,

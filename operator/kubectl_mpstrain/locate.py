@@ -1,35 +1,77 @@
-"""Finds the claim and the run directory that hold a run's results, even after its resource was deleted."""
+"""Finds runs, and the claim and the run directory that hold a run's results, even after its resource was deleted."""
+
+from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from kubectl_mpstrain.client import TRAININGS, Kubectl
+from kubectl_mpstrain.client import TRAININGS, Kubectl, Object
 from mpstrain.contract.config.keys import invalid
 from mpstrain.contract.resource.spec import OUTPUT_ANNOTATION, RUN_LABEL
-from mpstrain.contract.resource.status import Output
+from mpstrain.contract.resource.status import Output, Status
 
 
-def locate(kubectl: Kubectl, names: list[str], selector: str | None) -> list[Output]:
-    """Returns where each run's results are. A deleted run is found by the name and labels that its claim carries."""
+class Run(NamedTuple):
+    """Holds what is known of a run. A deleted one has only the labels and the output that its claim has kept."""
+
+    name: str
+    labels: dict[str, str]
+    status: Status
+    is_deleted: bool = False
+
+    @classmethod
+    def of(cls, resource: Object) -> "Run":
+        metadata = resource["metadata"]
+        return cls(metadata["name"], metadata.get("labels", {}), Status.model_validate(resource.get("status", {})))
+
+    @property
+    def has_claim(self) -> bool:
+        return bool(self.status.output and self.status.output.claim_name)
+
+    @property
+    def output(self) -> Output:
+        assert self.status.output, "only a run that has a claim is asked"
+        return self.status.output
+
+
+def existing(kubectl: Kubectl, names: list[str], selector: str | None) -> list[Object]:
+    """Returns the resources, or raises InputError if a name, or the label, finds none."""
     resources = kubectl.get(TRAININGS, *names, selector=selector)
-    outputs = {}
-    for resource in resources:
-        if (output := resource.get("status", {}).get("output")) and output.get("claimName"):
-            outputs[output["path"]] = Output.model_validate(output)
-        elif names:
-            raise invalid(f"{resource['metadata']['name']} has no claim: it is a probe, ephemeral, or has not begun.")
-    deleted = set(names) - {resource["metadata"]["name"] for resource in resources}
+    missing = set(names) - {resource["metadata"]["name"] for resource in resources}
+    if missing or not resources:
+        raise invalid(f"no run {_wanted(missing, selector)}. Check the namespace.")
+    return resources
+
+
+def existing_or_deleted(kubectl: Kubectl, names: list[str], selector: str | None) -> list[Run]:
+    """Returns the runs. A deleted one is found by the name and the labels that its claim carries."""
+    runs = [Run.of(resource) for resource in kubectl.get(TRAININGS, *names, selector=selector)]
+    deleted = set(names) - {run.name for run in runs}
     unknown = set(deleted)
     for claim in kubectl.get("pvc", selector=selector or RUN_LABEL) if selector or deleted else ():
         metadata = claim["metadata"]
-        aliases = {metadata["name"], metadata.get("labels", {}).get(RUN_LABEL)}
+        labels = metadata.get("labels", {})
+        aliases = {metadata["name"], labels.get(RUN_LABEL)}
         if selector or aliases & deleted:
             try:
-                stored = Output.model_validate_json(metadata.get("annotations", {}).get(OUTPUT_ANNOTATION, ""))
+                output = Output.model_validate_json(metadata.get("annotations", {}).get(OUTPUT_ANNOTATION, ""))
             except ValidationError:
                 continue
-            outputs.setdefault(stored.path, stored)
+            if not any(run.has_claim and run.output.path == output.path for run in runs):
+                runs.append(Run(metadata["name"], labels, Status(output=output), is_deleted=True))
             unknown -= aliases
-    if unknown or not outputs:
-        wanted = f"is called {min(unknown)}" if unknown else f"matches {selector}"
-        raise invalid(f"no run, and no claim of a deleted one, {wanted}. Check the namespace.")
-    return list(outputs.values())
+    if unknown or not runs:
+        raise invalid(f"no run, and no claim of a deleted one, {_wanted(unknown, selector)}. Check the namespace.")
+    return runs
+
+
+def with_results(kubectl: Kubectl, names: list[str], selector: str | None) -> list[Run]:
+    """Returns the runs that have a claim. Raises InputError if there is none, or if a run that was named has none."""
+    runs = existing_or_deleted(kubectl, names, selector)
+    without = [run.name for run in runs if not run.has_claim]
+    if without and (names or len(without) == len(runs)):
+        raise invalid(f"{without[0]} has no claim: it is a probe, ephemeral, or has not begun.")
+    return [run for run in runs if run.has_claim]
+
+
+def _wanted(missing: set[str], selector: str | None) -> str:
+    return f"is called {min(missing)}" if missing else f"matches {selector}"

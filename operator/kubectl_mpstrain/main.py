@@ -10,12 +10,16 @@ from typing import Annotated
 import typer
 
 from kubectl_mpstrain import fetch as fetching
+from kubectl_mpstrain import locate, variants
+from kubectl_mpstrain import retry as retrying
 from kubectl_mpstrain import source as sources
 from kubectl_mpstrain import submit as submitting
-from kubectl_mpstrain import variants
 from kubectl_mpstrain import watch as watching
 from kubectl_mpstrain.client import Kubectl
-from kubectl_mpstrain.locate import locate
+from kubectl_mpstrain.logs import show_logs
+from kubectl_mpstrain.options import AsForKubectl, HelperImage, Names, Namespace, Selector, chosen
+from kubectl_mpstrain.suspend import set_suspended
+from kubectl_mpstrain.tensorboard import serve as serve_tensorboard
 from mpstrain.cli.shell import Json, new_app, run_app
 from mpstrain.contract.config import keys
 from mpstrain.contract.report.errors import MpstrainError
@@ -23,12 +27,7 @@ from mpstrain.contract.resource.documents import read_document
 from mpstrain.contract.resource.spec import SWEEP_LABEL
 
 log = logging.getLogger("mpstrain.kubectl")
-app = new_app("Submit, watch and fetch CudaMpsTraining runs.")
-
-Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="As for kubectl.")]
-AsForKubectl = Annotated[str | None, typer.Option(help="As for kubectl.")]
-Names = Annotated[list[str] | None, typer.Argument(metavar="[NAME]...")]
-Selector = Annotated[str | None, typer.Option("--selector", "-l", help="A label, as `submit` prints it.")]
+app = new_app("Submit, follow, steer and fetch CudaMpsTraining runs.")
 
 
 @app.command()
@@ -42,6 +41,7 @@ def submit(
     source: Annotated[str | None, typer.Option("--from", metavar="NAME", help="Start from that run's weights.")] = None,
     whole_state: Annotated[bool, typer.Option("--whole-state", help="With --from: replay and counters too.")] = False,
     as_json: Json = False,
+    helper_image: HelperImage = None,
     namespace: Namespace = None,
     context: AsForKubectl = None,
     kubeconfig: AsForKubectl = None,
@@ -52,7 +52,7 @@ def submit(
     document = read_document(file)
     resources = variants.expand(document, keys.parse_assignments(settings or ()), variants.parse_sweeps(sweep or ()))
     namespace = namespace or (document.get("metadata") or {}).get("namespace")
-    kubectl = Kubectl(namespace, context, kubeconfig)
+    kubectl = Kubectl(namespace, context, kubeconfig, helper_image)
     earlier_run = sources.find(kubectl, source, weights_only=not whole_state) if source else None
     submitting.submit(kubectl, resources, code, earlier_run)
     names = [resource["metadata"]["name"] for resource in resources]
@@ -70,7 +70,7 @@ def watch(
     kubeconfig: AsForKubectl = None,
 ) -> None:
     """Show progress until the runs end. Exits 0 if all succeeded, and 1 if not."""
-    succeeded = watching.watch(Kubectl(namespace, context, kubeconfig), _chosen(names, selector), selector)
+    succeeded = watching.watch(Kubectl(namespace, context, kubeconfig), chosen(names, selector), selector)
     raise typer.Exit(0 if succeeded else 1)
 
 
@@ -80,13 +80,14 @@ def fetch(
     selector: Selector = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="Each run becomes a folder in it.")] = Path("runs"),
     replay: Annotated[bool, typer.Option("--replay", help="The replay too, which resuming needs.")] = False,
+    helper_image: HelperImage = None,
     namespace: Namespace = None,
     context: AsForKubectl = None,
     kubeconfig: AsForKubectl = None,
 ) -> None:
     """Copy results off their claims, while a run lasts or after it was deleted."""
-    kubectl, failed = Kubectl(namespace, context, kubeconfig), False
-    for found in locate(kubectl, _chosen(names, selector), selector):
+    kubectl, failed = Kubectl(namespace, context, kubeconfig, helper_image), False
+    for found in locate.with_results(kubectl, chosen(names, selector), selector):
         try:
             print(fetching.fetch(kubectl, found, output, with_replay=replay), flush=True)
         except MpstrainError as error:
@@ -97,11 +98,95 @@ def fetch(
     raise typer.Exit(int(failed))
 
 
-def _chosen(names: list[str] | None, selector: str | None) -> list[str]:
-    """Checks that runs were chosen in exactly one way, and returns their names without a `kind/` prefix."""
-    if bool(names) == bool(selector):
-        raise keys.invalid("give the names of runs, or a label with -l, and not both.")
-    return [name.rpartition("/")[2] for name in names or ()]
+@app.command()
+def logs(
+    names: Names = None,
+    selector: Selector = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the runs end.")] = False,
+    helper_image: HelperImage = None,
+    namespace: Namespace = None,
+    context: AsForKubectl = None,
+    kubeconfig: AsForKubectl = None,
+) -> None:
+    """Print the trainer's log of every attempt, even when the pods are gone."""
+    kubectl = Kubectl(namespace, context, kubeconfig, helper_image)
+    runs = locate.existing_or_deleted(kubectl, chosen(names, selector), selector)
+    raise typer.Exit(0 if show_logs(kubectl, runs, follow=follow) else 1)
+
+
+@app.command()
+def tensorboard(
+    names: Names = None,
+    selector: Selector = None,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port on this machine.")] = 6006,
+    helper_image: HelperImage = None,
+    namespace: Namespace = None,
+    context: AsForKubectl = None,
+    kubeconfig: AsForKubectl = None,
+) -> None:
+    """Show the runs' metrics, live, in a TensorBoard on this machine."""
+    kubectl = Kubectl(namespace, context, kubeconfig, helper_image)
+    runs = locate.existing_or_deleted(kubectl, chosen(names, selector), selector)
+    for run in runs:
+        if run.status.job and not run.has_claim:
+            log.warning("%s is a probe or ephemeral, so it has no claim to read metrics from.", run.name)
+    serve_tensorboard(kubectl, runs, port)
+
+
+@app.command()
+def suspend(
+    names: Names = None,
+    selector: Selector = None,
+    namespace: Namespace = None,
+    context: AsForKubectl = None,
+    kubeconfig: AsForKubectl = None,
+) -> None:
+    """Make runs write a checkpoint and free their GPUs."""
+    _set_suspended(Kubectl(namespace, context, kubeconfig), names, selector, suspended=True)
+
+
+@app.command()
+def resume(
+    names: Names = None,
+    selector: Selector = None,
+    namespace: Namespace = None,
+    context: AsForKubectl = None,
+    kubeconfig: AsForKubectl = None,
+) -> None:
+    """Let suspended runs go on."""
+    _set_suspended(Kubectl(namespace, context, kubeconfig), names, selector, suspended=False)
+
+
+def _set_suspended(kubectl: Kubectl, names: list[str] | None, selector: str | None, *, suspended: bool) -> None:
+    runs = [locate.Run.of(resource) for resource in locate.existing(kubectl, chosen(names, selector), selector)]
+    changed = [run.name for run in runs if set_suspended(kubectl, run, suspended=suspended)]
+    for name in changed:
+        print(name)
+    # Some runs of a sweep may well have ended.
+    raise typer.Exit(0 if changed and (selector or len(changed) == len(runs)) else 1)
+
+
+@app.command()
+def retry(
+    words: Annotated[list[str] | None, typer.Argument(metavar="[NAME]... [KEY=VALUE]...")] = None,
+    selector: Selector = None,
+    namespace: Namespace = None,
+    context: AsForKubectl = None,
+    kubeconfig: AsForKubectl = None,
+) -> None:
+    """Go on from a failed or finished run's whole state, in a new run.
+
+    A finished run needs more iterations, as in iterations=20000. With -l and no settings, only failed runs are retried.
+    """
+    kubectl = Kubectl(namespace, context, kubeconfig)
+    names = chosen([word for word in words or () if "=" not in word], selector)
+    settings = keys.parse_assignments([word for word in words or () if "=" in word])
+    resources = locate.existing(kubectl, names, selector)
+    if selector:
+        resources = retrying.worth_retrying(resources, finished_too=bool(settings))
+    successors = [retrying.successor(resource, settings) for resource in resources]
+    submitting.submit(kubectl, successors, None, None)
+    print("\n".join(resource["metadata"]["name"] for resource in successors))
 
 
 def main() -> None:

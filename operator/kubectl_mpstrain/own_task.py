@@ -8,6 +8,7 @@ from pathlib import Path
 from kubectl_mpstrain.client import Object
 from mpstrain.contract.config.keys import invalid
 from mpstrain.contract.config.registry import find_task
+from mpstrain.contract.resource.checks import checked_config
 from mpstrain.contract.resource.spec import parse_resource
 
 log = logging.getLogger("mpstrain.kubectl")
@@ -15,8 +16,9 @@ log = logging.getLogger("mpstrain.kubectl")
 
 def check_own_task(resources: list[Object], folder: Path, files: dict[str, Path]) -> None:
     """Raises InputError if a task's module is not among `files`, or its factory refuses the `env.*` keys."""
-    for config in (parse_resource(resource).spec.request().config() for resource in resources):
-        if not find_task(config.task).needs_own_code:
+    for spec in (parse_resource(resource).spec for resource in resources):
+        config = checked_config(spec.request(), own_image=bool(spec.pod.image))
+        if config is None or not find_task(config.task).needs_own_code:
             continue
         module = config.task.partition(":")[0].replace(".", "/")
         if not {f"{module}.py", f"{module}/__init__.py"} & files.keys():

@@ -3,8 +3,10 @@
 The pod is sent this file's text, so the file may import only the standard library.
 """
 
+import base64
 import contextlib
 import hashlib
+import json
 import os
 import sys
 import tarfile
@@ -62,6 +64,21 @@ def send_checkpoint(folder: str, with_replay: str) -> None:
     if not any(Path(folder).glob(_CHECKPOINTS)):
         sys.exit("the run has written no checkpoint")
     _send_files(lambda: max(Path(folder).glob(_CHECKPOINTS)), bool(with_replay))
+
+
+def send_additions(folder: str, pattern: str, sizes: str) -> None:
+    """Prints what the matching files hold beyond the sizes that the plugin has, which come as JSON.
+
+    Each file takes one line of JSON, with its name, an offset, and its bytes from there on.
+    """
+    root, known = Path(folder), json.loads(sizes)
+    for path in sorted([*root.glob(pattern), *root.glob(f"*/{pattern}")]):
+        name = path.relative_to(root).as_posix()
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+            # A file that has shrunk was begun anew.
+            offset = file.seek(known.get(name, 0) if known.get(name, 0) <= path.stat().st_size else 0)
+            if data := file.read():
+                print(json.dumps([name, offset, base64.b64encode(data).decode()]))
 
 
 def _send_files(find_root: Callable[[], Path], with_replay: bool) -> None:

@@ -7,8 +7,8 @@ from typing import IO, NamedTuple
 
 from kubectl_mpstrain.client import TRAININGS, Kubectl, Object, failure
 from kubectl_mpstrain.helper import helper
+from kubectl_mpstrain.locate import Run
 from mpstrain.contract.resource.pod import RUNS_DIR
-from mpstrain.contract.resource.spec import QUEUE_LABEL
 from mpstrain.contract.resource.status import HelperPlacement, Status
 
 log = logging.getLogger("mpstrain.kubectl")
@@ -39,7 +39,7 @@ def upload(kubectl: Kubectl, resources: list[Object], archives: list[Archive]) -
         done.add(status.output.claim_name)
         log.info("uploading to claim %s", status.output.claim_name)
         placements = status.upload_placements or [_placement_for_an_older_operator(resource)]
-        with helper(kubectl, status.output, placements, resource["metadata"]["labels"].get(QUEUE_LABEL)) as call:
+        with helper(kubectl, Run.of(resource)._replace(status=status), placements) as call:
             for archive in archives:
                 _send(call, archive)
 
@@ -48,7 +48,7 @@ def _wait_for_claim(kubectl: Kubectl, resource: Object) -> Status:
     """Returns the resource's status once the operator has made its claim."""
     name, deadline = resource["metadata"]["name"], time.monotonic() + _CLAIM_TIMEOUT_S
     while True:
-        status = Status.model_validate(next(iter(kubectl.get(TRAININGS, name)), {}).get("status", {}))
+        status = Status.model_validate((kubectl.get_one(TRAININGS, name) or {}).get("status", {}))
         if status.output and status.output.claim_name and kubectl.get("pvc", status.output.claim_name):
             return status
         if status.final or time.monotonic() > deadline:

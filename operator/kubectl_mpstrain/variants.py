@@ -51,8 +51,7 @@ def expand(document: Object, settings: Mapping[str, object], sweeps: list[dict[s
         resource["spec"] = _with_settings(copy.deepcopy(document.get("spec")), {**settings, **values})
         spec = parse_resource(resource).spec
         if not spec.probe_only:
-            config = spec.checked_request().config()
-            config.task_options()
+            spec.checked_request()
         # The API server takes only the canonical spelling of each value.
         resource["spec"] = spec.manifest() | {"overrides": _nulls_as_text(keys.flatten(spec.overrides))}
         resources.append(resource)

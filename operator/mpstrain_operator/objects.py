@@ -44,6 +44,7 @@ PODS = Kind("v1", "pods")
 EVENTS = Kind("v1", "events")
 CLAIMS = Kind("v1", "persistentvolumeclaims")
 NODES = Kind("v1", "nodes")
+LIMIT_RANGES = Kind("v1", "limitranges")
 RUNTIME_CLASSES = Kind("node.k8s.io/v1", "runtimeclasses")
 # A cluster serves some of these versions, and the first that it serves is used. DRA's betas are those of 1.33 and 1.32.
 DRA_VERSIONS = ("resource.k8s.io/v1", "resource.k8s.io/v1beta2", "resource.k8s.io/v1beta1")
@@ -75,7 +76,12 @@ def is_owned_by(child: Object, owner_uid: str) -> bool:
     return any(owner["uid"] == owner_uid for owner in child["metadata"].get("ownerReferences", ()))
 
 
+def condition_of(item: Object, condition_type: str) -> Object | None:
+    conditions = item.get("status", {}).get("conditions", ())
+    return next((found for found in conditions if found["type"] == condition_type), None)
+
+
 def true_condition(item: Object, condition_type: str) -> Object | None:
     """Returns the object's condition of this type if its status is True."""
-    conditions = item.get("status", {}).get("conditions", ())
-    return next((found for found in conditions if found["type"] == condition_type and found["status"] == "True"), None)
+    found = condition_of(item, condition_type)
+    return found if found and found["status"] == "True" else None

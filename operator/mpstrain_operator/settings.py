@@ -1,6 +1,7 @@
 """Defines the operator's settings, which the chart writes into one JSON file.
 
-They have no defaults here, so that the chart's `values.yaml` is the only place that gives any.
+The chart's `values.yaml` gives their defaults. A value that the first release lacked may be missing, because
+`helm upgrade --reuse-values` leaves it out, and is then off.
 """
 
 from pathlib import Path
@@ -9,9 +10,9 @@ from typing import Literal
 from pydantic import Field, ValidationError
 
 from mpstrain.contract.config.keys import invalid
-from mpstrain.contract.resource.pod import GraceSeconds, Reference, Resources, Toleration, UserId
+from mpstrain.contract.resource.pod import GraceSeconds, Reference, Resources, Texts, Toleration, UserId
 from mpstrain.contract.resource.schema import Quantity, Strict
-from mpstrain.contract.resource.spec import explain
+from mpstrain.contract.resource.spec import Natural, Positive, explain
 from mpstrain.contract.resource.status import Allocation
 
 
@@ -56,6 +57,11 @@ class RunDefaults(Strict):
     fs_group: UserId
     shm_size: Quantity
     termination_grace_period_seconds: GraceSeconds
+    node_selector: Texts = Field({})
+    priority_class_name: str = Field("", pattern=r"^([a-z0-9]([-.a-z0-9]*[a-z0-9])?)?$", max_length=253)
+    queue_name: str = Field("", pattern=r"^([a-z0-9]([-.a-z0-9]*[a-z0-9])?)?$", max_length=63)
+    start_deadline_seconds: Positive | None = None
+    ttl_seconds_after_finished: Natural | None = None
 
 
 class Settings(Strict):

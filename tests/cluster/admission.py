@@ -108,3 +108,16 @@ def suspending_every_job(lab):
         return '"suspend": true' in lab.kubectl("create", "job", "a", "--image=a", "--dry-run=server", "-ojson").stdout
 
     return _policy(lab, "Mutating", "batch/jobs", _adds({"/spec/suspend": "true"}), in_effect)
+
+
+def demanding_a_label(lab, resource, label):
+    """As Kyverno or Gatekeeper do for cost reports. A refusal has the code 422, as an invalid object's has."""
+    refuses = {
+        "validations": [{"expression": f"object.metadata.?labels.{label}.hasValue()", "message": f"needs {label}"}]
+    }
+
+    def in_effect():
+        trial_job = lab.kubectl("create", "job", "a", "--image=a", "--dry-run=server", check=False).stderr
+        return f"needs {label}" in (_trial_pod(lab) if resource == "pods" else trial_job)
+
+    return _policy(lab, "Validating", resource, refuses, in_effect)

@@ -1,9 +1,8 @@
 import contextlib
-import secrets
 
 import pytest
 
-from tests.cluster.lab import Lab
+from tests.cluster.lab import new_lab
 from tests.testbed import lifecycle, tools
 from tests.testbed.cluster import DEVICE_CLASS, RUNTIME_CLASS
 from tests.testbed.commands import Unavailable
@@ -29,14 +28,8 @@ def without_dra(cluster):
 
 @pytest.fixture
 def lab(cluster):
-    """A namespace of its own, which enforces the `restricted` profile."""
-    made = Lab(cluster, f"lab-{secrets.token_hex(3)}")
-    cluster.add_volumes()
-    cluster.add_namespace(made.namespace)
-    yield made
-    # At once, because the next test may need the GPUs.
-    made.kubectl("delete", "cmt,jobs", "--all", "--wait=false", check=False)
-    cluster.kubectl("delete", "namespace", made.namespace, "--wait=false", check=False)
+    with new_lab(cluster) as made:
+        yield made
 
 
 @pytest.fixture

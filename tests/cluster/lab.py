@@ -1,6 +1,8 @@
 """One namespace of the cluster, as a researcher uses it."""
 
+import contextlib
 import json
+import secrets
 
 import pytest
 
@@ -9,6 +11,7 @@ from tests.programs import TINY
 from tests.testbed import images, tools
 from tests.testbed.cluster import manifest
 from tests.testbed.commands import wait_until
+from tests.testbed.node.layout import STATE
 
 needs_dra = pytest.mark.skipif(not tools.HAS_DRA, reason="DRA and mutating policies need Kubernetes 1.34")
 
@@ -28,9 +31,29 @@ def tiny(name, overrides=None, **spec):
 
 
 def refused(name, labels=None, **spec):
-    """The quickest pod there is: the trainer refuses a key that only it can check, before it imports torch."""
+    """The quickest pod there is: the trainer refuses a key before it imports torch.
+
+    The operator leaves that key to the trainer, because the run names an image of its own.
+    """
+    image = images.reference("trainer", json.loads((STATE / "values.json").read_text())["image"]["tag"])
     fields = {"task": "pendulum", "device": "cpu", "overrides": {"env.typo": 1}, "storage": {"ephemeral": True}}
-    return run(name, labels, **fields | spec)
+    return run(name, labels, **fields | spec | {"pod": {"image": image} | spec.get("pod", {})})
+
+
+def has_checkpoint(status):
+    return status.get("output", {}).get("lastCheckpoint")
+
+
+@contextlib.contextmanager
+def new_lab(cluster):
+    """A namespace of its own, which enforces the `restricted` profile."""
+    made = Lab(cluster, f"lab-{secrets.token_hex(3)}")
+    cluster.add_volumes()
+    cluster.add_namespace(made.namespace)
+    yield made
+    # At once, because the next test may need the GPUs.
+    made.kubectl("delete", "cmt,jobs", "--all", "--wait=false", check=False)
+    cluster.kubectl("delete", "namespace", made.namespace, "--wait=false", check=False)
 
 
 def verdict(found, kind):
@@ -44,6 +67,29 @@ class Lab:
 
     def kubectl(self, *words, **options):
         return self.cluster.kubectl("-n", self.namespace, *words, **options)
+
+    def module(self, name, text):
+        """Returns the part of `spec.pod` that puts a module with this text on the trainer's path."""
+        self.apply(manifest("v1", "ConfigMap", name, data={f"{name}.py": text}))
+        return {
+            "env": [{"name": "PYTHONPATH", "value": "/own"}],
+            "mounts": [{"configMapName": name, "mountPath": "/own"}],
+        }
+
+    def add_disk(self, name):
+        """Adds a claim that is bound to a volume of its own, and returns that volume's folder."""
+        volume_name = f"{self.namespace}-{name}"
+        folder = STATE / "volumes" / volume_name
+        folder.mkdir()
+        folder.chmod(0o777)
+        disk = {"storageClassName": "", "accessModes": ["ReadWriteOnce"]}
+        volume = disk | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(folder)}}
+        claim = disk | {"resources": {"requests": {"storage": "1Gi"}}, "volumeName": volume_name}
+        self.apply(
+            manifest("v1", "PersistentVolume", volume_name, spec=volume),
+            manifest("v1", "PersistentVolumeClaim", name, spec=claim),
+        )
+        return folder
 
     def plugin(self, *words, code=0):
         done = self.cluster.kubectl("mpstrain", *words, "-n", self.namespace, check=False)

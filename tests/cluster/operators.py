@@ -16,7 +16,9 @@ _READY = "import sys, urllib.request as u; u.build_opener(u.ProxyHandler({})).op
 
 
 class Operators:
-    def __init__(self, lab, folder, drop_chance=None, seed=0, relist_seconds=2, relayed=True):
+    def __init__(self, lab, folder, drop_chance=None, seed=0, relist_seconds=2, relayed=True, release=None):
+        """With `release`, they run the source in that folder, and the installed operator is left as it is."""
+        self._release = release
         self._lab, self._cluster, self.folder = lab, lab.cluster, folder
         self._relay = (_RELAY_PORT, seed, drop_chance or 0) if relayed else None
         self._relist_seconds = relist_seconds
@@ -31,10 +33,11 @@ class Operators:
         token = cluster.kubectl("create", "token", "-n", SYSTEM, "mpstrain").stdout.strip()
         (self.folder / "kubeconfig").write_text(kubeconfig(_RELAY_PORT if self._relay else 443, token))
         self._log = self._stack.enter_context((self.folder / "operators.log").open("w"))
-        self._stack.callback(cluster.wait_for_operator)
-        self._stack.callback(cluster.kubectl, *scale, "--replicas=1")
-        cluster.kubectl(*scale, "--replicas=0")
-        wait_until(lambda: not cluster.items("pods", *_OWN_PODS), "the installed operator to stop")
+        if not self._release:
+            self._stack.callback(cluster.wait_for_operator)
+            self._stack.callback(cluster.kubectl, *scale, "--replicas=1")
+            cluster.kubectl(*scale, "--replicas=0")
+            wait_until(lambda: not cluster.items("pods", *_OWN_PODS), "the installed operator to stop")
         if self._relay:
             self.network = self.start("-m", "tests.testbed.node.relay", *self._relay)
         return self
@@ -68,6 +71,8 @@ class Operators:
     def start(self, *words):
         command = [*self._cluster.inside("--net"), sys.executable, *map(str, words)]
         variables = environment({"KUBECONFIG": self.folder / "kubeconfig", "NO_PROXY": "*"})
+        if self._release:
+            variables["PYTHONPATH"] = f"{self._release}/operator:{self._release}/trainer"
         process = self._stack.enter_context(
             subprocess.Popen(command, env=variables, stdout=self._log, stderr=self._log)
         )

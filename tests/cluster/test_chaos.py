@@ -1,12 +1,18 @@
-"""Two operators at once, killed at random, behind a network that drops replies, while the API server restarts."""
+"""Two operators at once, killed at random, behind a network that drops replies, while the API server restarts.
+
+Meanwhile runs are deleted, and restored from a backup.
+"""
 
 import collections
+import json
 import random
 import signal
 import time
 
 import pytest
 
+from mpstrain.contract.resource.spec import RECORD_ANNOTATION
+from tests.cluster import backups
 from tests.cluster.lab import FINAL, refused, run, tiny, verdict
 from tests.cluster.operators import Operators
 from tests.testbed.commands import wait_until
@@ -23,23 +29,55 @@ def fifty_runs():
     return runs + [(refused(f"refused-{i}", ttlSecondsAfterFinished=i % 2 * 3600), "InvalidConfig") for i in range(42)]
 
 
+def restore_some(lab, dice, restored):
+    """Deletes and restores a finished run and an unfinished one, where there are such, and notes their old selves."""
+    recorded = [
+        found
+        for found in lab.items("cmt")
+        if RECORD_ANNOTATION in found["metadata"].get("annotations", {}) and found["metadata"]["name"] not in restored
+    ]
+    for has_ended in (True, False):
+        # A record is written just after its status, and a backup from between the two has the run as unfinished.
+        alike = [found for found in recorded if (recorded_phase(found) in FINAL) == has_ended == is_final(found)]
+        if alike:
+            found = dice.choice(alike)
+            restored[found["metadata"]["name"]] = found
+            lab.kubectl("delete", "cmt", found["metadata"]["name"])
+            backups.restore_run(lab, found, with_status=dice.random() < 0.5)
+
+
+def recorded_phase(found):
+    return json.loads(found["metadata"]["annotations"][RECORD_ANNOTATION])["status"]["phase"]
+
+
+def is_final(found):
+    return found.get("status", {}).get("phase") in FINAL
+
+
 def test_fifty_runs_each_get_one_job_and_their_fault_free_end(lab, tmp_path):
-    dice, runs = random.Random(SEED), fifty_runs()
+    dice, runs, restored = random.Random(SEED), fifty_runs(), {}
     dice.shuffle(runs)
     with Operators(lab, tmp_path, drop_chance=0.02, seed=SEED) as operators:
         for wave in range(10):
             operators.keep(2)
             lab.apply(*(document for document, _ in runs[wave * 5 : wave * 5 + 5]))
             time.sleep(dice.uniform(2, 5))
+            restore_some(lab, dice, restored)
             if wave in (3, 7):
                 lab.cluster.restart_api_server()
             else:
                 dice.choice(operators.running).kill()
 
+        restored_finished = {name for name, found in restored.items() if is_final(found)}
+        assert restored_finished and restored.keys() - restored_finished
+        keep_their_jobs = {
+            run["metadata"]["name"] for run, _ in runs if run["spec"].get("ttlSecondsAfterFinished") != 0
+        }
+
         def settled():
             operators.keep(2)
-            ended = all(found.get("status", {}).get("phase") in FINAL for found in lab.items("cmt"))
-            return ended and len(lab.items("jobs")) == 26
+            jobs = {job["metadata"]["name"] for job in lab.items("jobs")}
+            return all(map(is_final, lab.items("cmt"))) and jobs == keep_their_jobs - restored_finished
 
         wait_until(settled, "every run to end, and half of the Jobs to expire", 600, 2, operators.logs)
         quiet_from = len(lab.cluster.audit(lab.namespace))
@@ -58,11 +96,11 @@ def test_fifty_runs_each_get_one_job_and_their_fault_free_end(lab, tmp_path):
         e["objectRef"]["name"] for e in done if (e["verb"], e["objectRef"]["resource"]) == ("create", "jobs")
     )
     # A killed API server may have stored a Job without logging it.
-    assert max(jobs.values()) == 1
+    assert not {name for name, count in jobs.items() if count > 1} - (restored.keys() - restored_finished)
     history = collections.defaultdict(list)
     for entry in done:
-        if entry["objectRef"]["resource"] == "cudampstrainings":
-            history[entry["objectRef"]["name"]].append(entry["responseObject"])
+        if entry["objectRef"].get("subresource") == "status" and entry["user"]["username"].endswith(":mpstrain"):
+            history[entry["responseObject"]["metadata"]["uid"]].append(entry["responseObject"])
     found = {item["metadata"]["name"]: item for item in lab.items("cmt")}
     for document, reason in runs:
         name = document["metadata"]["name"]
@@ -71,7 +109,10 @@ def test_fifty_runs_each_get_one_job_and_their_fault_free_end(lab, tmp_path):
         assert status["reason"] == reason, name
         assert verdict(found[name], "MpsValidated")[0] == str(name.startswith("probe"))
         assert (verdict(found[name], "ReplayIntact")[0] == "True") == name.startswith("trains")
-        for past in history[name]:
+        assert ("restoreTime" in status) == (name in restored)
+        if name in restored and "output" in status:
+            assert status["output"]["path"] == restored[name]["status"]["output"]["path"]
+        for past in history[found[name]["metadata"]["uid"]]:
             assert past["status"].get("job", status["job"]) == status["job"], "a run had two Jobs"
             assert past["status"]["phase"] not in FINAL or past["status"] == status, "a final state changed"
             if verdict(past, "MpsValidated")[0] == "True":

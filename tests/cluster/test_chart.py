@@ -7,7 +7,7 @@ import yaml
 
 from tests.cluster.lab import refused, tiny
 from tests.testbed.cluster import CHART, SYSTEM
-from tests.testbed.commands import wait_until
+from tests.testbed.commands import TestbedError, wait_until
 
 pytestmark = pytest.mark.cluster
 
@@ -67,6 +67,12 @@ def test_the_values_reach_the_manifests_and_a_bad_one_is_refused(cluster):
         assert "schema" in render("image.registry=x", bad).stderr
 
 
+def test_a_typo_in_a_default_is_refused_by_the_upgrade_and_not_by_the_operator(cluster):
+    for typo in ("tolerations[0].efect=NoSchedule", "tolerations[0].operator=exists", "resources.limits.gpu=1"):
+        with pytest.raises(TestbedError, match="schema"):
+            cluster.install(f"runDefaults.{typo}")
+
+
 @pytest.mark.parametrize("major", [3, 4])
 def test_an_upgrade_keeps_a_new_status_field_and_touches_no_job_and_an_uninstall_blocks_nothing(
     reinstalled, lab, tmp_path, major
@@ -86,7 +92,16 @@ def test_an_upgrade_keeps_a_new_status_field_and_touches_no_job_and_an_uninstall
         "type": "string"
     }
     (newer / "crd.yaml").write_text(yaml.safe_dump(definition))
-    cluster.install(*limited, "runDefaults.shmSize=2Gi", major=major, chart=newer)
+    defaults = (
+        "runDefaults.queueName=robots",
+        "runDefaults.nodeSelector.pool=gpu",
+        "runDefaults.priorityClassName=low",
+    )
+    cluster.install(*limited, *defaults, major=major, chart=newer)
+    lab.apply(refused("new"))
+    assert "robots" in lab.until("new", phase="Queued")["status"]["message"]
+    template = lab.get("job", "new")["spec"]["template"]["spec"]
+    assert (template["nodeSelector"], template["priorityClassName"]) == ({"pool": "gpu"}, "low")
     lab.kubectl("patch", "cmt/long", "--subresource=status", "--type=merge", "-p", '{"status": {"later": "kept"}}')
     done = lab.get("cmt", "long")["status"].get("progress", {}).get("iteration", 0)
     after = lab.until("long", lambda status: status.get("progress", {}).get("iteration", 0) > done)["status"]

@@ -31,11 +31,6 @@ class Greedy(Pendulum):
 """
 
 
-def own_module(lab, text):
-    lab.apply(manifest("v1", "ConfigMap", "own", data={"own.py": text}))
-    return {"env": [{"name": "PYTHONPATH", "value": "/own"}], "mounts": [{"configMapName": "own", "mountPath": "/own"}]}
-
-
 def test_an_evicted_deleted_and_suspended_run_ends_with_the_same_hash_and_no_retry(lab):
     settings = {"iterations": 4000, "overrides": {"algo.save_interval": 0}, "backoffLimit": 0}
     lab.apply(tiny("cut", **settings))
@@ -69,7 +64,7 @@ def test_an_evicted_deleted_and_suspended_run_ends_with_the_same_hash_and_no_ret
 def test_an_oom_kill_is_named_with_the_last_progress_and_too_large_a_replay_is_refused_up_front(lab):
     limited = {"resources": {"limits": {"memory": "1Gi"}}, "shmSize": "64Mi"}
     lab.apply(
-        tiny("greedy", task="own:Greedy", iterations=99, backoffLimit=0, pod=own_module(lab, GREEDY) | limited),
+        tiny("greedy", task="own:Greedy", iterations=99, backoffLimit=0, pod=lab.module("own", GREEDY) | limited),
         tiny("large", {"algo.replay_buffer_n": 10**7}, iterations=10**7, pod=limited),
     )
     killed = lab.until("greedy", phase="Failed", reason="OOMKilled")["status"]
@@ -100,7 +95,7 @@ def test_the_g1_trains_and_an_update_compiles_in_the_restricted_pod_with_no_netw
 
 
 def test_odd_text_reaches_the_container_as_it_was_stored(lab):
-    own, variables = own_module(lab, ECHO), {f"ODD{i}": text for i, text in enumerate(ODD)}
+    own, variables = lab.module("own", ECHO), {f"ODD{i}": text for i, text in enumerate(ODD)}
     own["env"] += [{"name": name, "value": text} for name, text in variables.items()]
     lab.apply(
         refused("odd", task="own:task", overrides={"env.text": " ".join(ODD)}, pod=own | {"annotations": variables})

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.cluster.lab import tiny, verdict
+from tests.cluster.lab import has_checkpoint, tiny, verdict
 from tests.programs import summary
 from tests.testbed.cluster import manifest
 from tests.testbed.commands import wait_until
@@ -101,20 +101,30 @@ def test_a_sweep_on_both_nodes_starts_from_a_run_whose_disk_only_one_can_reach(l
 
 def test_a_run_gets_no_gpu_while_the_claim_that_it_starts_from_is_in_use_on_another_node(lab):
     # This volume stands for a cloud disk, which any node can attach, but only one at a time.
-    folder = layout.STATE / "volumes" / lab.namespace
-    folder.mkdir()
-    folder.chmod(0o777)
-    disk = {"storageClassName": "", "accessModes": ["ReadWriteOnce"]}
-    volume = disk | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(folder)}}
-    claim = disk | {"resources": {"requests": {"storage": "1Gi"}}, "volumeName": lab.namespace}
-    lab.apply(
-        manifest("v1", "PersistentVolume", lab.namespace, spec=volume),
-        manifest("v1", "PersistentVolumeClaim", "disk", spec=claim),
-        tiny("source", iterations=10**6, storage={"claimName": "disk"}, pod=ON_SECOND),
-    )
+    lab.add_disk("disk")
+    lab.apply(tiny("source", iterations=10**6, storage={"claimName": "disk"}, pod=ON_SECOND))
     path = lab.until("source", lambda status: status.get("progress"))["status"]["output"]["path"]
     lab.apply(tiny("tuned", device="cuda", initFrom={"claimName": "disk", "path": path, "weightsOnly": True}))
     waiting = lab.until("tuned", lambda status: "pod affinity" in status["message"])["status"]
     assert "node" not in waiting["pod"]
     lab.patch("source", suspend=True)
     assert lab.until("tuned", phase="Succeeded")["status"]["pod"]["node"] == layout.NAME
+
+
+def test_a_run_on_a_dead_node_says_so_and_the_remedy_that_it_names_moves_it(lab):
+    """This comes last, since the second node does not come back."""
+    lab.add_disk("disk")
+    lab.apply(
+        tiny("orphan", {"algo.save_interval": 200}, iterations=10**6, storage={"claimName": "disk"}, pod=PREFER_SECOND)
+    )
+    assert lab.until("orphan", has_checkpoint)["status"]["pod"]["node"] == layout.SECOND.name
+    lab.cluster.cut_power_of_second_node()
+    lost = lab.until("orphan", phase="Pending", reason="NodeLost")["status"]
+
+    remedy = lost["message"].rpartition(": kubectl ")[2]
+    assert "out-of-service" in remedy
+    lab.cluster.kubectl(*remedy.split())
+    beyond = lost["progress"]["iteration"] + 200
+    moved = lab.until("orphan", lambda status: status["progress"]["iteration"] > beyond, reason="TrainerStarted")
+    assert (moved["status"]["pod"]["node"], moved["status"]["retries"]) == (layout.NAME, 0)
+    assert "resuming from" in lab.plugin("logs", "orphan").stdout

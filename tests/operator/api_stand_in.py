@@ -34,6 +34,8 @@ class Fault(Exception):
     reason: str = "InternalError"
     message: str = "the server is unwell"
     applied: bool = False
+    # The API server's own validation names the faulty field.
+    field: str | None = None
 
 
 @dataclass
@@ -86,7 +88,7 @@ class StandInApiServer:
     async def call_api(self, method, url, headers, body, _request_timeout):
         path, query = url
         namespace, plural, name = _PATH.fullmatch(path).groups()
-        request = Request(method, plural)
+        request = Request(method, f"{plural}/status" if path.endswith("/status") else plural)
         self.requests.append(request)
         self.just_before.pop(request, lambda: None)()
         self.commit()
@@ -100,7 +102,8 @@ class StandInApiServer:
             if fault:
                 raise fault
         except Fault as error:
-            return _Response(error.code, {"reason": error.reason, "message": error.message})
+            details = {"causes": [{"field": error.field}] if error.field else []}
+            return _Response(error.code, {"reason": error.reason, "message": error.message, "details": details})
         return _Response(200, answer)
 
     def _answer(self, method, namespace, plural, name, query, body):

@@ -165,5 +165,5 @@ def test_an_operator_that_slept_through_a_run_reaches_the_same_end():
                 if world is watched:
                     world.reconcile()
     slept.reconcile()
-    untimed = {"conditions": {"__all__": {"last_transition_time"}}, "validation_time": True}
+    untimed = {"conditions": {"__all__": {"last_transition_time"}}, "validation_time": True, "last_progress_time": True}
     assert watched.status.model_dump(exclude=untimed) == slept.status.model_dump(exclude=untimed)

@@ -14,7 +14,7 @@ from tests.operator.world import KEY, with_job
 
 def item(uid, version, **fields):
     metadata = KEY._asdict() | {"uid": uid, "resourceVersion": str(version), "labels": {RUN_LABEL: KEY.name}}
-    return {"metadata": metadata, "spec": {}} | fields
+    return {"metadata": metadata, "spec": {"template": {"spec": {}}}} | fields
 
 
 @pytest.fixture
@@ -61,11 +61,12 @@ def test_a_deleted_pod_of_no_known_run_is_not_kept():
 
 
 def test_it_keeps_only_what_a_plan_reads_and_hands_out_copies(cache):
-    job = item("job", 2, spec={"suspend": True, "template": {}})
+    job = item("job", 2, spec={"suspend": True, "template": {"spec": {"containers": [{"name": "a", "args": ["b"]}]}}})
     job["metadata"]["managedFields"] = [{}]
     cache.put(JOBS, job)
     cache.observe(KEY).job["spec"]["suspend"] = False
-    assert cache.observe(KEY).job["spec"] == {"suspend": True}
+    containers = {"initContainers": [], "containers": [{"name": "a", "resources": {}}]}
+    assert cache.observe(KEY).job["spec"] == {"suspend": True, "template": {"spec": containers}}
     assert "managedFields" not in cache.observe(KEY).job["metadata"]
 
 

@@ -9,7 +9,7 @@ from mpstrain.contract.resource.spec import parse_resource
 from mpstrain_operator.controller import events
 from mpstrain_operator.controller.writer import merge_patch
 from tests.operator.api_stand_in import Fault
-from tests.operator.world import CREATE_JOB, DELETE_JOB, DELETE_POD, KEY, World, full_report, with_job
+from tests.operator.world import CREATE_JOB, DELETE_JOB, DELETE_POD, KEY, PATCH_RECORD, World, full_report, with_job
 from tests.testbed.cache import REPOSITORY
 
 GOOD = encode(full_report("pod-1")).decode()
@@ -216,7 +216,7 @@ def test_queue_time_is_no_part_of_the_start_deadline():
 
 def test_a_name_that_is_taken_or_a_refused_job_is_waited_out():
     world = World()
-    world.server.faults[CREATE_JOB] = Fault(403, "Forbidden", "exceeded quota: jobs")
+    world.server.faults[CREATE_JOB] = Fault(403, "Forbidden", 'jobs.batch "run" is forbidden: exceeded quota: jobs')
     assert world.reconcile().requeue_after > 0
     assert world.condition("Started") == ("False", "QuotaExceeded")
     world.job = {"metadata": KEY._asdict() | {"uid": "someone else's"}}
@@ -238,13 +238,17 @@ def test_a_stored_resource_of_format_1_opens_whole_and_is_left_alone():
     world.resource["metadata"] |= KEY._asdict()
     assert world.status.manifest() == world.resource["status"]
     assert parse_resource(world.resource).spec.manifest().items() >= world.resource["spec"].items()
-    assert world.reconcile().requests == []
+    assert [world.reconcile().requests for _ in range(2)] == [[PATCH_RECORD], []]
+    stored = world.status
+    world.restore(with_status=False)
+    world.reconcile()
+    assert (world.status.phase, world.status.evidence, world.jobs_made) == (stored.phase, stored.evidence, 0)
 
 
 def test_a_job_that_was_restored_under_a_new_uid_is_not_the_runs():
     world = with_job()
     world.job["metadata"]["uid"] = "restored from a backup"
-    assert (world.reconcile().write, outcome(world)) == (None, ("Failed", "JobDeleted"))
+    assert (world.reconcile().write, outcome(world)) == (DELETE_JOB, ("Failed", "JobDeleted"))
 
 
 def test_a_run_is_suspended_only_once_no_pod_holds_its_gpu():

@@ -2,11 +2,13 @@
 
 import pytest
 
-from kubectl_mpstrain import helper
+from kubectl_mpstrain import helper, helper_start
+from kubectl_mpstrain.locate import Run
 from mpstrain.contract.report.errors import MpstrainError
-from mpstrain.contract.resource.status import Access, HelperPlacement, Output
+from mpstrain.contract.resource.status import Access, HelperPlacement, Output, Status
 
 OUTPUT = Output(claim_name="results", path="run", access=Access(image="mps-image", run_as_user=7, fs_group=8))
+RUN = Run("run", {}, Status(output=OUTPUT))
 
 
 class StandInKubectl:
@@ -16,9 +18,17 @@ class StandInKubectl:
         self._claim = {"metadata": {"name": "results"}, "spec": {"volumeName": volume}}
         self.jobs = {}
 
+    helper_image = None
+
+    def is_denied(self, *request):
+        return False
+
+    def get_one(self, kind, name):
+        return self._claim
+
     def get(self, kind, *names, selector=None):
-        if kind == "pvc":
-            return [self._claim]
+        if kind == "limitranges":
+            return []
         return [self._helper_pod] if selector else self._other_pods
 
     def create(self, manifests):
@@ -38,7 +48,7 @@ def pod_with_claim(node, phase):
 
 def test_a_reader_mounts_read_only_on_the_node_that_has_the_volume():
     kubectl = StandInKubectl({"phase": "Running"}, [pod_with_claim("old", "Failed"), pod_with_claim("now", "Running")])
-    with helper.helper(kubectl, OUTPUT) as command:
+    with helper.helper(kubectl, RUN) as command:
         (pod,) = kubectl.jobs.values()
     assert command[:5] == ["exec", "--stdin", "--container=helper", "helper-pod", "--"]
     assert pod["volumes"][0]["persistentVolumeClaim"] == {"claimName": "results", "readOnly": True}
@@ -48,7 +58,7 @@ def test_a_reader_mounts_read_only_on_the_node_that_has_the_volume():
 
 def test_a_writer_is_placed_as_the_trainer_will_be_and_writes_as_its_user():
     kubectl = StandInKubectl({"phase": "Running"}, volume=None)
-    with helper.helper(kubectl, OUTPUT, [HelperPlacement(node_selector={"zone": "a"})]):
+    with helper.helper(kubectl, RUN, [HelperPlacement(node_selector={"zone": "a"})]):
         (pod,) = kubectl.jobs.values()
     assert (pod["nodeSelector"], pod["tolerations"], "affinity" in pod) == ({"zone": "a"}, [], False)
     assert (pod["securityContext"]["runAsUser"], pod["volumes"][0]["persistentVolumeClaim"]["readOnly"]) == (7, False)
@@ -56,7 +66,7 @@ def test_a_writer_is_placed_as_the_trainer_will_be_and_writes_as_its_user():
 
 def test_a_reader_never_binds_a_claim():
     kubectl = StandInKubectl({"phase": "Running"}, volume=None)
-    with pytest.raises(MpstrainError, match="written nothing yet"), helper.helper(kubectl, OUTPUT):
+    with pytest.raises(MpstrainError, match="written nothing yet"), helper.helper(kubectl, RUN):
         pass
 
 
@@ -68,8 +78,8 @@ def test_a_reader_never_binds_a_claim():
     ],
 )
 def test_a_helper_that_does_not_start_says_why_and_is_removed(status, monkeypatch):
-    monkeypatch.setattr(helper, "_START_TIMEOUT_S", -1)
+    monkeypatch.setattr(helper_start, "_START_TIMEOUT_S", -1)
     kubectl = StandInKubectl(status)
-    with pytest.raises(MpstrainError, match=r"did not start.*the cause"), helper.helper(kubectl, OUTPUT):
+    with pytest.raises(MpstrainError, match=r"did not start.*the cause"), helper.helper(kubectl, RUN):
         pass
     assert kubectl.jobs == {}

@@ -10,6 +10,7 @@ from tests.operator.world import (
     DELETE_JOB,
     KEY,
     PATCH_JOB,
+    PATCH_RECORD,
     PATCH_STATUS,
     World,
     with_job,
@@ -25,11 +26,11 @@ def test_a_whole_run_costs_these_requests_and_no_more():
     world = World()
     creation = [READ_RESOURCE, Request("GET", "deviceclasses"), CREATE_CLAIM, CREATE_GPU_CLAIM, CREATE_JOB]
     for step, requests in (
-        (lambda: None, [*creation, PATCH_STATUS]),
+        (lambda: None, [*creation, PATCH_STATUS, PATCH_RECORD]),
         (world.add_pod, [PATCH_STATUS]),
         (world.start_trainer, [PATCH_STATUS]),
-        (world.end_trainer, [PATCH_STATUS]),
-        (world.end_pod, [*LIVE_READ, PATCH_STATUS]),
+        (world.end_trainer, [PATCH_STATUS, PATCH_RECORD]),
+        (world.end_pod, [*LIVE_READ, PATCH_STATUS, PATCH_RECORD]),
     ):
         step()
         assert world.reconcile().requests == requests
@@ -82,7 +83,7 @@ def test_the_outcome_is_stored_before_the_job_that_shows_it_is_deleted():
     world = with_job()
     world.add_pod()
     world.fail_sidecar()
-    assert world.reconcile().requests == [*LIVE_READ, PATCH_STATUS, DELETE_JOB]
+    assert world.reconcile().requests == [*LIVE_READ, PATCH_STATUS, DELETE_JOB, PATCH_RECORD]
 
 
 def test_a_deletion_spares_a_newer_job_of_the_same_name():
@@ -139,7 +140,7 @@ def test_a_name_that_comes_free_in_the_middle_of_a_pass_is_tried_again():
 
 def test_a_job_that_the_api_server_calls_invalid_fails_the_run():
     world = World()
-    world.server.faults[CREATE_JOB] = Fault(422, "Invalid", "unknown field nodeAfinity")
+    world.server.faults[CREATE_JOB] = Fault(422, "Invalid", "unknown field nodeAfinity", field="spec")
     world.reconcile()
     assert (world.status.phase, world.status.reason) == ("Failed", "InvalidSpec")
     assert "nodeAfinity" in world.status.message
@@ -148,7 +149,7 @@ def test_a_job_that_the_api_server_calls_invalid_fails_the_run():
 
 def test_an_invalid_spec_fails_without_creating_anything():
     world = World(overrides={"algo.gama": 0.9})
-    assert (world.reconcile().requests, world.status.reason) == ([PATCH_STATUS], "InvalidSpec")
+    assert (world.reconcile().requests, world.status.reason) == ([PATCH_STATUS, PATCH_RECORD], "InvalidSpec")
 
 
 @pytest.mark.parametrize("uploaded", [True, False])
@@ -179,16 +180,16 @@ def test_a_change_of_the_spec_reaches_the_job_in_one_patch():
 
 
 def test_warnings_are_read_only_after_a_while_and_then_ever_more_rarely():
-    world = with_job()
+    world, reads = with_job(), [READ_EVENTS, Request("GET", "limitranges")]
     world.warn(world.job, "FailedCreate", 'Error creating: pods "run-x7k2p" is forbidden: exceeded quota: gpus')
     assert world.reconcile() == ([], 3)
     world.wait(3)
-    assert world.reconcile() == ([READ_EVENTS, PATCH_STATUS], 3)
+    assert world.reconcile() == ([*reads, PATCH_STATUS], 3)
     assert (world.status.reason, world.status.message) == ("QuotaExceeded", "exceeded quota: gpus")
     world.wait(97)
-    assert world.reconcile() == ([READ_EVENTS], 25)
+    assert world.reconcile() == (reads, 25)
     world.wait(1000)
-    assert world.reconcile() == ([READ_EVENTS], 60)
+    assert world.reconcile() == (reads, 60)
 
 
 def test_a_missed_start_deadline_names_the_warning_behind_it():

@@ -4,6 +4,7 @@ The cluster tests check that real objects have the shapes that are written here.
 """
 
 import asyncio
+import copy
 import weakref
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
@@ -25,7 +26,7 @@ from tests.testbed.cache import REPOSITORY
 KEY = Key("lab", "run")
 CREATE_JOB, PATCH_JOB, DELETE_JOB = (Request(method, "jobs") for method in ("POST", "PATCH", "DELETE"))
 DELETE_POD = Request("DELETE", "pods")
-PATCH_STATUS = Request("PATCH", PLURAL)
+PATCH_STATUS, PATCH_RECORD = Request("PATCH", f"{PLURAL}/status"), Request("PATCH", PLURAL)
 
 _VALUES = yaml.safe_load((REPOSITORY / "charts/mpstrain/values.yaml").read_text())
 SETTINGS = Settings.model_validate(
@@ -114,7 +115,8 @@ class Pass(NamedTuple):
 
 
 class World:
-    def __init__(self, labels=None, **spec):
+    def __init__(self, labels=None, settings=SETTINGS, **spec):
+        self._settings = settings
         # The clocks hold no reference to the world, so that its loop is closed as soon as a test lets go of it.
         self._loop = loop = VirtualTimeLoop()
         self._clock = clock = lambda: datetime(2030, 1, 1, tzinfo=UTC) + timedelta(seconds=loop.time())
@@ -123,11 +125,11 @@ class World:
         self.server.objects["deviceclasses"] = [{"metadata": {"name": SETTINGS.gpu.device_class_name, "uid": "gpus"}}]
         self.resource = resource(labels, **spec)
         self.resource["metadata"]["creationTimestamp"] = self.stamp()
-        self.pods_made = 0
+        self.pods_made = self.restores = 0
         self.operator = self.new_operator()
 
     def new_operator(self):
-        return Operator(self.server, self._loop, SETTINGS, self._clock)
+        return Operator(self.server, self._loop, self._settings, self._clock)
 
     def stamp(self):
         return self._clock().replace(microsecond=0).isoformat()
@@ -146,6 +148,7 @@ class World:
 
     resource = _only_object(PLURAL)
     job = _only_object("jobs")
+    claim = _only_object("persistentvolumeclaims")
 
     @property
     def pods(self):
@@ -158,6 +161,20 @@ class World:
     @property
     def jobs_made(self):
         return self.server.created["jobs"]
+
+    def restore(self, *, with_status):
+        """Replaces the run by what a backup has kept of it, and returns its old status. Its Job and pods go."""
+        old = copy.deepcopy(self.resource)
+        self.restores += 1
+        identity = {"uid": f"{self.restores:08x}-0", "generation": 1, "creationTimestamp": self.stamp()}
+        self.resource = {name: old[name] for name in ("apiVersion", "kind", "spec")} | {
+            "metadata": old["metadata"] | identity
+        }
+        self.job = None
+        self.pods.clear()
+        if with_status:
+            self.resource["status"] = old["status"]
+        return old["status"]
 
     def change_spec(self, **fields):
         self.resource["spec"] |= fields
@@ -208,7 +225,8 @@ class World:
         }
 
     def start_trainer(self):
-        self.pod["status"] |= {"phase": "Running", "podIP": "10.0.0.1"}
+        ready = [{"type": kind, "status": "True"} for kind in ("Ready", "ContainersReady")]
+        self.pod["status"] |= {"phase": "Running", "podIP": "10.0.0.1", "conditions": ready}
         self.pod["status"]["initContainerStatuses"][0]["started"] = True
         self.pod["status"]["containerStatuses"][0] |= {"ready": True, "state": {"running": {"startedAt": self.stamp()}}}
 

@@ -118,18 +118,21 @@ class Cluster:
             self.add_volumes(name)
             yield name
         finally:
-            layout.SECOND_WANTED.unlink()
-            self._kill("second-node")
+            self.cut_power_of_second_node()
             self.kubectl("delete", "node", name, "--ignore-not-found")
             self.kubectl("delete", "pods", "-A", f"--field-selector=spec.nodeName={name}", "--force")
             self.kubectl("delete", "pv", "-l", f"{_HOSTNAME}={name}", "--wait=false")
+
+    def cut_power_of_second_node(self):
+        layout.SECOND_WANTED.unlink(missing_ok=True)
+        self._kill("second-node")
 
     def values(self, folder=STATE):
         path = folder / "values.json"
         path.write_text(json.dumps(SMALL_VALUES | {"image": {"registry": images.REGISTRY, "tag": self.tag}}))
         return path
 
-    def install(self, *settings, major=4, chart=CHART):
+    def install(self, *settings, major=4, chart=CHART, wait=True):
         """Installs or upgrades, with `key=value` settings over the testbed's own."""
         changes = [f"--set={setting}" for setting in settings]
         self.helm(
@@ -144,7 +147,8 @@ class Cluster:
             *changes,
             major=major,
         )
-        self.wait_for_operator()
+        if wait:
+            self.wait_for_operator()
 
     def wait_for_operator(self):
         if self.kubectl(

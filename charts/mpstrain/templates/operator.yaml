@@ -27,6 +27,8 @@ spec:
         checksum/settings: {{ include "mpstrain.settings" . | sha256sum | quote }}
     spec:
       serviceAccountName: {{ include "mpstrain.name" . }}
+      # As PID 1, the operator would lose a SIGTERM that comes before it has a handler.
+      shareProcessNamespace: true
       securityContext: {{- include "mpstrain.podSecurity" . | nindent 8 }}
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       nodeSelector: {{ toJson .Values.operator.nodeSelector }}

@@ -18,11 +18,15 @@ metadata:
   {{- end }}
   labels: {{- include "mpstrain.labels" $ | nindent 4 }}
 rules:
-  - {apiGroups: [mpstrain.dev], resources: [cudampstrainings], verbs: [get, list, watch]}
+  # It patches one annotation, from which a run can be restored.
+  - {apiGroups: [mpstrain.dev], resources: [cudampstrainings], verbs: [get, list, watch, patch]}
+  # OpenShift asks for this before a Job may hold back its run's deletion.
+  - {apiGroups: [mpstrain.dev], resources: [cudampstrainings/finalizers], verbs: [update]}
   - {apiGroups: [mpstrain.dev], resources: [cudampstrainings/status], verbs: [patch]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
-  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, create]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, create]}
+  - {apiGroups: [""], resources: [limitranges], verbs: [list]}
   - {apiGroups: [""], resources: [events], verbs: [list, create]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [create]}
   - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [list]}

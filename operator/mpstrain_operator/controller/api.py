@@ -22,9 +22,9 @@ _PAGE_SIZE = 500
 class ApiError(Exception):
     """Holds an error from the API server: its HTTP code, its reason for programs and its message for people."""
 
-    def __init__(self, code: int, reason: str, message: str) -> None:
+    def __init__(self, code: int, reason: str, message: str, *, names_fields: bool = False) -> None:
         super().__init__(f"{code}: {message}")
-        self.code, self.reason, self.message = code, reason, message
+        self.code, self.reason, self.message, self.names_fields = code, reason, message, names_fields
 
 
 class Api:
@@ -114,6 +114,7 @@ def _error_from(code: int, body: bytes) -> ApiError:
     """Reads the API server's Status object. A proxy in between may have answered with plain text instead."""
     try:
         status = json.loads(body)
-        return ApiError(code, status.get("reason", ""), status["message"])
+        names_fields = any("field" in cause for cause in status.get("details", {}).get("causes", ()))
+        return ApiError(code, status.get("reason", ""), status["message"], names_fields=names_fields)
     except (ValueError, KeyError, AttributeError):
         return ApiError(code, "", body[:200].decode(errors="replace"))

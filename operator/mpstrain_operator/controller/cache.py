@@ -1,4 +1,4 @@
-"""Keeps the newest known state of the resources, Jobs and pods, so that most passes need no request.
+"""Keeps the newest known state of the resources, Jobs, pods and claims, so that most passes need no request.
 
 News arrives from watches, lists and the operator's own writes, in any order, so an object is replaced only by a newer
 version. The cache may lag behind the cluster, and nothing that cannot be undone rests on it alone.
@@ -6,15 +6,20 @@ version. The cache may lag behind the cluster, and nothing that cannot be undone
 
 import collections
 import json
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from mpstrain.contract.resource.spec import RUN_LABEL
-from mpstrain.contract.resource.status import Status
-from mpstrain_operator.objects import GONE, JOBS, PODS, TRAININGS, Key, Kind, Object, uid_of, version_of
+from mpstrain.contract.resource.status import Phase, Status
+from mpstrain_operator.objects import CLAIMS, GONE, JOBS, PODS, TRAININGS, Key, Kind, Object, uid_of, version_of
 from mpstrain_operator.plan.model import Observed
 
 # The planner reads no other field of these kinds' specs, so no other is kept.
-_SPEC_FIELDS = {JOBS: ("suspend", "activeDeadlineSeconds"), PODS: ("nodeName", "resourceClaims")}
+_SPEC_FIELDS = {
+    JOBS: ("suspend", "activeDeadlineSeconds"),
+    PODS: ("nodeName", "resourceClaims"),
+    CLAIMS: ("storageClassName",),
+}
 
 
 class _Entry(NamedTuple):
@@ -23,10 +28,12 @@ class _Entry(NamedTuple):
     text: str
     phase: str | None
     gone: bool
+    # For a resource, this is the claim that its status names.
+    claim: Key | None
 
 
 def key_of(kind: Kind, item: Object) -> Key:
-    """Returns the key of the run that an object belongs to."""
+    """Returns the key of the run that an object belongs to. A claim may serve several runs, and has its own."""
     metadata = item["metadata"]
     name = metadata.get("labels", {}).get(RUN_LABEL, "") if kind == PODS else metadata["name"]
     return Key(metadata["namespace"], name)
@@ -36,7 +43,8 @@ class Cache:
     """Holds objects by kind, by run and by UID."""
 
     def __init__(self) -> None:
-        self._entries: dict[Kind, dict[Key, dict[str, _Entry]]] = {TRAININGS: {}, JOBS: {}, PODS: {}}
+        self._entries: dict[Kind, dict[Key, dict[str, _Entry]]] = {TRAININGS: {}, JOBS: {}, PODS: {}, CLAIMS: {}}
+        self._users_of_claims: dict[Key, set[Key]] = {}
 
     def put(self, kind: Kind, item: Object, *, gone: bool = False) -> bool:
         """Takes in one version of an object, or its deletion if `gone`, and returns whether that was news."""
@@ -48,9 +56,18 @@ class Cache:
         if gone and not (kind == PODS and key in self._entries[TRAININGS]):
             self._drop(kind, key, uid)
             return True
-        phase = item.get("status", {}).get("phase")
-        self._entries[kind].setdefault(key, {})[uid] = _Entry(version, json.dumps(_slim(kind, item)), phase, gone)
+        status = item.get("status", {})
+        name = status.get("output", {}).get("claimName")
+        claim = Key(key.namespace, name) if name else None
+        if claim:
+            self._users_of_claims.setdefault(claim, set()).add(key)
+        entry = _Entry(version, json.dumps(_slim(kind, item)), status.get("phase"), gone, claim)
+        self._entries[kind].setdefault(key, {})[uid] = entry
         return True
+
+    def runs_concerned(self, kind: Kind, key: Key) -> set[Key]:
+        """Returns the runs that need a pass when an object with this key has changed."""
+        return set(self._users_of_claims.get(key, ())) if kind == CLAIMS else {key}
 
     def existing(self, kind: Kind, key: Key | None = None) -> set[tuple[Key, str]]:
         """Returns the key and UID of each object that is not known to be gone, for one run or for all."""
@@ -74,7 +91,16 @@ class Cache:
         if not resources:
             return None
         status = Status.model_validate(resources[-1].get("status", {}))
-        return Observed(resources[-1], status, jobs[-1] if jobs else None, self._read(PODS, key), live_report)
+        claims = self._read(CLAIMS, Key(key.namespace, status.output.claim_name or "")) if status.output else []
+        job, claim = jobs[-1] if jobs else None, claims[-1] if claims else None
+        return Observed(resources[-1], status, job, self._read(PODS, key), live_report, claim)
+
+    def active_statuses(self) -> Iterator[tuple[Key, Status]]:
+        """Yields the status of each run that has one and has not ended."""
+        for key, group in self._entries[TRAININGS].items():
+            entry = max(group.values(), key=lambda entry: entry.version)
+            if entry.phase not in (None, Phase.SUCCEEDED, Phase.FAILED):
+                yield key, Status.model_validate(json.loads(entry.text)["status"])
 
     def count_phases(self) -> collections.Counter[str | None]:
         groups = self._entries[TRAININGS].values()
@@ -87,7 +113,11 @@ class Cache:
 
     def _drop(self, kind: Kind, key: Key, uid: str) -> None:
         group = self._entries[kind].get(key, {})
-        group.pop(uid, None)
+        dropped = group.pop(uid, None)
+        if dropped and dropped.claim and all(entry.claim != dropped.claim for entry in group.values()):
+            self._users_of_claims[dropped.claim].discard(key)
+            if not self._users_of_claims[dropped.claim]:
+                del self._users_of_claims[dropped.claim]
         if not group:
             self._entries[kind].pop(key, None)
 
@@ -98,4 +128,12 @@ def _slim(kind: Kind, item: Object) -> Object:
     if kind == TRAININGS:
         return item | {"metadata": metadata}
     spec = {name: item["spec"][name] for name in _SPEC_FIELDS[kind] if name in item["spec"]}
+    if kind == JOBS:
+        pod = item["spec"]["template"]["spec"]
+        lists = {part: [_amounts(found) for found in pod.get(part, ())] for part in ("initContainers", "containers")}
+        spec["template"] = {"spec": lists}
     return {"metadata": metadata, "spec": spec, "status": item.get("status", {})}
+
+
+def _amounts(container: Object) -> Object:
+    return {"name": container["name"], "resources": container.get("resources", {})}

@@ -8,6 +8,7 @@ from mpstrain_operator.controller import metrics
 from mpstrain_operator.controller.cache import Cache
 from mpstrain_operator.controller.informer import Informer
 from mpstrain_operator.controller.queue import WorkQueue
+from mpstrain_operator.controller.run_metrics import ActiveRuns
 
 
 async def start_serving(informer: Informer, cache: Cache, queue: WorkQueue, host: str, port: int) -> None:
@@ -26,7 +27,7 @@ async def start_serving(informer: Informer, cache: Cache, queue: WorkQueue, host
             metrics.RUNS.labels(phase).set(counts[phase])
         metrics.QUEUE_DEPTH.set(len(queue))
         metrics.WATCHES_HEALTHY.set(informer.healthy)
-        return web.Response(body=generate_latest(), content_type="text/plain")
+        return web.Response(body=generate_latest() + generate_latest(ActiveRuns(cache)), content_type="text/plain")
 
     app = web.Application()
     app.add_routes([web.get("/healthz", liveness), web.get("/readyz", readiness), web.get("/metrics", scrape)])

@@ -37,6 +37,8 @@ class Transition(NamedTuple):
 def transitions(old: Status, new: Status) -> list[Transition]:
     """Returns what has happened between two statuses of one run."""
     found = []
+    if new.restore_time and new.restore_time != old.restore_time:
+        found.append(Transition("Normal", str(Reason.RESTORED), "the run was restored from a backup"))
     if new.job and not old.job:
         found.append(Transition("Normal", str(Reason.JOB_CREATED), f"made Job {new.job.name}"))
     before, after = (status.condition(ConditionType.MPS_VALIDATED) for status in (old, new))
@@ -44,10 +46,17 @@ def transitions(old: Status, new: Status) -> list[Transition]:
         found.append(Transition("Normal", after.reason, after.message))
     if new.last_failure and new.last_failure != old.last_failure and not new.final:
         found.append(Transition("Warning", new.last_failure.reason, new.last_failure.message))
-    if new.reason and new.reason != old.reason and new.reason not in _ROUTINE_REASONS:
+    warnings = _warnings(new)
+    found += [Transition("Warning", *warning) for warning in warnings.items() if warning[0] not in _warnings(old)]
+    if new.reason and new.reason != old.reason and new.reason not in (*_ROUTINE_REASONS, *warnings):
         trouble = new.phase in (Phase.FAILED, Phase.PENDING) and new.reason not in _EXPECTED_WAITS
         found.append(Transition("Warning" if trouble else "Normal", new.reason, new.message or str(new.phase)))
     return found
+
+
+def _warnings(status: Status) -> dict[str, str]:
+    found = map(status.condition, (ConditionType.STORAGE_INTACT, ConditionType.QUEUE_LABEL_APPLIED))
+    return {condition.reason: condition.message for condition in found if condition}
 
 
 class EventRecorder:

@@ -13,13 +13,14 @@ from mpstrain.contract.resource.spec import RUN_LABEL
 from mpstrain_operator.controller.api import Api
 from mpstrain_operator.controller.cache import Cache, key_of
 from mpstrain_operator.controller.queue import WorkQueue
-from mpstrain_operator.objects import JOBS, PODS, TRAININGS, Kind, Object, uid_of, version_of
+from mpstrain_operator.objects import CLAIMS, JOBS, PODS, TRAININGS, Key, Kind, Object, uid_of, version_of
 from mpstrain_operator.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# The kinds that the operator follows, each with the label selector that narrows it.
-LABEL_SELECTORS = {TRAININGS: "", JOBS: RUN_LABEL, PODS: RUN_LABEL}
+# The kinds that the operator follows, each with the label selector that narrows it. A run may use a claim that
+# its user made, which has no label of ours.
+LABEL_SELECTORS = {TRAININGS: "", JOBS: RUN_LABEL, PODS: RUN_LABEL, CLAIMS: ""}
 # A watch has until this many further lists to deliver a version that one list showed.
 _LISTS_OF_GRACE = 2
 
@@ -67,7 +68,7 @@ class Informer:
         watch = _Watch(kind, key.namespace if self._settings.namespaces else None)
         self._delivered[watch] = max(self._delivered.get(watch, 0), version_of(item))
         if self._cache.put(kind, item, gone=deleted):
-            self._queue.add(key)
+            self._queue_runs(kind, key)
 
     async def keep_listing(self) -> None:
         """Lists at the configured interval, until it raises WatchStalled."""
@@ -102,11 +103,15 @@ class Informer:
                 unconfirmed.discard((key, uid_of(item)))
                 newest[watch] = max(newest.get(watch, 0), version_of(item))
                 if self._cache.put(kind, item):
-                    self._queue.add(key)
+                    self._queue_runs(kind, key)
         for key, uid in unconfirmed:
             self._cache.mark_gone(kind, key, uid)
-            self._queue.add(key)
+            self._queue_runs(kind, key)
         return newest
+
+    def _queue_runs(self, kind: Kind, key: Key) -> None:
+        for run in self._cache.runs_concerned(kind, key):
+            self._queue.add(run)
 
     def _check_watches(self, newest: dict[_Watch, int]) -> None:
         expected = {}

@@ -5,37 +5,22 @@ any point, without harm. A run in which nothing has changed costs no request.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from datetime import datetime
 
 from mpstrain.contract.resource.spec import RUN_LABEL
-from mpstrain.contract.resource.status import Phase
+from mpstrain_operator.controller import inquiries, run_metrics
 from mpstrain_operator.controller.api import Api, ApiError
 from mpstrain_operator.controller.cache import Cache
 from mpstrain_operator.controller.events import EventRecorder
 from mpstrain_operator.controller.reports import ReportPuller
 from mpstrain_operator.controller.writer import Writer
-from mpstrain_operator.objects import (
-    EVENTS,
-    JOBS,
-    KUEUE_VERSIONS,
-    PODS,
-    TRAININGS,
-    Key,
-    Kind,
-    Object,
-    created_at,
-    uid_of,
-)
-from mpstrain_operator.plan import planner
+from mpstrain_operator.objects import JOBS, PODS, TRAININGS, Key, Kind, Object, uid_of
+from mpstrain_operator.plan import backup, planner
 from mpstrain_operator.plan.confirmation import needs_live_read
 from mpstrain_operator.plan.creation import what_to_create
 from mpstrain_operator.plan.model import Observed, Plan
 from mpstrain_operator.settings import Settings
 
-# Most waits end by themselves sooner than this, so warnings are read only after it, and then ever more rarely.
-_READ_WARNINGS_AFTER_S = 3.0
-_MAX_WARNINGS_INTERVAL_S = 60.0
 _RETRY_CONFLICT_AFTER_S = 0.1
 _MIN_REQUEUE_S = 0.05
 
@@ -79,11 +64,13 @@ class Reconciler:
         observed = self._observe(key)
         observed = await self._create_what_is_missing(key, observed, now)
         observed, plan = await self._plan_and_confirm(key, observed, now)
-        plan = await self._explain_wait(key, observed, plan, now)
-        await self._store_status(key, observed, plan, now)
+        plan = await self._explain_wait(observed, plan, now)
+        resource = await self._store_status(key, observed, plan, now)
         if plan.action:
             await self._writer.take_action(key.namespace, plan.action)
         self._reports.follow(key, plan.report_address)
+        if record := backup.record_to_store(resource, plan.status):
+            await self._writer.store_record(key, resource, record)
         return self._requeue_after(plan, now)
 
     def _observe(self, key: Key) -> Observed:
@@ -93,14 +80,14 @@ class Reconciler:
 
     async def _create_what_is_missing(self, key: Key, observed: Observed, now: datetime) -> Observed:
         """Creates the run's claims and Job if it has never had them, and returns what is known afterwards."""
-        creation = what_to_create(observed, now)
+        creation = what_to_create(observed, self._settings, now)
         if creation is None:
             return observed
         # A cache that lags could otherwise give a second Job to a run whose first has come and gone.
         await self._refresh_cache(key, TRAININGS)
         live = self._observe(key)
         if live != observed:
-            creation = what_to_create(live, now)
+            creation = what_to_create(live, self._settings, now)
         return await self._writer.create(key, creation, live) if creation else live
 
     async def _plan_and_confirm(self, key: Key, observed: Observed, now: datetime) -> tuple[Observed, Plan]:
@@ -113,45 +100,29 @@ class Reconciler:
         live = self._observe(key)
         return live, planner.plan(live, self._settings, now)
 
-    async def _explain_wait(self, key: Key, observed: Observed, plan: Plan, now: datetime) -> Plan:
-        """Plans again with the warnings or the Workload of what the run waits on. Only they give some causes."""
-        if plan.waiting_on is None or _age_in_seconds(plan.waiting_on, now) < _READ_WARNINGS_AFTER_S:
-            return plan
-        if plan.status.phase == Phase.QUEUED:
-            workloads = await self._workloads_of(key.namespace, plan.waiting_on)
-            return planner.plan(replace(observed, workloads=workloads), self._settings, now)
-        selector = f"involvedObject.uid={uid_of(plan.waiting_on)},type=Warning"
-        warnings = [event async for event in self._api.list(EVENTS, key.namespace, fieldSelector=selector)]
-        return planner.plan(replace(observed, warnings=tuple(warnings)), self._settings, now) if warnings else plan
+    async def _explain_wait(self, observed: Observed, plan: Plan, now: datetime) -> Plan:
+        """Plans again with the warnings, the Workload or the node that the plan asks about."""
+        informed = await inquiries.inquire(self._api, observed, plan, now)
+        return plan if informed == observed else planner.plan(informed, self._settings, now)
 
-    async def _workloads_of(self, namespace: str, job: Object) -> tuple[Object, ...]:
-        """Reads Kueue's Workloads for a Job, of which there are none if Kueue is not installed."""
-        selector = f"kueue.x-k8s.io/job-uid={uid_of(job)}"
-        for version in KUEUE_VERSIONS:
-            try:
-                listed = self._api.list(Kind(version, "workloads"), namespace, labelSelector=selector)
-                return tuple([workload async for workload in listed])
-            except ApiError as error:
-                if error.code != 404:
-                    raise
-        return ()
+    async def _store_status(self, key: Key, observed: Observed, plan: Plan, now: datetime) -> Object:
+        """Writes the status if it has changed, and returns the resource as it is afterwards.
 
-    async def _store_status(self, key: Key, observed: Observed, plan: Plan, now: datetime) -> None:
-        """Writes the status if it has changed. Only then are its transitions announced, and deleted pods forgotten."""
+        Only then are its transitions announced and counted, and deleted pods forgotten.
+        """
+        resource = observed.resource
         if plan.status != observed.status:
-            await self._writer.store_status(key, observed, plan.status)
+            resource = await self._writer.store_status(key, observed, plan.status)
             self._events.record(observed.resource, observed.status, plan.status, now)
+            # What a restored run had used or suffered before its backup was counted then.
+            before = backup.status_to_start_from(observed.resource, observed.status)
+            run_metrics.count_changes(key.namespace, before, plan.status)
         self._cache.drop_gone_pods(key, observed.pods)
+        return resource
 
     def _requeue_after(self, plan: Plan, now: datetime) -> float | None:
-        delays = []
-        if plan.waiting_on:
-            # Events are not watched, so a new warning is found only by asking again.
-            interval = max(_READ_WARNINGS_AFTER_S, _age_in_seconds(plan.waiting_on, now) / 4)
-            delays.append(min(interval, _MAX_WARNINGS_INTERVAL_S))
-        if plan.wake_at:
-            delays.append(max(_MIN_REQUEUE_S, (plan.wake_at - self._clock()).total_seconds()))
-        return min(delays, default=None)
+        until_wake = max(_MIN_REQUEUE_S, (plan.wake_at - self._clock()).total_seconds()) if plan.wake_at else None
+        return min(filter(None, (until_wake, inquiries.seconds_until_next(plan, now))), default=None)
 
     async def _refresh_cache(self, key: Key, *kinds: Kind) -> None:
         """Reads the run's objects of these kinds from the API server, in this order."""
@@ -167,7 +138,3 @@ class Reconciler:
                 unconfirmed.discard((key, uid_of(item)))
             for _, uid in unconfirmed:
                 self._cache.mark_gone(kind, key, uid)
-
-
-def _age_in_seconds(item: Object, now: datetime) -> float:
-    return (now - created_at(item)).total_seconds()

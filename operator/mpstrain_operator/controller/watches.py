@@ -21,7 +21,7 @@ class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
 
 
 class Watches:
-    """Watches the resources, their Jobs and their pods, in the given namespaces or else in all."""
+    """Watches the resources, their Jobs, their pods and the claims, in the given namespaces or else in all."""
 
     def __init__(self, api: Api, informer: Informer, namespaces: list[str]) -> None:
         self._api, self._informer, self._namespaces = api, informer, namespaces

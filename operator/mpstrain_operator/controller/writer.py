@@ -4,19 +4,23 @@ Names are fixed and every change names its object's UID, so a second try, or a s
 and touches nothing newer. What the API server answers goes into the cache, so that the next pass sees its own writes.
 """
 
+import logging
 from dataclasses import replace
 from typing import assert_never
 
+from mpstrain.contract.resource.spec import RECORD_ANNOTATION
 from mpstrain.contract.resource.status import Status
 from mpstrain_operator.controller.api import Api, ApiError
 from mpstrain_operator.controller.cache import Cache
 from mpstrain_operator.controller.survey import Survey
 from mpstrain_operator.manifests import workload
 from mpstrain_operator.manifests.upload import upload_placements
-from mpstrain_operator.objects import JOBS, PODS, TRAININGS, Key, Object, kind_of
+from mpstrain_operator.objects import CLAIMS, JOBS, PODS, TRAININGS, Key, Object, kind_of
 from mpstrain_operator.plan.actions import Action, CreateClaim, CreateJob, Creation, DeleteJob, DeletePod, PatchJob
 from mpstrain_operator.plan.model import Observed, Refusal
 from mpstrain_operator.settings import Settings
+
+log = logging.getLogger(__name__)
 
 # With these HTTP codes the API server refuses an object, which the run's user must hear of. Others are passing faults.
 _REFUSAL_CODES = (400, 403, 404, 413, 422)
@@ -33,13 +37,13 @@ class Writer:
         """Creates what the run lacks, and returns `observed` with the outcome."""
         gpu = await self._survey.gpu_access()
         match creation:
-            case CreateClaim(resource, spec):
+            case CreateClaim(resource, spec, restored):
                 placements = upload_placements(resource, spec, self._settings, gpu, await self._survey.nodes())
-                manifests = workload.claims(resource, spec, self._settings, gpu)
+                manifests = workload.claims(resource, spec, self._settings, gpu, restored)
                 return await self._create_all(key, manifests, replace(observed, upload_placements=placements))
-            case CreateJob(resource, spec):
+            case CreateJob(resource, spec, restored):
                 claim = await self._survey.one_node_claim(key.namespace, spec)
-                manifests = workload.workload(resource, spec, self._settings, gpu, claim)
+                manifests = workload.workload(resource, spec, self._settings, gpu, claim, restored)
                 return await self._create_all(key, manifests, observed)
             case _:
                 assert_never(creation)
@@ -53,7 +57,7 @@ class Writer:
             except ApiError as error:
                 if error.code in _REFUSAL_CODES:
                     message = f"the API server refused the run's {manifest['kind']}: {error.message}"
-                    return replace(observed, refusal=Refusal(error.code, message))
+                    return replace(observed, refusal=Refusal(error.code, message, error.names_fields))
                 # The code alone does not tell, since a quota that two writers count at once gives 409 too.
                 if error.reason != "AlreadyExists":
                     raise
@@ -64,17 +68,30 @@ class Writer:
                     # It has just been deleted. No event will tell of that, so the conflict must bring the next pass.
                     raise
             else:
+                if kind in (JOBS, CLAIMS):
+                    self._cache.put(kind, created)
                 if kind == JOBS:
-                    self._cache.put(JOBS, created)
                     return replace(observed, job=created)
         return observed
 
-    async def store_status(self, key: Key, observed: Observed, status: Status) -> None:
-        """Patches the status. The API server refuses with 409 if the resource has changed since it was observed."""
-        precondition = {name: observed.resource["metadata"][name] for name in ("uid", "resourceVersion")}
+    async def store_status(self, key: Key, observed: Observed, status: Status) -> Object:
+        """Patches the status, and returns the resource."""
         # Unlike an update, a patch leaves alone any fields that a newer operator has written.
-        changes = {"metadata": precondition, "status": merge_patch(observed.status.manifest(), status.manifest())}
-        self._cache.put(TRAININGS, await self._api.patch(f"{TRAININGS.path(*key)}/status", changes))
+        patch = merge_patch(observed.status.manifest(), status.manifest())
+        changes = {"metadata": _unchanged(observed.resource), "status": patch}
+        resource = await self._api.patch(f"{TRAININGS.path(*key)}/status", changes)
+        self._cache.put(TRAININGS, resource)
+        return resource
+
+    async def store_record(self, key: Key, resource: Object, record: str) -> None:
+        """Writes the annotation from which the run can be restored. A run goes on without it if that is refused."""
+        changes = {"metadata": _unchanged(resource) | {"annotations": {RECORD_ANNOTATION: record}}}
+        try:
+            self._cache.put(TRAININGS, await self._api.patch(TRAININGS.path(*key), changes))
+        except ApiError as error:
+            if error.code == 404 or error.code not in _REFUSAL_CODES:
+                raise
+            log.warning("%s/%s: only a backup that keeps the status can restore this run: %s", *key, error.message)
 
     async def take_action(self, namespace: str, action: Action) -> None:
         match action:
@@ -87,6 +104,11 @@ class Writer:
                 await self._api.delete(PODS.path(namespace, name), uid)
             case _:
                 assert_never(action)
+
+
+def _unchanged(resource: Object) -> Object:
+    """Returns metadata with which the API server refuses a patch, with 409, if the resource has changed meanwhile."""
+    return {name: resource["metadata"][name] for name in ("uid", "resourceVersion")}
 
 
 def merge_patch(old: Object, new: Object) -> Object:

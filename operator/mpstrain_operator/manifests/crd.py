@@ -26,6 +26,9 @@ _COLUMNS = (
     ("Reason", "string", ".status.reason", 0),
     ("MPS", "string", '.status.conditions[?(@.type=="MpsValidated")].reason', 0),
     ("Progress", "string", ".status.progress.summary", 0),
+    ("Task", "string", ".spec.task", 1),
+    ("Node", "string", ".status.pod.node", 1),
+    ("Retries", "integer", ".status.retries", 1),
     ("Return", "number", ".status.progress.meanReturn", 1),
     ("Steps/s", "number", ".status.progress.stepsPerSecond", 1),
     ("GPU", "string", ".status.evidence.cudaProcessSharing.learnerGpuUuid", 1),
@@ -71,6 +74,7 @@ def definition() -> Schema:
         "served": True,
         "storage": True,
         "subresources": {"status": {}},
+        "selectableFields": [{"jsonPath": ".status.phase"}],
         "additionalPrinterColumns": [
             dict(zip(("name", "type", "jsonPath", "priority"), column, strict=True)) for column in _COLUMNS
         ],
@@ -87,7 +91,7 @@ def definition() -> Schema:
         },
         "spec": {
             "group": GROUP,
-            "names": names | {"shortNames": ["cmt"]},
+            "names": names | {"shortNames": ["cmt"], "categories": ["all"]},
             "scope": "Namespaced",
             "versions": [version],
         },

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from mpstrain.contract.resource.spec import Spec
-from mpstrain.contract.resource.status import Allocation, Output
+from mpstrain.contract.resource.status import Allocation
 from mpstrain_operator.manifests.cluster import GpuAccess
+from mpstrain_operator.manifests.metadata import unique_name
 from mpstrain_operator.objects import Object
 from mpstrain_operator.settings import Settings
 
@@ -20,10 +21,10 @@ class GpuRequest:
     limit: dict[str, int]
 
 
-def gpu_request(spec: Spec, output: Output, settings: Settings, gpu: GpuAccess) -> GpuRequest:
+def gpu_request(resource: Object, spec: Spec, settings: Settings, gpu: GpuAccess) -> GpuRequest:
     if spec.device != "cuda":
         return GpuRequest(None, None, {}, {})
     if gpu.allocation == "dra":
-        pod_claims = [{"name": "gpu", "resourceClaimTemplateName": output.path}]
+        pod_claims = [{"name": "gpu", "resourceClaimTemplateName": unique_name(resource)}]
         return GpuRequest("dra", pod_claims, {"claims": [{"name": "gpu"}]}, {})
     return GpuRequest(gpu.allocation, None, {}, {settings.gpu.resource_name: 1})

@@ -3,12 +3,13 @@
 import json
 
 from mpstrain.contract.report.errors import ExitCode
+from mpstrain.contract.resource.labels import NOT_IN_BACKUPS
 from mpstrain.contract.resource.spec import QUEUE_LABEL, Spec, mounted_label
 from mpstrain.contract.resource.status import Output
 from mpstrain_operator.manifests import placement, trainer
 from mpstrain_operator.manifests.cluster import GpuAccess
 from mpstrain_operator.manifests.gpu_request import gpu_request
-from mpstrain_operator.manifests.metadata import own_labels, owner_reference
+from mpstrain_operator.manifests.metadata import inherited_labels, own_labels, owner_reference
 from mpstrain_operator.manifests.rendering import render
 from mpstrain_operator.manifests.requirements import requirements
 from mpstrain_operator.manifests.volumes import volumes_and_mounts
@@ -25,10 +26,10 @@ def job(
 ) -> Object:
     """Returns the Job, which has the resource's name."""
     metadata, pod, defaults = resource["metadata"], spec.pod, settings.run_defaults
-    request = gpu_request(spec, output, settings, gpu)
+    request = gpu_request(resource, spec, settings, gpu)
     allocation, gpu_claim, gpu_limit = request.allocation, request.container_claims, request.limit
-    labels = metadata.get("labels", {})
-    kueue_labels = {name: value for name, value in labels.items() if name.startswith("kueue.x-k8s.io/")}
+    labels = inherited_labels(resource, settings, with_queue=True) | NOT_IN_BACKUPS
+    pod_labels = _NO_MESH_LABELS | inherited_labels(resource, settings, with_queue=False) | NOT_IN_BACKUPS
     volumes, mounts = volumes_and_mounts(spec, output)
     claims = [volume["persistentVolumeClaim"]["claimName"] for volume in volumes if "persistentVolumeClaim" in volume]
     mounted_labels = {mounted_label(claim): "true" for claim in claims}
@@ -43,22 +44,24 @@ def job(
         name=metadata["name"],
         namespace=metadata["namespace"],
         owner=owner_reference(resource),
-        labels=kueue_labels | own_labels(resource),
+        labels=labels | own_labels(resource),
         annotations={BUILT_FOR_ANNOTATION: json.dumps(built_for), OWN_SUSPENSION_ANNOTATION: json.dumps(spec.suspend)},
-        pod_labels=_NO_MESH_LABELS | pod.labels | mounted_labels | own_labels(resource),
+        pod_labels=pod_labels | pod.labels | mounted_labels | own_labels(resource),
         pod_annotations=_NO_MESH_ANNOTATIONS | pod.annotations,
         spec=spec,
         output=output,
         mps=spec.uses_mps,
         allocation=allocation,
         gpu_claims=request.pod_claims,
-        suspend=spec.suspend or QUEUE_LABEL in kueue_labels,
+        suspend=spec.suspend or QUEUE_LABEL in labels,
         refusals=[ExitCode.BAD_INPUT.value, ExitCode.PROBE_REFUSED.value],
         signals=[ExitCode.SIGINT.value, ExitCode.SIGTERM.value],
         images=settings.images,
         host_pid=settings.gpu.host_pid,
         runtime_class=gpu.runtime_class if gpu_limit else None,
         pull_secrets=[{"name": name} for name in output.access.image_pull_secrets] if output.access else [],
+        priority_class=pod.priority_class_name or defaults.priority_class_name or None,
+        node_selector=placement.node_selector(spec, settings) or None,
         tolerations=placement.tolerations(spec, settings),
         affinity=placement.affinity(spec, settings, one_node_claim),
         grace_seconds=defaults.termination_grace_period_seconds if grace_seconds is None else grace_seconds,

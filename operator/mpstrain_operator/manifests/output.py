@@ -2,15 +2,18 @@
 
 from mpstrain.contract.resource.spec import Spec, Storage
 from mpstrain.contract.resource.status import Access, Output
-from mpstrain_operator.objects import Object, uid_of
+from mpstrain_operator.manifests.metadata import unique_name
+from mpstrain_operator.objects import Object
 from mpstrain_operator.settings import Settings
 
 
-def output_of(resource: Object, spec: Spec, settings: Settings) -> Output:
-    """Returns the claim, the run directory on it, and the identity with which the plugin can reach them."""
+def output_of(resource: Object, spec: Spec, settings: Settings, restored: Output | None = None) -> Output:
+    """Returns the claim, the run directory on it, and the identity with which the plugin can reach them.
+
+    A run that was restored from a backup keeps the place that it had, which `restored` gives.
+    """
     pod, defaults, storage = spec.pod, settings.run_defaults, spec.storage or Storage()
-    # The UID keeps a later run of the same name away from these results.
-    run_directory = f"{resource['metadata']['name']}-{uid_of(resource)[:8]}"
+    run_directory = restored.path if restored else unique_name(resource)
     secrets = defaults.image_pull_secrets if pod.image_pull_secrets is None else pod.image_pull_secrets
     assigned = settings.platform.assigned_user_ids
     return Output(

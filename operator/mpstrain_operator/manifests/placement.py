@@ -15,6 +15,11 @@ _NO_NODE_MPS = [
 ]
 
 
+def node_selector(spec: Spec, settings: Settings) -> dict[str, str]:
+    """Returns the user's selector or else the chart's. Merged, the two could ask for a node that cannot exist."""
+    return spec.pod.node_selector or settings.run_defaults.node_selector
+
+
 def tolerations(spec: Spec, settings: Settings) -> list[Object]:
     """Returns the user's tolerations or else the chart's, and for a GPU run one for the taint of GPU nodes."""
     chosen = settings.run_defaults.tolerations if spec.pod.tolerations is None else spec.pod.tolerations

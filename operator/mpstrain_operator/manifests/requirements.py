@@ -1,8 +1,7 @@
 """Works out a container's requests and limits, where the chart's defaults and a run's own amounts may disagree."""
 
-from kubernetes.utils.quantity import parse_quantity
-
 from mpstrain.contract.resource.pod import Resources
+from mpstrain.contract.resource.quantities import parse_quantity
 from mpstrain_operator.objects import Object
 
 

@@ -3,14 +3,12 @@
 The first pod to use a new claim decides the zone or the node of its volume. So the helper must land where the run can.
 """
 
-from kubernetes.utils.quantity import parse_quantity
-
+from mpstrain.contract.resource.quantities import parse_quantity
 from mpstrain.contract.resource.spec import Spec
 from mpstrain.contract.resource.status import HelperPlacement
 from mpstrain_operator.manifests import placement
 from mpstrain_operator.manifests.cluster import GpuAccess, Node
 from mpstrain_operator.manifests.gpu_request import gpu_request
-from mpstrain_operator.manifests.output import output_of
 from mpstrain_operator.manifests.requirements import requirements
 from mpstrain_operator.objects import Object
 from mpstrain_operator.settings import Settings
@@ -24,10 +22,10 @@ def upload_placements(
     The first names the nodes that could hold the run, and needs no free GPU. The last asks for all that the run asks
     for, so it waits as the run would, and makes an autoscaler add the node that the run needs.
     """
-    request = gpu_request(spec, output_of(resource, spec, settings), settings, gpu)
+    request = gpu_request(resource, spec, settings, gpu)
     resources = requirements(settings.run_defaults.resources, spec.pod.resources, request.limit)
     as_the_run = HelperPlacement(
-        node_selector=spec.pod.node_selector,
+        node_selector=placement.node_selector(spec, settings),
         tolerations=placement.tolerations(spec, settings),
         affinity=placement.affinity(spec, settings),
         resources=resources | request.container_claims,

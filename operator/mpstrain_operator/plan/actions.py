@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from mpstrain.contract.resource.spec import Spec
+from mpstrain.contract.resource.status import Output
 from mpstrain_operator.objects import Object
 
 
@@ -12,6 +13,7 @@ class CreateClaim:
 
     resource: Object
     spec: Spec
+    restored: Output | None
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class CreateJob:
 
     resource: Object
     spec: Spec
+    # Where the results of a run that was restored from a backup already are.
+    restored: Output | None
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from mpstrain.contract.resource.status import Phase
 from mpstrain_operator.objects import Object
-from mpstrain_operator.plan.model import Cause
+from mpstrain_operator.plan.model import Cause, Observed
 from mpstrain_operator.plan.pods import Pod
 
 
@@ -13,12 +13,14 @@ from mpstrain_operator.plan.pods import Pod
 class ActiveRun:
     """Holds the objects of a run that has its Job and has not ended."""
 
-    resource: Object
+    observed: Observed
     job: Object
     # The pod that the status describes, unless that pod has finished.
     pod: Pod | None
-    warnings: tuple[Object, ...]
-    workloads: tuple[Object, ...]
+
+    @property
+    def resource(self) -> Object:
+        return self.observed.resource
 
     @property
     def has_any_pod(self) -> bool:
@@ -32,5 +34,5 @@ class PhaseChoice(NamedTuple):
 
     phase: Phase
     cause: Cause
-    # The Job or pod whose warning events, or whose Workload, may give a better cause.
+    # The Job, pod or claim whose warning events, or whose Workload, may give a better cause.
     waiting_on: Object | None = None

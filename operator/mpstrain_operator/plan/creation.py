@@ -8,22 +8,21 @@ from mpstrain.contract.resource.spec import AWAITING_CODE, Spec, parse_resource
 from mpstrain.contract.resource.status import ConditionType, Phase
 from mpstrain_operator.manifests import placement
 from mpstrain_operator.manifests.output import output_of
-from mpstrain_operator.objects import Object, created_at, is_being_deleted
-from mpstrain_operator.plan import evidence, start_deadline, waiting
+from mpstrain_operator.objects import Object, created_at, is_being_deleted, is_owned_by, uid_of
+from mpstrain_operator.plan import backup, evidence, premises, refusals, start_deadline
 from mpstrain_operator.plan.actions import CreateClaim, CreateJob, Creation
 from mpstrain_operator.plan.draft import Draft
 from mpstrain_operator.plan.model import Cause, Observed, Plan
 from mpstrain_operator.settings import Settings
 
-# These HTTP codes say that the object itself is wrong, so trying again cannot help.
-_INVALID_OBJECT_CODES = (400, 413, 422)
 # The operator watches neither quotas nor other people's Jobs, so it has to try again by the clock.
 _RETRY_AFTER = timedelta(seconds=10)
 
 
-def what_to_create(observed: Observed, now: datetime) -> Creation | None:
+def what_to_create(observed: Observed, settings: Settings, now: datetime) -> Creation | None:
     """Returns what the run lacks. A run that has ever had a Job lacks nothing, and neither does an invalid one."""
-    resource = observed.resource
+    observed = premises.completed(observed, settings)
+    resource, restored = observed.resource, backup.restored_output(observed.status)
     if observed.job or observed.status.job or observed.status.final or is_being_deleted(resource):
         return None
     try:
@@ -32,9 +31,9 @@ def what_to_create(observed: Observed, now: datetime) -> Creation | None:
     except InputError:
         return None
     if not _awaits_code(resource):
-        return CreateJob(resource, spec)
+        return CreateJob(resource, spec, restored)
     deadline = _deadline(resource, spec)
-    return None if deadline and now >= deadline else CreateClaim(resource, spec)
+    return None if deadline and now >= deadline else CreateClaim(resource, spec, restored)
 
 
 def plan_without_job(draft: Draft, observed: Observed, settings: Settings) -> Plan:
@@ -52,8 +51,8 @@ def plan_without_job(draft: Draft, observed: Observed, settings: Settings) -> Pl
 
     if _awaits_code(resource):
         # The plugin reads from here which claim to upload to.
-        draft.update(output=output_of(resource, spec, settings))
-    if refusal and refusal.code in _INVALID_OBJECT_CODES and not observed.job:
+        draft.update(output=output_of(resource, spec, settings, backup.restored_output(draft.status)))
+    if refusal and refusals.is_invalid_object(refusal) and not observed.job:
         draft.set_phase(Phase.FAILED, Cause(Reason.INVALID_SPEC, refusal.message))
         return Plan(draft.finish())
 
@@ -78,11 +77,11 @@ def _check_buildable(spec: Spec) -> None:
 
 def _obstacle(observed: Observed) -> Cause | None:
     """Returns what keeps the Job from being created, if anything does."""
-    if observed.job:
+    if observed.job and not is_owned_by(observed.job, uid_of(observed.resource)):
         name = observed.resource["metadata"]["name"]
         return Cause(Reason.NAME_TAKEN, f"another Job is called {name}. Delete it, or rename this run.")
     if observed.refusal:
-        return waiting.cause_of_refusal(observed.refusal.message, Reason.JOB_REFUSED)
+        return refusals.cause_of_refusal(observed.refusal.message, Reason.JOB_REFUSED)
     if _awaits_code(observed.resource):
         return Cause(Reason.WAITING_FOR_CODE, "`kubectl mpstrain submit` is uploading")
     return None

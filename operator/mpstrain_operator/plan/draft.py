@@ -40,6 +40,17 @@ class Draft:
         status: Truth = "Unknown" if holds is None else "True" if holds else "False"
         self._conditions[condition_type] = DraftCondition(status, str(reason), message[:_MAX_MESSAGE_LENGTH])
 
+    def set_warning(self, condition_type: ConditionType, cause: Cause | None) -> None:
+        """Sets a condition that is False while it has a cause, and absent otherwise."""
+        if cause:
+            self.set_condition(condition_type, False, *cause)
+        else:
+            self._conditions.pop(condition_type, None)
+
+    def warning(self, condition_type: ConditionType) -> Cause | None:
+        found = self.condition(condition_type)
+        return Cause(found.reason, found.message) if found.status == "False" else None
+
     def set_phase(self, phase: Phase, cause: Cause) -> None:
         """Sets the phase, and the conditions that only restate it."""
         self.update(phase=phase, reason=str(cause.reason), message=cause.message[:_MAX_MESSAGE_LENGTH])

@@ -28,19 +28,31 @@ def end_if_over(draft: Draft, job: Object | None, pod: Pod | None) -> None:
         if not (exit_code == ExitCode.COMPLETED or (exit_code is None and same_attempt)):
             _discard_evidence(draft)
         _end_completed_run(draft)
+    elif full := _full_claim(draft.status, pod):
+        draft.set_phase(Phase.FAILED, full)
     elif job and (failed := true_condition(job, "Failed")):
         draft.set_phase(Phase.FAILED, _cause_of_job_failure(draft.status, job, failed))
     elif last_failure and ((job_cannot_finish and trainer_refused) or _daemon_never_worked(draft.status, pod)):
         draft.set_phase(Phase.FAILED, Cause(last_failure.reason, last_failure.message))
     elif job_is_gone:
-        message = "the Job was deleted. A run never trains twice; go on in a new one, with spec.initFrom."
+        message = "the Job was deleted. A run never trains twice; go on with `kubectl mpstrain retry`."
         draft.set_phase(Phase.FAILED, Cause(Reason.JOB_DELETED, message))
 
 
-def count_retries(draft: Draft, job: Object | None) -> None:
-    """Counts the Job's failed pods, less the one whose failure ended the Job and so was not retried."""
-    job_failed = bool(job and (true_condition(job, "Failed") or true_condition(job, "FailureTarget")))
-    draft.update(retries=max(draft.stored.retries, _failures(draft, job) - job_failed))
+def count_retries(draft: Draft, job: Object | None, pod: Pod | None) -> None:
+    """Counts the Job's failed pods, less the one whose failure ended the run and so was not retried."""
+    job_failed = job and (true_condition(job, "Failed") or true_condition(job, "FailureTarget"))
+    was_the_last = bool(job_failed or _full_claim(draft.status, pod))
+    draft.update(retries=max(draft.stored.retries, _failures(draft, job) - was_the_last))
+
+
+def _full_claim(status: Status, pod: Pod | None) -> Cause | None:
+    """Returns the failure of a pod that filled its claim. Every retry would spend a GPU's time to fail alike."""
+    failure, claim = status.last_failure, status.output and status.output.claim_name
+    if not (pod and failure and claim and failure.pod == pod.name and pod.disk_is_full):
+        return None
+    advice = f"The claim {claim} is full. Enlarge it, and go on with `kubectl mpstrain retry`."
+    return Cause(failure.reason, f"{advice} The trainer said: {failure.message}")
 
 
 def _failures(draft: Draft, job: Object | None) -> int:

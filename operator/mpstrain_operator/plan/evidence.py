@@ -8,6 +8,7 @@ from mpstrain.contract.report.reasons import Reason
 from mpstrain.contract.report.records import Report
 from mpstrain.contract.resource.status import ConditionType, Evidence, StoredEvaluation, StoredProgress
 from mpstrain_operator.objects import Object
+from mpstrain_operator.plan import storage
 from mpstrain_operator.plan.draft import Draft
 from mpstrain_operator.plan.pods import Pod
 
@@ -31,6 +32,8 @@ def record(draft: Draft, pod: Pod, live_report: bytes | None) -> None:
         _set_daemon_ready(draft, pod, report)
     if report is None or not (pod.termination or _is_newer(draft, report)):
         return
+    if not (draft.status.evidence and draft.status.evidence.replay):
+        storage.check_first_progress(draft, report)
     _copy_measurements(draft, pod, report)
     if uses_mps:
         _set_mps_validated(draft, report)
@@ -43,12 +46,16 @@ def _copy_measurements(draft: Draft, pod: Pod, report: Report) -> None:
     dumped = {name: block.model_dump() for name, block in (blocks | {"shutdown": report.shutdown}).items() if block}
     draft.update(evidence=Evidence.model_validate(dumped | {"pod_uid": pod.uid}))
     if progress := report.progress:
+        if draft.status.progress is None or draft.status.progress.iteration != progress.iteration:
+            draft.update(last_progress_time=draft.now)
         draft.update(progress=StoredProgress(**dict(progress), summary=f"{progress.iteration}/{progress.total}"))
     if report.evaluation:
         draft.update(evaluation=StoredEvaluation(**dict(report.evaluation)))
-    if draft.status.output and report.last_checkpoint:
+    output = draft.status.output
+    # An older checkpoint is taken only with progress, by which time a loss has been noticed.
+    if output and report.last_checkpoint and (progress or report.last_checkpoint >= (output.last_checkpoint or "")):
         latest = {"last_checkpoint": report.last_checkpoint, "policy_sha256": report.policy_sha256}
-        draft.update(output=draft.status.output.model_copy(update=latest))
+        draft.update(output=output.model_copy(update=latest))
 
 
 def _is_newer(draft: Draft, report: Report) -> bool:

@@ -21,6 +21,8 @@ class Refusal(NamedTuple):
 
     code: int
     message: str
+    # Whether the answer lists faulty fields, as the API server's own validation does and a policy does not.
+    names_fields: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,16 @@ class Observed:
     pods: list[Object]
     # The running trainer's latest answer, unchecked.
     live_report: bytes | None = None
+    # The claim that the status names, if it exists.
+    claim: Object | None = None
     # The warning events of the object that `Plan.waiting_on` named.
     warnings: tuple[Object, ...] = ()
     # Kueue's Workloads for the Job, which are read only while the run is queued.
     workloads: tuple[Object, ...] = ()
+    # The namespace's LimitRanges, which are read only while the Job has warnings.
+    limit_ranges: tuple[Object, ...] = ()
+    # The node that `Plan.doubted_node` named.
+    node: Object | None = None
     refusal: Refusal | None = None
     upload_placements: list[HelperPlacement] | None = None
 
@@ -49,8 +57,10 @@ class Plan:
 
     status: Status
     action: Action | None = None
-    # The Job or pod whose warning events, or whose Workload, may say why the trainer has not started.
+    # The Job, pod or claim whose warning events, or whose Workload, may say why the trainer has not started.
     waiting_on: Object | None = None
+    # The name of a node that may be lost. Nodes are not watched, so it has to be read.
+    doubted_node: str | None = None
     # The IP address of a trainer that can be asked for its report.
     report_address: str | None = None
     # When the plan will change even if nothing else does.

@@ -49,6 +49,26 @@ class Pod:
         return self.termination["exitCode"] if self.termination and self.trainer_started_at else None
 
     @property
+    def scheduled_at(self) -> datetime | None:
+        """When the pod got its node, and with it its GPU."""
+        time = (true_condition(self.object, "PodScheduled") or {}).get("lastTransitionTime")
+        return (datetime.fromisoformat(time) if time else self.created_at) if self.node else None
+
+    @property
+    def ended_at(self) -> datetime | None:
+        """The last moment that the status of a pod which has succeeded or failed tells of."""
+        if self.status.get("phase") not in ("Succeeded", "Failed"):
+            return None
+        times = [found.get("state", {}).get("terminated", {}).get("finishedAt") for found in self.containers.values()]
+        times += [condition.get("lastTransitionTime") for condition in self.status.get("conditions", ())]
+        return max([self.created_at, *map(datetime.fromisoformat, filter(None, times))])
+
+    @property
+    def disk_is_full(self) -> bool:
+        report = self.report()
+        return bool(report and report.error and report.error.disk_full)
+
+    @property
     def report_address(self) -> str | None:
         """The IP address at which the trainer serves its report, for as long as it does."""
         serving = self.containers.get("trainer", {}).get("ready") and not self.termination and not self.finished
@@ -81,7 +101,9 @@ class Pod:
         return None
 
     def failure(self) -> Cause | None:
-        """Returns why this attempt failed. A pod that was evicted, or was asked to stop and did, has not failed."""
+        """Returns why this attempt failed. A pod that was drained, preempted or asked to stop has not failed."""
+        if self.status.get("reason") == "Evicted" and self.exit_code != ExitCode.COMPLETED:
+            return Cause(Reason.EVICTED, f"the kubelet evicted the pod: {self.status.get('message', '').strip()}")
         if self.exit_code in (ExitCode.COMPLETED, ExitCode.SIGINT, ExitCode.SIGTERM) or self._disrupted():
             return None
         if not self.trainer_started_at and (failure := self.daemon_failure()):

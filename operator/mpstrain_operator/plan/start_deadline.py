@@ -38,5 +38,6 @@ def deadline_after(wait_began: datetime, resource: Object) -> datetime | None:
 def fail(draft: Draft, resource: Object, obstacle: Cause) -> None:
     """Ends the run, with a message that names what it was waiting for."""
     seconds = resource["spec"]["startDeadlineSeconds"]
+    draft.update(usage=draft.status.usage and draft.status.usage.model_copy(update={"held_since": None}))
     message = f"the trainer did not start in {seconds} s. {obstacle.reason}: {obstacle.message}"
     draft.set_phase(Phase.FAILED, Cause(Reason.START_DEADLINE_EXCEEDED, message))

@@ -12,13 +12,16 @@ from mpstrain_operator.plan.model import Observed
 from mpstrain_operator.plan.pods import FINAL_EXIT_CODES, Pod
 
 
-def follow_pods(draft: Draft, observed: Observed) -> Pod | None:
+def own_pods(draft: Draft, observed: Observed) -> list[Pod]:
+    assert draft.status.job is not None
+    return [Pod(item) for item in observed.pods if is_owned_by(item, draft.status.job.uid)]
+
+
+def follow_pods(draft: Draft, observed: Observed, pods: list[Pod]) -> Pod | None:
     """Brings the status up to date with the Job's pods, and returns the pod that it now describes.
 
     A pod that no longer exists is returned only if its daemon failed, since that can still end the run.
     """
-    assert draft.status.job is not None
-    pods = [Pod(item) for item in observed.pods if is_owned_by(item, draft.status.job.uid)]
     succession = _pods_to_record(pods, draft.status.pod)
     for pod in succession:
         _record_pod(draft, pod, observed)

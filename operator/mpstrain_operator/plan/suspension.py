@@ -27,6 +27,19 @@ def set_suspended_condition(draft: Draft, run: ActiveRun) -> None:
         draft.set_condition(ConditionType.SUSPENDED, False, Reason.SUSPENDING, "the pod has not ended yet")
 
 
+def check_queue_label(draft: Draft, run: ActiveRun) -> None:
+    """Warns of a queue label that was added or changed after the Job was made, which Kueue therefore never sees."""
+    wanted, actual = queue_of(run.resource), queue_of(run.job)
+    message = (
+        f"the label {QUEUE_LABEL}={wanted} came after the run's Job was made, so the Job stays in "
+        f"{f'queue {actual}' if actual else 'no queue'}. To change that, make the run again with the label."
+    )
+    is_ignored = wanted and wanted != actual
+    draft.set_warning(
+        ConditionType.QUEUE_LABEL_APPLIED, Cause(Reason.QUEUE_LABEL_IGNORED, message) if is_ignored else None
+    )
+
+
 def suspended_by_user(draft: Draft, run: ActiveRun) -> PhaseChoice | None:
     """Applies once `set_suspended_condition` has found the suspension to be in effect."""
     in_effect = draft.condition(ConditionType.SUSPENDED).status == "True"
@@ -57,15 +70,15 @@ def is_held_by_another(job: Object) -> bool:
     return bool(job["spec"].get("suspend")) and job["metadata"]["annotations"].get(OWN_SUSPENSION_ANNOTATION) == "false"
 
 
-def queue_of(job: Object) -> str | None:
-    """Returns the Kueue queue. It is read from the Job, because a namespace's default queue adds the label there."""
-    queue: str | None = job["metadata"].get("labels", {}).get(QUEUE_LABEL)
+def queue_of(item: Object) -> str | None:
+    """Returns the Kueue queue. The Job's is the one that counts, because a default queue adds the label there."""
+    queue: str | None = item["metadata"].get("labels", {}).get(QUEUE_LABEL)
     return queue
 
 
 def _kueues_own_words(run: ActiveRun) -> str:
     """Quotes why the Workload has no quota. Only that tells a full queue from a Job that can never be admitted."""
-    for workload in run.workloads:
+    for workload in run.observed.workloads:
         for condition in workload.get("status", {}).get("conditions", ()):
             if (condition["type"], condition["status"]) == ("QuotaReserved", "False"):
                 return f". {condition.get('reason')}: {condition.get('message')}"

@@ -33,6 +33,8 @@ def configure():
             f"--tls-private-key-file={key}",
             f"--token-auth-file={STATE / 'tokens.csv'}",
             "--authorization-mode=RBAC",
+            # OpenShift has this on.
+            "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
             *(_OPTIONAL_APIS if tools.HAS_DRA else ()),
             "--service-account-issuer=https://kubernetes.default.svc",
             f"--service-account-key-file={certificate}",

@@ -13,8 +13,8 @@ from mpstrain.cli.shell import Json, show
 from mpstrain.contract.config import keys
 from mpstrain.contract.config.registry import ALGORITHMS, TASKS, one_of
 from mpstrain.contract.report.errors import MpstrainError, ProbeRefused
-from mpstrain.contract.report.records import Failure
 from mpstrain.host import console
+from mpstrain.runtime import full_disk
 from mpstrain.runtime.reporter import Reporter
 from mpstrain.runtime.signals import Interrupted, StopRequest
 
@@ -135,5 +135,5 @@ def _reported(reporter: Reporter) -> Iterator[StopRequest]:
         reporter.update(state="interrupted")
         raise typer.Exit(128 + (stop.signal or 0)) from None
     except MpstrainError as error:
-        reporter.update(state="failed", error=Failure(reason=error.reason, message=error.message))
+        reporter.update(state="failed", error=full_disk.failure_of(error))
         raise

@@ -47,7 +47,7 @@ class WorkerFailed(Exception):
 class Worker:
     """Runs top-level functions in the order of their submission. It inherits `os.environ` as it is at its creation."""
 
-    def __init__(self, pass_fds: tuple[int, ...] = ()) -> None:
+    def __init__(self, pass_fds: tuple[int, ...] = (), output: int = 2) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -55,7 +55,8 @@ class Worker:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
                 # The parent's stdout is for its results, and simulators like to print.
-                stdout=2,
+                stdout=output,
+                stderr=output,
                 pass_fds=(theirs.fileno(), *pass_fds),
                 # A terminal's Ctrl-C goes to the parent alone, which then ends both in order.
                 process_group=0,

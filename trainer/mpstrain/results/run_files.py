@@ -22,6 +22,7 @@ BEST_POLICY = "best_policy.safetensors"
 ONNX = "policy.onnx"
 DESCRIPTION = "policy.json"
 NAN_DUMP = "nan_dump.npz"
+LOG = "mpstrain.log"
 # These two files lie inside a checkpoint.
 POLICY = "policy.safetensors"
 REPLAY = "replay.bin"

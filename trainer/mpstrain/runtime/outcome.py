@@ -10,9 +10,10 @@ from typing import Any
 
 from mpstrain.contract.report.errors import ExitCode, MpstrainError, ProbeRefused
 from mpstrain.contract.report.evidence import Execution, ProcessSharing, ReplayIngress, RuntimeManifest, Shutdown
-from mpstrain.contract.report.records import Evaluation, Failure, Summary, WallClock
+from mpstrain.contract.report.records import Evaluation, Summary, WallClock
 from mpstrain.host.files import write_atomically
 from mpstrain.results import run_files
+from mpstrain.runtime import full_disk
 from mpstrain.runtime.reporter import Reporter
 from mpstrain.runtime.run_directory import RunDirectory
 from mpstrain.runtime.signals import Interrupted, StopRequest
@@ -55,8 +56,9 @@ class Outcome:
     signal: int | None = None
     execution: Execution | None = None
     evaluation: Evaluation | None = None
-    # Training replaces this function once it begins.
+    # Training replaces these functions once it begins.
     measure: Callable[[], Measurements] = Measurements
+    checkpoint_bytes: Callable[[], int] = int
     _started: float = field(default_factory=time.monotonic)
     _cleanups: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     _cleanup_errors: list[str] = field(default_factory=list)
@@ -108,7 +110,7 @@ class Outcome:
         has_work, measured = bool(run_files.checkpoints(self.directory.path)), dict(vars(self.measure()))
         ingress = measured.pop("ingress")
         status, classification, code = self._verdict(has_work)
-        failure = self.error and Failure(reason=self.error.reason, message=self.error.message)
+        failure = self.error and full_disk.failure_of(self.error, self.directory.path, self.checkpoint_bytes())
         shutdown = Shutdown(classification=classification, cleanup_errors=self._cleanup_errors)
         summary = Summary(
             status=status,
@@ -155,8 +157,8 @@ class Outcome:
 
     def _tell(self, summary: Summary) -> None:
         path = self.directory.path
-        if self.error:
-            log.error("%s", self.error)
+        if summary.error:
+            log.error("%s: %s", summary.error.reason, summary.error.message)
         elif self.signal and (path / run_files.CONFIG).exists():
             log.info("stopped. To go on: mpstrain train --resume %s", shlex.quote(str(path)))
         elif self.signal:

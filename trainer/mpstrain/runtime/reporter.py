@@ -75,6 +75,7 @@ def _metrics(report: Report) -> bytes:
 
     registry = CollectorRegistry()
     if sharing := report.cuda_process_sharing:
+        Gauge("mpstrain_mps_requested", "Whether MPS was asked for.", registry=registry).set(bool(sharing.configured))
         Gauge("mpstrain_mps_validated", "Whether the probe passed.", registry=registry).set(sharing.validated)
     for prefix, block in (("mpstrain", report.progress), ("mpstrain_replay", report.replay_ingress)):
         for name, value in block or ():

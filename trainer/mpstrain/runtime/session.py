@@ -5,7 +5,7 @@ import logging
 import os
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from mpstrain.contract.config.settings import TrainConfig, TrainRequest
 from mpstrain.contract.report.errors import MpstrainError
@@ -15,7 +15,7 @@ from mpstrain.host import shared_memory
 from mpstrain.host.worker import Worker
 from mpstrain.mps.watch import Watch
 from mpstrain.results.run_files import RunConfig
-from mpstrain.runtime import earlier_work, run_directory, settling
+from mpstrain.runtime import earlier_work, run_directory, run_log, settling
 from mpstrain.runtime.collector.client import named_failures
 from mpstrain.runtime.outcome import Outcome
 from mpstrain.runtime.processes import START_UP_S, Processes, start_processes
@@ -35,25 +35,26 @@ def train(request: TrainRequest, resumed: RunConfig | None, reporter: Reporter, 
     `resumed` is the record of a run that the user asked to resume. It applies even if that run has no checkpoint yet.
     """
     config = settling.check_request(request)
-    with run_directory.claimed(config) as directory:
+    with run_directory.claimed(config) as directory, ExitStack() as stack:
         earlier_work.refuse_to_start_over(directory.path)
+        collector_output = stack.enter_context(run_log.kept_in(directory.path))
         log.info("run directory: %s", directory.path)
         outcome = Outcome(directory, reporter, ProcessSharing(configured=config.training.cuda_process_sharing))
         descriptor = shared_memory.create()
         with outcome.recording(stop), _named_errors():
             earlier_work.set_summary_aside(directory.path)
-            processes = _start(config, descriptor, outcome)
+            processes = _start(config, descriptor, collector_output, outcome)
             with _blaming(processes.watch), _named_errors():
                 stored = resumed or earlier_work.stored_config(directory.path)
                 _train(_settle(request, stored, processes), processes, descriptor, outcome, stop)
         return outcome.publish()
 
 
-def _start(config: TrainConfig, descriptor: int, outcome: Outcome) -> Processes:
+def _start(config: TrainConfig, descriptor: int, collector_output: int, outcome: Outcome) -> Processes:
     """The first phase gives both processes their devices, with the proof of MPS if that was asked for."""
 
     def spawn() -> Worker:
-        worker = Worker(pass_fds=(descriptor,))
+        worker = Worker(pass_fds=(descriptor,), output=collector_output)
         outcome.on_exit(lambda: worker.close(_LEAVE_AT_START_UP_S))
         return worker
 

@@ -61,6 +61,7 @@ class Training:
         self._saver = Saver(
             self._config, directory, outcome.reporter, learner.pipeline.ring, overlaps=device.type == "cuda"
         )
+        outcome.checkpoint_bytes = self._saver.bytes_needed
         self._start = self._restore()
         directory.record(learner.run_config)
         log.info("%s on %s (%s), learner on %s", run_config.algorithm, run_config.task, run_config.simulator, device)
@@ -80,6 +81,7 @@ class Training:
             allow(self._collector.timeout)
             return should_stop()
 
+        outcome.reporter.update(first_iteration=first)
         with contextlib.closing(Monitor(learner.run_config, outcome.directory, first, outcome.reporter)) as monitor:
             tracker = Tracker(learner, monitor, self._start.mean_return, self._start.best)
             outcome.measure = lambda: Measurements(

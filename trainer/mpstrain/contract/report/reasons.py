@@ -60,6 +60,13 @@ class Reason(StrEnum):
     CONTAINER_NOT_CREATED = "ContainerNotCreated"
     SIDECAR_STARTING = "SidecarStarting"
     BACKING_OFF = "BackingOff"
+    NODE_LOST = "NodeLost"
+
+    # With these, the operator warns of what has happened around a run.
+    CLAIM_DELETED = "ClaimDeleted"
+    CLAIM_LOST = "ClaimLost"
+    PROGRESS_LOST = "ProgressLost"
+    QUEUE_LABEL_IGNORED = "QueueLabelIgnored"
 
     # With these, the operator reports on suspension.
     SUSPENDING = "Suspending"
@@ -82,6 +89,7 @@ class Reason(StrEnum):
 
     # With these, the operator says how a run goes and ends.
     JOB_CREATED = "JobCreated"
+    RESTORED = "Restored"
     TRAINER_STARTED = "TrainerStarted"
     COMPLETED = "Completed"
     INVALID_SPEC = "InvalidSpec"
@@ -91,6 +99,7 @@ class Reason(StrEnum):
     START_DEADLINE_EXCEEDED = "StartDeadlineExceeded"
     DEADLINE_EXCEEDED = "DeadlineExceeded"
     OOM_KILLED = "OOMKilled"
+    EVICTED = "Evicted"
     TRAINER_FAILED = "TrainerFailed"
     POD_FAILED = "PodFailed"
 

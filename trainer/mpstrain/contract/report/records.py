@@ -30,6 +30,7 @@ class Failure(Record):
     # This is text and not the enum, because a newer trainer may know more reasons than its reader.
     reason: str = Field(pattern=r"^[A-Z][A-Za-z0-9]{0,63}$")
     message: str
+    disk_full: bool | None = Field(None, description="True if another attempt on the same disk would fail alike.")
 
 
 class Progress(Record):
@@ -93,6 +94,7 @@ class Report(Record):
     id: str = ""
     state: Literal["starting", "running"] | Outcome = "starting"
     progress: Progress | None = None
+    first_iteration: Count | None = Field(None, description="The iterations that were done when this attempt began.")
     cuda_process_sharing: ProcessSharing | None = None
     replay_ingress: ReplayIngress | None = None
     shutdown: Shutdown | None = None

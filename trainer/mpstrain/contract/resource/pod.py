@@ -10,6 +10,8 @@ from mpstrain.contract.resource.schema import PATH_PART, Name, Quantity, Relativ
 RUNS_DIR = "/runs"
 INIT_DIR = "/init-from"
 MPS_DIR = "/mps"
+# The kubelet gives these reasons for a container whose image it cannot get.
+IMAGE_ERRORS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "RegistryUnavailable")
 
 _OWN_VARIABLES = "^(CUDA_MPS_|NVIDIA_|MPSTRAIN_REPORT_|CUDA_VISIBLE_DEVICES$)"
 # No mount may cover our paths, the kernel's, the driver's, or the folder through which the container toolkit hands out
@@ -28,7 +30,9 @@ _POWERFUL_ANNOTATIONS = (
 )
 _AMOUNTS = ["cpu", "memory", "ephemeral-storage"]
 
-Amounts = Annotated[dict[str, Quantity], Field(max_length=8)]
+Amounts = Annotated[
+    dict[str, Quantity], Field(max_length=8, json_schema_extra={"propertyNames": {"enum": [*_AMOUNTS]}})
+]
 Texts = Annotated[dict[str, str], Field(max_length=64)]
 UserId = Annotated[int, Field(ge=1, lt=2**31), Whole]
 GraceSeconds = Annotated[int, Field(ge=0, le=86400), Whole]

@@ -7,9 +7,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from mpstrain.contract.config import keys
 from mpstrain.contract.config.registry import ALGORITHMS
-from mpstrain.contract.config.settings import Pipeline, TrainRequest, mps_obstacle
+from mpstrain.contract.config.settings import Pipeline, TrainRequest
 from mpstrain.contract.report.errors import InputError
 from mpstrain.contract.report.reasons import Reason
+from mpstrain.contract.resource import checks
 from mpstrain.contract.resource.pod import PodOptions
 from mpstrain.contract.resource.schema import DNS_LABEL, Name, Quantity, RelativePath, Rule, Strict, Whole
 
@@ -26,6 +27,8 @@ QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 AWAITING_CODE = f"{GROUP}/awaiting-code"
 # On a claim that the operator made, this holds the run's `status.output`, for use once the run is gone.
 OUTPUT_ANNOTATION = f"{GROUP}/output"
+# On a run, this holds what a restore needs of its status, since many backups keep no status.
+RECORD_ANNOTATION = f"{GROUP}/record"
 
 # The run's name is also the Job's name, and a label value on its pods.
 NAME_PATTERN = f"^{DNS_LABEL}$"
@@ -183,11 +186,8 @@ class Spec(Strict):
     def checked_request(self) -> TrainRequest:
         """Returns `request()`, after every check that needs no GPU and no task. Raises InputError."""
         request = self.request()
-        config = request.config()
-        if self.uses_mps and (obstacle := mps_obstacle(config.training, config.simulator_for(cuda=True))):
-            raise _invalid(f"{obstacle}, or set processSharing: none.")
-        if config.training.devices not in (None, [0]):
-            raise _invalid("a run's pod has one GPU, so training.devices can name no other. Remove it.")
+        checks.check_sizes(request.argv(), [f"{variable.name}={variable.value}" for variable in self.pod.env])
+        checks.checked_config(request, own_image=bool(self.pod.image))
         return request
 
 

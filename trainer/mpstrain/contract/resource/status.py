@@ -31,6 +31,9 @@ class ConditionType(StrEnum):
     MPS_VALIDATED = "MpsValidated"
     REPLAY_INTACT = "ReplayIntact"
     SUSPENDED = "Suspended"
+    # These two appear only when they are False.
+    STORAGE_INTACT = "StorageIntact"
+    QUEUE_LABEL_APPLIED = "QueueLabelApplied"
     COMPLETE = "Complete"
     FAILED = "Failed"
     RECONCILING = "Reconciling"
@@ -124,6 +127,12 @@ class LastFailure(Stored):
     pod: str = Field(description="The pod that failed.")
 
 
+class Usage(Stored):
+    gpu_seconds: Count = Field(0, description="The time for which the run's pods held a GPU, from their scheduling on.")
+    counted_until: datetime | None = Field(None, description="The moment up to which that time is counted.")
+    held_since: datetime | None = Field(None, description="When the present pod got its GPU. Unset: none is held.")
+
+
 class Status(Stored):
     phase: Phase | None = Field(None, description="Where the run stands. The last two are final.")
     reason: str | None = Field(None, description="Why, in one word.")
@@ -144,6 +153,10 @@ class Status(Stored):
     attempts: Count = Field(0, description="Pods seen, those after an eviction or a resume included.")
     retries: Count = Field(0, description="Replacements counted against backoffLimit.")
     last_failure: LastFailure | None = Field(None, description="The newest fault, even if it was retried.")
+    usage: Usage | None = Field(None, description="What the run has cost. Unset until it has had a GPU.")
+    resource_uid: str | None = Field(None, description="The UID of the resource for which this status was written.")
+    restore_time: datetime | None = Field(None, description="When the run was restored from a backup, if it was.")
+    last_progress_time: datetime | None = Field(None, description="When the progress was last seen to change.")
     start_time: datetime | None = Field(None, description="When the trainer first started.")
     validation_time: datetime | None = Field(None, description="When MPS was first seen to be validated.")
     completion_time: datetime | None = Field(None, description="When the run was seen to have ended.")

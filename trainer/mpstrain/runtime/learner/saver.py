@@ -60,10 +60,15 @@ class Saver:
         self._writing: futures.Future[None] | None = None
         self._frozen: FrozenRing | None = None
         self._give_up = threading.Event()
+        self._bytes_beside_replay = 0
 
     @property
     def newest(self) -> Path:
         return run_files.checkpoints(self._directory.path)[0]
+
+    def bytes_needed(self) -> int:
+        """Returns the most room that the checkpoints take, which is while one more than are kept is being written."""
+        return (self._keep + 1) * (self._bytes_beside_replay + int(self._ring.steps.nbytes))
 
     def schedules(self, iteration: int) -> bool:
         """Returns whether to save after this iteration. Ask once for each, because the answer depends on the time."""
@@ -158,6 +163,7 @@ class Saver:
 
     def _write(self, contents: Contents, replay: checkpoints.Parts | None) -> Path:
         files: dict[str, checkpoints.Parts] = {name: [data] for name, data in contents.files.items()}
+        self._bytes_beside_replay = sum(map(len, contents.files.values()))
         if replay is not None:
             files[run_files.REPLAY] = replay
         path = self._directory.for_writing()

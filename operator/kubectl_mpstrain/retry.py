@@ -1,0 +1,68 @@
+"""Makes a new run that goes on from the whole state of one that has ended.
+
+It shares the earlier run's claim, so nothing is copied and shipped code is there already. It has a run directory of its
+own, so the earlier results and their evidence stay as they are.
+"""
+
+import copy
+import re
+from collections.abc import Mapping
+
+from kubectl_mpstrain import variants
+from kubectl_mpstrain.client import Object
+from kubectl_mpstrain.locate import Run
+from kubectl_mpstrain.source import SOURCE_ANNOTATION
+from mpstrain.contract.config.keys import invalid
+from mpstrain.contract.resource.spec import SWEEP_LABEL
+from mpstrain.contract.resource.status import Phase
+
+# A second retry takes the first one's ending off its name, so that names do not grow.
+_RETRY_ENDING = re.compile(r"-retry-[0-9a-f]{6}$")
+
+
+def worth_retrying(resources: list[Object], *, finished_too: bool) -> list[Object]:
+    """Returns those of a sweep's runs that have failed, or have ended, and that no other of them goes on from."""
+    sources = {resource["metadata"].get("annotations", {}).get(SOURCE_ANNOTATION) for resource in resources}
+    phases = (Phase.FAILED, Phase.SUCCEEDED) if finished_too else (Phase.FAILED,)
+    worth = [
+        resource
+        for resource in resources
+        if (run := Run.of(resource)).status.phase in phases and _identity(run) not in sources
+    ]
+    if not worth:
+        raise invalid(f"none of those runs has {'ended' if finished_too else 'failed'} without being retried.")
+    return worth
+
+
+def successor(resource: Object, settings: Mapping[str, object]) -> Object:
+    """Returns the checked resource of the new run, or raises InputError."""
+    run, document = Run.of(resource), copy.deepcopy(resource)
+    if not run.status.final:
+        raise invalid(f"{run.name} has not ended. A suspended run goes on with `kubectl mpstrain resume`.")
+    document["metadata"]["name"] = f"{_RETRY_ENDING.sub('', run.name)[:46].rstrip('-')}-retry"
+    document["spec"]["suspend"] = False
+    # A claim that was never bound may be of a class that does not exist, and holds nothing.
+    if run.has_claim and (run.status.start_time or {"code", "initFrom"} & document["spec"].keys()):
+        document["spec"]["storage"] = {"claimName": run.output.claim_name}
+        if run.output.last_checkpoint:
+            document["spec"]["initFrom"] = {"path": run.output.path}
+    (new,) = variants.expand(document, settings, [{}])
+    _refuse_if_nothing_is_left(run, new["spec"])
+    # `watch -l` and `fetch -l` of a sweep then find its retries too.
+    new["metadata"]["labels"] |= {SWEEP_LABEL: run.labels[SWEEP_LABEL]} if SWEEP_LABEL in run.labels else {}
+    new["metadata"]["annotations"][SOURCE_ANNOTATION] = _identity(run)
+    return new
+
+
+def _identity(run: Run) -> str:
+    return run.output.path if run.has_claim else run.name
+
+
+def _refuse_if_nothing_is_left(run: Run, spec: Object) -> None:
+    progress = run.status.progress
+    if not (progress and run.has_claim and run.output.last_checkpoint):
+        return
+    saved = int(run.output.last_checkpoint.rpartition("-")[2])
+    if spec.get("iterations", progress.total) <= saved:
+        done = "has completed" if run.status.phase == Phase.SUCCEEDED else "has a checkpoint after"
+        raise invalid(f"{run.name} {done} {saved} iterations. Ask for more in all, as in iterations={2 * saved}.")

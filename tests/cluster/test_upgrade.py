@@ -1,0 +1,63 @@
+"""An upgrade from the first release, whose own chart, operator and trainer are taken from the repository's history."""
+
+import shutil
+
+import pytest
+
+from mpstrain.contract.resource.spec import RECORD_ANNOTATION
+from tests.cluster.lab import has_checkpoint, tiny
+from tests.cluster.operators import Operators
+from tests.programs import summary
+from tests.testbed.cache import REPOSITORY
+from tests.testbed.cluster import SYSTEM
+from tests.testbed.commands import run
+
+pytestmark = [pytest.mark.cluster, pytest.mark.history]
+
+FIRST_RELEASE = "a18e71d"
+
+
+@pytest.fixture
+def release(tmp_path):
+    archive = tmp_path / "release.tar"
+    if run("git", "archive", "-o", archive, FIRST_RELEASE, cwd=REPOSITORY, check=False).returncode:
+        pytest.skip(f"this checkout's history does not reach back to {FIRST_RELEASE}")
+    shutil.unpack_archive(archive, tmp_path / "release")
+    return tmp_path / "release"
+
+
+def test_a_run_of_the_first_release_survives_the_upgrade_in_mid_training(release, reinstalled, lab, tmp_path):
+    cluster = reinstalled
+    cluster.helm("uninstall", "mpstrain", "-n", SYSTEM, "--wait")
+    cluster.kubectl("delete", "crd", "cudampstrainings.mpstrain.dev")
+    # That release's images are not at hand. So its operator runs as a process, and its trainer comes from a zip file.
+    cluster.install("operator.nodeSelector.no=node", chart=release / "charts/mpstrain", wait=False)
+    cluster.kubectl("wait", "--for=condition=Established", "crd/cudampstrainings.mpstrain.dev")
+    trainer = shutil.make_archive(tmp_path / "trainer", "zip", release / "trainer")
+    lab.kubectl("create", "configmap", "release", f"--from-file={trainer}")
+    pod = {
+        "env": [{"name": "PYTHONPATH", "value": "/release/trainer.zip"}],
+        "mounts": [{"configMapName": "release", "mountPath": "/release"}],
+    }
+    with Operators(lab, tmp_path, relayed=False, release=release) as operators:
+        operators.keep(1)
+        lab.apply(tiny("old", {"algo.save_interval": 200}, iterations=10**6, pod=pod))
+        before = lab.until("old", has_checkpoint)["status"]
+    assert "resourceUid" not in before, "the first release wrote this status"
+
+    cluster.install()
+    reached = lab.get("cmt", "old")["status"]["progress"]["iteration"]
+    after = lab.until("old", lambda status: status["progress"]["iteration"] > reached, reason="TrainerStarted")
+    assert [after["status"][part] for part in ("job", "pod")] == [before[part] for part in ("job", "pod")]
+    assert "restoreTime" not in after["status"]
+    lab.plugin("suspend", "old")
+    suspended = lab.until("old", phase="Suspended")
+    assert RECORD_ANNOTATION in suspended["metadata"]["annotations"]
+    results, saved = cluster.results(suspended), suspended["status"]["progress"]["iteration"]
+    assert not (results / "mpstrain.log").exists(), "the first release's trainer keeps no log"
+
+    lab.kubectl("delete", "job", "old")
+    lab.until("old", reason="JobDeleted")
+    newer = lab.plugin("retry", "old", "pod.env=[]", f"iterations={saved + 10}").stdout.strip()
+    found = summary(cluster.results(lab.until(newer, phase="Succeeded")))
+    assert (found["resumed_from_iteration"], found["replay_refilled"]) == (saved, False)
