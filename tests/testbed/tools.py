@@ -23,6 +23,11 @@ def actionlint():
     return _conda("actionlint", "actionlint") / "bin/actionlint"
 
 
+def prometheus():
+    """The folder with Prometheus and promtool. They are Debian's, because conda-forge's package has no promtool."""
+    return debian_packages("prometheus", "trixie", "prometheus", "promtool") / "usr/bin"
+
+
 def kubernetes():
     """The folder with kubectl, the kubelet and the control plane."""
     specs = (f"kubernetes-{part}={KUBERNETES}" for part in ("client", "node", "server"))

@@ -10,6 +10,8 @@ spec:
     matchLabels: {{- include "mpstrain.selector" . | nindent 6 }}
   podMetricsEndpoints:
     - port: metrics
+      # A metric about runs has the runs' namespace, which the operator's own must not replace.
+      honorLabels: true
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
@@ -28,4 +30,8 @@ spec:
   podTargetLabels: [mpstrain.dev/run]
   podMetricsEndpoints:
     - port: report
+      # A trainer runs users' code, so it may neither choose its labels nor speak for the operator.
+      honorLabels: false
+      metricRelabelings:
+        - {action: drop, sourceLabels: [__name__], regex: "mpstrain_operator_.*"}
 {{- end }}
