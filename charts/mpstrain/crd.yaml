@@ -144,6 +144,63 @@ spec:
                 description: Any other trainer key, such as algo.num_envs.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              members:
+                items:
+                  properties:
+                    name:
+                      description: Its name, which is also that of its folder in the run directory.
+                      maxLength: 32
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                    seed:
+                      maximum: 2147483647
+                      minimum: 0
+                      type: integer
+                      description: 'Unset: the spec''s.'
+                    overrides:
+                      description: Keys that are laid over the spec's.
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    iterations:
+                      maximum: 2147483647
+                      minimum: 1
+                      type: integer
+                      description: 'Unset: the spec''s.'
+                    algorithm:
+                      enum:
+                      - sac
+                      - fastsac
+                      - flashsac
+                      - warpsac
+                      type: string
+                      description: 'Unset: the spec''s.'
+                    task:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                      description: 'Unset: the spec''s.'
+                    initFrom:
+                      properties:
+                        path:
+                          description: A run directory or checkpoint on this run's own claim.
+                          maxLength: 1024
+                          pattern: ^(\.?[^/.\x00]|\.\.[^/\x00])[^/\x00]*(/(\.?[^/.\x00]|\.\.[^/\x00])[^/\x00]*)*/?$
+                          type: string
+                        weightsOnly:
+                          description: Take only the networks, and start at iteration 0.
+                          type: boolean
+                          default: false
+                      required:
+                      - path
+                      type: object
+                      description: 'Unset: the spec''s.'
+                  required:
+                  - name
+                  type: object
+                maxItems: 8
+                minItems: 1
+                type: array
+                description: Whole runs that share the pod, its GPU and its daemon.
               probeOnly:
                 description: Prove MPS on a node and stop. No training, no storage.
                 type: boolean
@@ -491,6 +548,12 @@ spec:
               rule: '!has(self.code) || !self.probeOnly && !(has(self.storage) && self.storage.ephemeral)'
             - message: with ephemeral storage the run has no claim of its own; set initFrom.claimName
               rule: '!has(self.initFrom) || has(self.initFrom.claimName) || !(has(self.storage) && self.storage.ephemeral)'
+            - message: probeOnly trains nothing, so it can have no members
+              rule: '!has(self.members) || !self.probeOnly'
+            - message: two members have the same name; rename one
+              rule: '!has(self.members) || self.members.all(m, self.members.exists_one(other, other.name == m.name))'
+            - message: a member's initFrom lies on the run's own claim, and with ephemeral storage there is none
+              rule: '!has(self.members) || !(has(self.storage) && self.storage.ephemeral) || self.members.all(m, !has(m.initFrom))'
             - rule: 'has(self.algorithm) ? has(oldSelf.algorithm) && self.algorithm == oldSelf.algorithm : !has(oldSelf.algorithm)'
               message: algorithm cannot change after creation; make a new run, with initFrom to go on from this one
             - rule: 'has(self.task) ? has(oldSelf.task) && self.task == oldSelf.task : !has(oldSelf.task)'
@@ -511,6 +574,8 @@ spec:
               message: seed cannot change after creation; make a new run, with initFrom to go on from this one
             - rule: 'has(self.overrides) ? has(oldSelf.overrides) && self.overrides == oldSelf.overrides : !has(oldSelf.overrides)'
               message: overrides cannot change after creation; make a new run, with initFrom to go on from this one
+            - rule: 'has(self.members) ? has(oldSelf.members) && self.members == oldSelf.members : !has(oldSelf.members)'
+              message: members cannot change after creation; make a new run, with initFrom to go on from this one
             - rule: 'has(self.probeOnly) ? has(oldSelf.probeOnly) && self.probeOnly == oldSelf.probeOnly : !has(oldSelf.probeOnly)'
               message: probeOnly cannot change after creation; make a new run, with initFrom to go on from this one
             - rule: 'has(self.storage) ? has(oldSelf.storage) && self.storage == oldSelf.storage : !has(oldSelf.storage)'
@@ -614,7 +679,103 @@ spec:
                 - total
                 - envSteps
                 type: object
-                description: The trainer's last reported progress.
+                description: The last reported progress, summed over members.
+              members:
+                items:
+                  properties:
+                    name:
+                      description: The member's name, and its folder in the run directory.
+                      type: string
+                    phase:
+                      enum:
+                      - Pending
+                      - Queued
+                      - Running
+                      - Suspended
+                      - Succeeded
+                      - Failed
+                      type: string
+                      description: Where it stands. A failed one is tried again with its pod.
+                    reason:
+                      type: string
+                      description: Why it failed, in one word.
+                    message:
+                      type: string
+                      description: Why, shortened. Its log has all of it.
+                    progress:
+                      properties:
+                        iteration:
+                          description: Iterations done.
+                          minimum: 0
+                          type: integer
+                        total:
+                          description: Iterations asked for.
+                          minimum: 0
+                          type: integer
+                        envSteps:
+                          description: Environment steps done.
+                          minimum: 0
+                          type: integer
+                        stepsPerSecond:
+                          type: number
+                          description: Recent environment steps a second.
+                        meanReturn:
+                          type: number
+                          description: Mean return of recent episodes.
+                        secondsLeft:
+                          minimum: 0
+                          type: integer
+                          description: Estimated time to the end.
+                        summary:
+                          description: Iterations done and asked for, as kubectl shows them.
+                          type: string
+                      required:
+                      - iteration
+                      - total
+                      - envSteps
+                      type: object
+                      description: Its last reported progress.
+                    evaluation:
+                      properties:
+                        episodes:
+                          description: Episodes played, without exploration noise.
+                          minimum: 0
+                          type: integer
+                        meanReturn:
+                          description: Their mean return.
+                          type: number
+                        stdReturn:
+                          description: The standard deviation of their returns.
+                          type: number
+                        meanLength:
+                          description: Their mean length in steps.
+                          type: number
+                      required:
+                      - episodes
+                      - meanReturn
+                      - stdReturn
+                      - meanLength
+                      type: object
+                      description: How its final policy played.
+                    lastCheckpoint:
+                      type: string
+                      description: Its newest checkpoint, below its folder.
+                    policySha256:
+                      type: string
+                      description: The hash of its actor's final weights.
+                    learnerPid:
+                      minimum: 0
+                      type: integer
+                      description: Its learner's PID, a client of the MPS server.
+                    collectorPid:
+                      minimum: 0
+                      type: integer
+                      description: Its collector's PID, a client of the MPS server.
+                  required:
+                  - name
+                  type: object
+                type: array
+                description: How each of the spec's members stands.
               evidence:
                 properties:
                   podUid:

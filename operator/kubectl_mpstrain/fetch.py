@@ -23,18 +23,19 @@ from mpstrain.contract.resource.pod import RUNS_DIR
 log = logging.getLogger("mpstrain.kubectl")
 
 
-def fetch(kubectl: Kubectl, run: Run, folder: Path, *, with_replay: bool) -> Path:
-    """Copies one run directory into `folder`, whole or not at all, and returns its path."""
+def fetch(kubectl: Kubectl, run: Run, folder: Path, member: str | None = None, *, with_replay: bool) -> Path:
+    """Copies one run directory, or one member's, into `folder`, whole or not at all, and returns its path."""
     output = run.output
     if not re.fullmatch(r"[a-z0-9][-a-z0-9]*", output.path):
         raise failure(f"{output.path!r:.80} is not the name of a run directory.")
-    folder.mkdir(parents=True, exist_ok=True)
+    path = run.path_of(member)
+    (folder / path).parent.mkdir(parents=True, exist_ok=True)
     with (
         tempfile.TemporaryDirectory(dir=folder, prefix=".fetching-") as scratch,
         tempfile.TemporaryFile() as errors,
     ):
         with helper(kubectl, run) as call:
-            command = [*call, "send", f"{RUNS_DIR}/{output.path}", "yes" if with_replay else ""]
+            command = [*call, "send", f"{RUNS_DIR}/{path}", "yes" if with_replay else ""]
             with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors) as sender:
                 try:
                     assert sender.stdout is not None
@@ -44,8 +45,8 @@ def fetch(kubectl: Kubectl, run: Run, folder: Path, *, with_replay: bool) -> Pat
                     sender.kill()
         if not complete:
             errors.seek(0)
-            raise failure(f"{output.path} was not fetched: {errors.read().decode(errors='replace') or 'cut short'}")
-        return replace(folder / output.path, Path(scratch, "new"))
+            raise failure(f"{path} was not fetched: {errors.read().decode(errors='replace') or 'cut short'}")
+        return replace(folder / path, Path(scratch, "new"))
 
 
 def unpack(stream: IO[bytes], folder: Path) -> bool:
@@ -75,7 +76,7 @@ def replace(target: Path, new: Path) -> Path:
     for path in sorted(target.rglob("*")):
         destination = new / path.relative_to(target)
         # A run that has no summary is in a new attempt, and the copy's summary is of an earlier one.
-        is_outdated = path == target / "run_summary.json"
+        is_outdated = path.name == "run_summary.json" and target in path.parents[:2] and destination.parent.is_dir()
         if not is_outdated and not os.path.lexists(destination) and (path.is_symlink() or not path.is_dir()):
             destination.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(path, destination, follow_symlinks=False)

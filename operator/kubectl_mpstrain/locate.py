@@ -1,11 +1,13 @@
 """Finds runs, and the claim and the run directory that hold a run's results, even after its resource was deleted."""
 
+import re
 from typing import NamedTuple
 
 from pydantic import ValidationError
 
 from kubectl_mpstrain.client import TRAININGS, Kubectl, Object
 from mpstrain.contract.config.keys import invalid
+from mpstrain.contract.resource.schema import DNS_LABEL
 from mpstrain.contract.resource.spec import OUTPUT_ANNOTATION, RUN_LABEL
 from mpstrain.contract.resource.status import Output, Status
 
@@ -31,6 +33,17 @@ class Run(NamedTuple):
     def output(self) -> Output:
         assert self.status.output, "only a run that has a claim is asked"
         return self.status.output
+
+    def path_of(self, member: str | None) -> str:
+        """Returns the place on the claim of the run's results, or of one member's."""
+        self.check_member(member)
+        return f"{self.output.path}/{member}" if member else self.output.path
+
+    def check_member(self, member: str | None) -> None:
+        names = [known.name for known in self.status.members or ()]
+        # A deleted run's members are known only to its claim.
+        if member and not (re.fullmatch(DNS_LABEL, member) if self.is_deleted else member in names):
+            raise invalid(f"{self.name} has no member {member!r:.80}. It has {', '.join(names) or 'none'}.")
 
 
 def existing(kubectl: Kubectl, names: list[str], selector: str | None) -> list[Object]:

@@ -18,9 +18,9 @@ log = logging.getLogger("mpstrain.kubectl")
 _POLL_S = 2.0
 
 
-def show_logs(kubectl: Kubectl, runs: list[Run], *, follow: bool) -> bool:
+def show_logs(kubectl: Kubectl, runs: list[Run], member: str | None = None, *, follow: bool) -> bool:
     """Prints the logs, with `follow` until the runs have ended, and returns whether each run had one."""
-    readers = [_Reader(kubectl, run, named=len(runs) > 1) for run in runs]
+    readers = [_Reader(kubectl, run, member, named=len(runs) > 1) for run in runs]
     while True:
         for reader in readers:
             reader.show_what_is_new()
@@ -34,8 +34,9 @@ def show_logs(kubectl: Kubectl, runs: list[Run], *, follow: bool) -> bool:
 
 
 class _Reader:
-    def __init__(self, kubectl: Kubectl, run: Run, *, named: bool) -> None:
-        self.tail = Tail(kubectl, run, f"{LOG}*")
+    def __init__(self, kubectl: Kubectl, run: Run, member: str | None, *, named: bool) -> None:
+        run.check_member(member)
+        self.tail = Tail(kubectl, run, f"{LOG}*", member)
         self.has_shown = False
         self._prefix = [run.name] if named else []
 

@@ -17,12 +17,14 @@ from kubectl_mpstrain import submit as submitting
 from kubectl_mpstrain import watch as watching
 from kubectl_mpstrain.client import Kubectl
 from kubectl_mpstrain.logs import show_logs
-from kubectl_mpstrain.options import AsForKubectl, HelperImage, Names, Namespace, Selector, chosen
+from kubectl_mpstrain.options import AsForKubectl, HelperImage, MemberName, Names, Namespace, Selector, chosen
 from kubectl_mpstrain.suspend import set_suspended
 from kubectl_mpstrain.tensorboard import serve as serve_tensorboard
 from mpstrain.cli.shell import Json, new_app, run_app
 from mpstrain.contract.config import keys
+from mpstrain.contract.config.members import parse_sweeps
 from mpstrain.contract.report.errors import MpstrainError
+from mpstrain.contract.report.rows import MAX_MEMBERS
 from mpstrain.contract.resource.documents import read_document
 from mpstrain.contract.resource.spec import SWEEP_LABEL
 
@@ -38,7 +40,12 @@ def submit(
     ] = None,
     code: Annotated[Path | None, typer.Option(help="Ship this folder, and put it on the trainer's path.")] = None,
     sweep: Annotated[list[str] | None, typer.Option(metavar="KEY=A,B", help="One run for each combination.")] = None,
-    source: Annotated[str | None, typer.Option("--from", metavar="NAME", help="Start from that run's weights.")] = None,
+    pack: Annotated[
+        int | None, typer.Option(min=1, max=MAX_MEMBERS, help="Put this many combinations on one GPU, as members.")
+    ] = None,
+    source: Annotated[
+        str | None, typer.Option("--from", metavar="NAME[/MEMBER]", help="Start from that run's weights.")
+    ] = None,
     whole_state: Annotated[bool, typer.Option("--whole-state", help="With --from: replay and counters too.")] = False,
     as_json: Json = False,
     helper_image: HelperImage = None,
@@ -50,7 +57,7 @@ def submit(
     if whole_state and not source:
         raise keys.invalid("--whole-state has no effect without --from. Give both.")
     document = read_document(file)
-    resources = variants.expand(document, keys.parse_assignments(settings or ()), variants.parse_sweeps(sweep or ()))
+    resources = variants.expand(document, keys.parse_assignments(settings or ()), parse_sweeps(sweep or ()), pack)
     namespace = namespace or (document.get("metadata") or {}).get("namespace")
     kubectl = Kubectl(namespace, context, kubeconfig, helper_image)
     earlier_run = sources.find(kubectl, source, weights_only=not whole_state) if source else None
@@ -80,6 +87,7 @@ def fetch(
     selector: Selector = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="Each run becomes a folder in it.")] = Path("runs"),
     replay: Annotated[bool, typer.Option("--replay", help="The replay too, which resuming needs.")] = False,
+    member: MemberName = None,
     helper_image: HelperImage = None,
     namespace: Namespace = None,
     context: AsForKubectl = None,
@@ -89,7 +97,7 @@ def fetch(
     kubectl, failed = Kubectl(namespace, context, kubeconfig, helper_image), False
     for found in locate.with_results(kubectl, chosen(names, selector), selector):
         try:
-            print(fetching.fetch(kubectl, found, output, with_replay=replay), flush=True)
+            print(fetching.fetch(kubectl, found, output, member, with_replay=replay), flush=True)
         except MpstrainError as error:
             log.error("%s", error)
             failed = True
@@ -103,6 +111,7 @@ def logs(
     names: Names = None,
     selector: Selector = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the runs end.")] = False,
+    member: MemberName = None,
     helper_image: HelperImage = None,
     namespace: Namespace = None,
     context: AsForKubectl = None,
@@ -111,7 +120,7 @@ def logs(
     """Print the trainer's log of every attempt, even when the pods are gone."""
     kubectl = Kubectl(namespace, context, kubeconfig, helper_image)
     runs = locate.existing_or_deleted(kubectl, chosen(names, selector), selector)
-    raise typer.Exit(0 if show_logs(kubectl, runs, follow=follow) else 1)
+    raise typer.Exit(0 if show_logs(kubectl, runs, member, follow=follow) else 1)
 
 
 @app.command()

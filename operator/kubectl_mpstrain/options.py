@@ -10,6 +10,7 @@ Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="As for
 AsForKubectl = Annotated[str | None, typer.Option(help="As for kubectl.")]
 Names = Annotated[list[str] | None, typer.Argument(metavar="[NAME]...")]
 Selector = Annotated[str | None, typer.Option("--selector", "-l", help="A label, as `submit` prints it.")]
+MemberName = Annotated[str | None, typer.Option(help="Only this member of a run.")]
 HelperImage = Annotated[
     str | None,
     typer.Option(envvar="MPSTRAIN_HELPER_IMAGE", help="An image with Python for the pod that reaches a claim."),

@@ -16,7 +16,7 @@ log = logging.getLogger("mpstrain.kubectl")
 
 def check_own_task(resources: list[Object], folder: Path, files: dict[str, Path]) -> None:
     """Raises InputError if a task's module is not among `files`, or its factory refuses the `env.*` keys."""
-    for spec in (parse_resource(resource).spec for resource in resources):
+    for spec in (spec for resource in resources for spec in parse_resource(resource).spec.trainers().values()):
         config = checked_config(spec.request(), own_image=bool(spec.pod.image))
         if config is None or not find_task(config.task).needs_own_code:
             continue

@@ -62,7 +62,8 @@ def send(folder: str, with_replay: str) -> None:
 def send_checkpoint(folder: str, with_replay: str) -> None:
     """Writes the newest checkpoint of a run directory to standard output."""
     if not any(Path(folder).glob(_CHECKPOINTS)):
-        sys.exit("the run has written no checkpoint")
+        members = sorted({path.parents[1].name for path in Path(folder).glob(f"*/{_CHECKPOINTS}")})
+        sys.exit(f"choose a member, as in --from RUN/{members[0]}" if members else "the run has written no checkpoint")
     _send_files(lambda: max(Path(folder).glob(_CHECKPOINTS)), bool(with_replay))
 
 

@@ -13,7 +13,8 @@ from kubectl_mpstrain.client import Object
 from kubectl_mpstrain.locate import Run
 from kubectl_mpstrain.source import SOURCE_ANNOTATION
 from mpstrain.contract.config.keys import invalid
-from mpstrain.contract.resource.spec import SWEEP_LABEL
+from mpstrain.contract.report.records import saved_iteration
+from mpstrain.contract.resource.spec import SWEEP_LABEL, Spec, parse_resource
 from mpstrain.contract.resource.status import Phase
 
 # A second retry takes the first one's ending off its name, so that names do not grow.
@@ -42,12 +43,17 @@ def successor(resource: Object, settings: Mapping[str, object]) -> Object:
     document["metadata"]["name"] = f"{_RETRY_ENDING.sub('', run.name)[:46].rstrip('-')}-retry"
     document["spec"]["suspend"] = False
     # A claim that was never bound may be of a class that does not exist, and holds nothing.
-    if run.has_claim and (run.status.start_time or {"code", "initFrom"} & document["spec"].keys()):
+    has_files = any(
+        {"code", "initFrom"} & part.keys() for part in (document["spec"], *document["spec"].get("members", ()))
+    )
+    if run.has_claim and (run.status.start_time or has_files):
         document["spec"]["storage"] = {"claimName": run.output.claim_name}
-        if run.output.last_checkpoint:
-            document["spec"]["initFrom"] = {"path": run.output.path}
+        parts = {member["name"]: member for member in document["spec"].get("members", ())} or {"": document["spec"]}
+        # One that has no checkpoint starts from where it did before.
+        for name in parts.keys() & run.status.checkpoints.keys():
+            parts[name]["initFrom"] = {"path": run.path_of(name)}
     (new,) = variants.expand(document, settings, [{}])
-    _refuse_if_nothing_is_left(run, new["spec"])
+    _refuse_if_nothing_is_left(run, parse_resource(new).spec)
     # `watch -l` and `fetch -l` of a sweep then find its retries too.
     new["metadata"]["labels"] |= {SWEEP_LABEL: run.labels[SWEEP_LABEL]} if SWEEP_LABEL in run.labels else {}
     new["metadata"]["annotations"][SOURCE_ANNOTATION] = _identity(run)
@@ -58,11 +64,14 @@ def _identity(run: Run) -> str:
     return run.output.path if run.has_claim else run.name
 
 
-def _refuse_if_nothing_is_left(run: Run, spec: Object) -> None:
-    progress = run.status.progress
-    if not (progress and run.has_claim and run.output.last_checkpoint):
-        return
-    saved = int(run.output.last_checkpoint.rpartition("-")[2])
-    if spec.get("iterations", progress.total) <= saved:
-        done = "has completed" if run.status.phase == Phase.SUCCEEDED else "has a checkpoint after"
-        raise invalid(f"{run.name} {done} {saved} iterations. Ask for more in all, as in iterations={2 * saved}.")
+def _refuse_if_nothing_is_left(run: Run, spec: Spec) -> None:
+    """A pack needs only one member that has something left. The others stay finished."""
+    progress = {member.name: member.progress for member in run.status.members or ()} or {"": run.status.progress}
+    most = 0
+    for name, trainer in spec.trainers().items():
+        saved, own = saved_iteration(run.status.checkpoints.get(name)), progress.get(name)
+        if not (run.has_claim and saved and own) or (trainer.iterations or own.total) > saved:
+            return
+        most = max(most, saved)
+    done = "has completed" if run.status.phase == Phase.SUCCEEDED else "has a checkpoint after"
+    raise invalid(f"{run.name} {done} {most} iterations. Ask for more in all, as in iterations={2 * most}.")

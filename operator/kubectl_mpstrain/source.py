@@ -8,6 +8,7 @@ import hashlib
 import logging
 import subprocess
 import tarfile
+from collections.abc import Callable
 from typing import IO, NamedTuple
 
 from kubectl_mpstrain.client import Kubectl, Object, failure
@@ -26,37 +27,61 @@ SOURCE_ANNOTATION = f"{GROUP}/from"
 
 class Source(NamedTuple):
     run: Run
+    member: str | None
     weights_only: bool
 
 
-def find(kubectl: Kubectl, name: str, *, weights_only: bool) -> Source:
-    """Finds the results of the run with this name, which may have been deleted."""
+def find(kubectl: Kubectl, given: str, *, weights_only: bool) -> Source:
+    """Finds the results of NAME or NAME/MEMBER. The run may have been deleted."""
+    name, _, member = given.partition("/")
     runs = with_results(kubectl, [name], None)
     if len(runs) > 1:
         raise invalid(f"several deleted runs were called {name}. Give one of {', '.join(run.name for run in runs)}.")
-    if not runs[0].is_deleted and not runs[0].output.last_checkpoint:
-        raise invalid(f"{name} has written no checkpoint yet. Wait for one, or suspend it, which writes one.")
-    return Source(runs[0], weights_only)
+    (run,) = runs
+    run.check_member(member)
+    if not run.is_deleted and not (member in run.status.checkpoints if member else run.status.checkpoints):
+        raise invalid(f"{given} has written no checkpoint yet. Wait for one, or suspend it, which writes one.")
+    return Source(run, member or None, weights_only)
 
 
-def start_from(kubectl: Kubectl, source: Source, resources: list[Object], scratch: IO[bytes]) -> Archive | None:
-    """Sets each resource's `spec.initFrom`, and returns the archive that their claims need, if they need one."""
-    earlier = source.run.output
+def start_from(
+    kubectl: Kubectl, source: Source, resources: list[Object], new_file: Callable[[], IO[bytes]]
+) -> list[Archive]:
+    """Sets each resource's `initFrom`, or each of its members', and returns the archives that their claims need."""
+    claim = source.run.output.claim_name
     storages = [resource["spec"].get("storage", {}) for resource in resources]
     # An ephemeral run has no claim for a copy, and a run on the earlier run's own claim needs none.
-    in_place = any(storage.get("ephemeral") for storage in storages) or all(
-        storage.get("claimName") == earlier.claim_name for storage in storages
-    )
-    archive = None if in_place else _download(kubectl, source, scratch)
-    place = {"path": archive.path} if archive else {"claimName": earlier.claim_name, "path": earlier.path}
+    is_ephemeral = any(storage.get("ephemeral") for storage in storages)
+    in_place = is_ephemeral or all(storage.get("claimName") == claim for storage in storages)
+    archives: dict[str, Archive] = {}
     for resource in resources:
-        resource["spec"]["initFrom"] = place | {"weightsOnly": source.weights_only}
-        resource["metadata"]["annotations"][SOURCE_ANNOTATION] = earlier.path
-    return archive
+        resource["metadata"]["annotations"][SOURCE_ANNOTATION] = source.run.path_of(source.member)
+        for member in resource["spec"].get("members", ()):
+            member.pop("initFrom", None)
+        for path, part in _takers(source, resource["spec"], is_ephemeral=is_ephemeral):
+            if not in_place and path not in archives:
+                archives[path] = _download(kubectl, source, path, new_file())
+            place = {"path": path if in_place else archives[path].path, "weightsOnly": source.weights_only}
+            part["initFrom"] = place | ({"claimName": claim} if in_place and part is resource["spec"] else {})
+    return list(archives.values())
 
 
-def _download(kubectl: Kubectl, source: Source, file: IO[bytes]) -> Archive:
-    path = source.run.output.path
+def _takers(source: Source, spec: Object, *, is_ephemeral: bool) -> list[tuple[str, Object]]:
+    """Pairs each place to start from with the spec or the member that starts there."""
+    run, members = source.run, spec.get("members", ())
+    if source.member or not run.status.members:
+        return [(run.path_of(source.member), spec)]
+    saved = run.status.checkpoints
+    if is_ephemeral or not members or any(member["name"] not in saved for member in members):
+        raise invalid(
+            f"{run.name} has the members {', '.join(saved)}. Choose one, as in --from {run.name}/{next(iter(saved))}, "
+            "or give the new run a claim and members of the same names, which then each take their own."
+        )
+    spec.pop("initFrom", None)
+    return [(run.path_of(member["name"]), member) for member in members]
+
+
+def _download(kubectl: Kubectl, source: Source, path: str, file: IO[bytes]) -> Archive:
     with helper(kubectl, source.run) as call:
         command = [*call, "send_checkpoint", f"{RUNS_DIR}/{path}", "" if source.weights_only else "yes"]
         done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=file, stderr=subprocess.PIPE, text=True)

@@ -23,14 +23,14 @@ def submit(kubectl: Kubectl, resources: list[Object], folder: Path | None, sourc
     """Creates the resources. If they need files, an annotation holds their Jobs back until those are uploaded."""
     _refuse_files_of_another_run(resources[0]["spec"], folder, source)
     names = [resource["metadata"]["name"] for resource in resources]
-    with (
-        tempfile.TemporaryFile() as code_file,
-        tempfile.TemporaryFile() as checkpoint_file,
-        contextlib.ExitStack() as undo,
-    ):
-        archives = [_pack_code(resources, folder, code_file)] if folder else []
-        if source and (checkpoint := start_from(kubectl, source, resources, checkpoint_file)):
-            archives.append(checkpoint)
+    with contextlib.ExitStack() as files, contextlib.ExitStack() as undo:
+
+        def new_file() -> IO[bytes]:
+            return files.enter_context(tempfile.TemporaryFile())
+
+        archives = [_pack_code(resources, folder, new_file())] if folder else []
+        if source:
+            archives += start_from(kubectl, source, resources, new_file)
         if archives:
             for resource in resources:
                 resource["metadata"]["annotations"][AWAITING_CODE] = "true"
@@ -49,7 +49,8 @@ def _refuse_files_of_another_run(spec: Object, folder: Path | None, source: Sour
         return
     if "code" in spec and not folder:
         raise invalid("spec.code names code on another run's claim. Ship it again with --code.")
-    if "initFrom" in spec and "claimName" not in spec["initFrom"] and not source:
+    starts = [part["initFrom"] for part in (spec, *spec.get("members", ())) if "initFrom" in part]
+    if any("claimName" not in start for start in starts) and not source:
         raise invalid("spec.initFrom names a checkpoint on another run's claim. Give --from again.")
 
 

@@ -27,9 +27,9 @@ class Addition(NamedTuple):
 class Tail:
     """Reads through the trainer while that runs, and through a helper pod once after each attempt."""
 
-    def __init__(self, kubectl: Kubectl, run: Run, pattern: str) -> None:
+    def __init__(self, kubectl: Kubectl, run: Run, pattern: str, member: str | None = None) -> None:
         self.run = run
-        self._kubectl, self._pattern = kubectl, pattern
+        self._kubectl, self._pattern, self._member = kubectl, pattern, member
         self._sizes: dict[str, int] = {}
         self._read_after: tuple[int, bool] | None = None
 
@@ -60,7 +60,7 @@ class Tail:
             return self._read_through(call)
 
     def _read_through(self, call: list[str]) -> list[Addition]:
-        folder = f"{RUNS_DIR}/{self.run.output.path}"
+        folder = f"{RUNS_DIR}/{self.run.path_of(self._member)}"
         command = [*call, "send_additions", folder, self._pattern, json.dumps(self._sizes)]
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
         if done.returncode:

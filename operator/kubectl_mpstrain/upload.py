@@ -1,5 +1,6 @@
 """Sends an archive to a run's claim, while an annotation holds the run's Job back."""
 
+import json
 import logging
 import subprocess
 import time
@@ -29,18 +30,20 @@ class Archive(NamedTuple):
 
 
 def upload(kubectl: Kubectl, resources: list[Object], archives: list[Archive]) -> None:
-    """Puts the archives on the claim of each run. Runs that share a claim share one upload."""
-    done = set()
+    """Puts on each run's claim the archives that its spec names. Runs that share a claim share one upload."""
+    done: set[tuple[str | None, str]] = set()
     for resource in resources:
         status = _wait_for_claim(kubectl, resource)
         assert status.output
-        if status.output.claim_name in done:
+        claim, spec = status.output.claim_name, json.dumps(resource["spec"])
+        missing = [archive for archive in archives if archive.sha256 in spec and (claim, archive.path) not in done]
+        if not missing:
             continue
-        done.add(status.output.claim_name)
+        done |= {(claim, archive.path) for archive in missing}
         log.info("uploading to claim %s", status.output.claim_name)
         placements = status.upload_placements or [_placement_for_an_older_operator(resource)]
         with helper(kubectl, Run.of(resource)._replace(status=status), placements) as call:
-            for archive in archives:
+            for archive in missing:
                 _send(call, archive)
 
 

@@ -1,43 +1,34 @@
 """Expands one resource, its settings and its sweeps into the checked resources that `submit` creates."""
 
 import copy
-import itertools
 import json
-import math
-import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from kubectl_mpstrain.client import Object
 from mpstrain.contract.config import keys
-from mpstrain.contract.resource.spec import FIELD_OF_KEY, GROUP, SWEEP_LABEL, Spec, parse_resource
+from mpstrain.contract.config.members import member_names
+from mpstrain.contract.resource.spec import FIELD_OF_KEY, GROUP, SWEEP_LABEL, Member, Spec, parse_resource
 
-MAX_RUNS = 256
 SWEEP_ANNOTATION = f"{GROUP}/sweep-values"
 _SPEC_FIELDS = [field.alias for field in Spec.model_fields.values()]
 # A resource that was read back from a cluster has such labels and annotations, which describe the earlier run.
 _STALE_PREFIXES = ("kubectl.kubernetes.io/", f"{GROUP}/")
 
 
-def parse_sweeps(arguments: Sequence[str]) -> list[dict[str, object]]:
-    """Returns every combination of the swept values. A comma inside brackets belongs to its value."""
-    axes = {key: re.split(r",(?![^\[]*\])", str(text)) for key, text in keys.parse_assignments(arguments).items()}
-    for key, values in axes.items():
-        if "" in values or len(set(values)) < len(values):
-            raise keys.invalid(f"--sweep {key} has an empty or repeated value. Write it as {key}=a,b.")
-    if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
-        raise keys.invalid(f"the sweep has {count} combinations, over the limit of {MAX_RUNS}. Split it.")
-    return [dict(zip(axes, combination, strict=True)) for combination in itertools.product(*axes.values())]
+def expand(
+    document: Object, settings: Mapping[str, object], sweeps: list[dict[str, object]], pack: int | None = None
+) -> list[Object]:
+    """Returns a resource for each combination, or for each `pack` of them, with fresh names and one label for all.
 
-
-def expand(document: Object, settings: Mapping[str, object], sweeps: list[dict[str, object]]) -> list[Object]:
-    """Returns a resource for each combination, with fresh names and one label for all, or raises InputError."""
+    Raises InputError.
+    """
     if both := settings.keys() & sweeps[0].keys():
         raise keys.invalid(f"{both.pop()} is both set and swept. Keep one.")
     old = document.get("metadata") or {}
     stem = str(old.get("name") or old.get("generateName") or "run")[:52].rstrip("-")
     batch, resources = f"{stem}-{secrets.token_hex(3)}", []
-    for index, values in enumerate(sweeps):
+    for index, values in enumerate(_packs(document, sweeps, pack) if pack else sweeps):
         labels, annotations = (
             {key: value for key, value in (old.get(part) or {}).items() if not key.startswith(_STALE_PREFIXES)}
             for part in ("labels", "annotations")
@@ -45,17 +36,35 @@ def expand(document: Object, settings: Mapping[str, object], sweeps: list[dict[s
         metadata = {
             "name": f"{batch}-{index}" if values else batch,
             "labels": labels | {SWEEP_LABEL: batch},
-            "annotations": annotations | ({SWEEP_ANNOTATION: json.dumps(values)} if values else {}),
+            "annotations": annotations | ({SWEEP_ANNOTATION: json.dumps(values)} if values and not pack else {}),
         }
         resource = {key: value for key, value in document.items() if key != "status"} | {"metadata": metadata}
         resource["spec"] = _with_settings(copy.deepcopy(document.get("spec")), {**settings, **values})
         spec = parse_resource(resource).spec
         if not spec.probe_only:
-            spec.checked_request()
+            spec.check_training()
         # The API server takes only the canonical spelling of each value.
-        resource["spec"] = spec.manifest() | {"overrides": _nulls_as_text(keys.flatten(spec.overrides))}
+        resource["spec"] = manifest = spec.manifest()
+        for part in (manifest, *manifest.get("members", ())):
+            part["overrides"] = _nulls_as_text(keys.flatten(part["overrides"]))
         resources.append(resource)
     return resources
+
+
+def _packs(document: Object, sweeps: list[dict[str, object]], size: int) -> list[dict[str, object]]:
+    """Returns, for each run, the one setting that gives it its members."""
+    if not sweeps[0]:
+        raise keys.invalid("--pack has no effect without --sweep. Give both.")
+    if isinstance(document.get("spec"), dict) and document["spec"].get("members"):
+        raise keys.invalid("--pack makes members, and the resource has its own. Remove one.")
+    members = []
+    for name, values in zip(member_names(sweeps), sweeps, strict=True):
+        member: Object = {"name": name}
+        _with_settings(member, values)
+        if shared := member.keys() - {field.alias for field in Member.model_fields.values()}:
+            raise keys.invalid(f"members share their {shared.pop()}, so it cannot be swept with --pack.")
+        members.append(member)
+    return [{"members": json.dumps(members[start : start + size])} for start in range(0, len(members), size)]
 
 
 def _nulls_as_text(overrides: dict[str, object]) -> dict[str, object]:

@@ -5,7 +5,7 @@ import sys
 import time
 
 from rich.markup import escape
-from rich.progress import BarColumn, MofNCompleteColumn, Progress
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID
 
 from kubectl_mpstrain.client import TRAININGS, Kubectl, Object
 from kubectl_mpstrain.locate import Run, existing
@@ -28,9 +28,11 @@ def watch(kubectl: Kubectl, names: list[str], selector: str | None) -> bool:
     on_terminal, lines, last_read_at = sys.stdout.isatty(), dict[str, str](), time.monotonic()
     columns = "{task.description}", BarColumn(20), MofNCompleteColumn(), "{task.fields[state]}"
     with Progress(*columns, disable=not on_terminal) as bars:
-        tasks = {name: bars.add_task(name, total=None, state="") for name in statuses}
+        tasks: dict[str, TaskID] = {}
         while True:
-            for name, status in statuses.items():
+            for name, status in _with_members(statuses).items():
+                if name not in tasks:
+                    tasks[name] = bars.add_task(name, total=None, state="")
                 state, progress = _describe(status), status.progress
                 done = {"completed": progress.iteration, "total": progress.total} if progress else {}
                 bars.update(tasks[name], state=escape(state), **done)  # type: ignore[arg-type]
@@ -58,16 +60,25 @@ def _statuses(resources: list[Object]) -> dict[str, Status]:
     return {run.name: run.status for run in map(Run.of, resources)}
 
 
+def _with_members(statuses: dict[str, Status]) -> dict[str, Status]:
+    """Puts each member after its run, in the form of a run of its own."""
+    rows = {}
+    for name, status in statuses.items():
+        rows[name] = status
+        rows |= {f"{name}/{member.name}": Status(**dict(member)) for member in status.members or ()}
+    return rows
+
+
 def _describe(status: Status) -> str:
     validated = status.condition(ConditionType.MPS_VALIDATED)
     parts = [str(status.phase or "New"), "MPS validated" if validated and validated.status == "True" else ""]
     if status.phase == Phase.RUNNING and status.progress:
         parts += [
             status.progress.remarks(),
-            "" if status.reason == Reason.TRAINER_STARTED else f"warning: {status.reason}",
+            "" if status.reason in (None, Reason.TRAINER_STARTED) else f"warning: {status.reason}",
         ]
     elif status.phase == Phase.SUCCEEDED and status.evaluation:
         parts.append(f"scores {status.evaluation.mean_return:.1f}")
-    elif status.phase in (Phase.PENDING, Phase.FAILED):
+    elif status.phase in (Phase.PENDING, Phase.FAILED) and status.reason:
         parts.append(f"{status.reason}: {printable(status.message or '')[:120]}".replace("\n", " "))
     return "  ".join(filter(None, parts))

@@ -11,8 +11,9 @@ from pydantic import Field, ValidationError
 
 from mpstrain.contract.config.keys import invalid
 from mpstrain.contract.resource.pod import GraceSeconds, Reference, Resources, Texts, Toleration, UserId
+from mpstrain.contract.resource.quantities import multiplied
 from mpstrain.contract.resource.schema import Quantity, Strict
-from mpstrain.contract.resource.spec import Natural, Positive, explain
+from mpstrain.contract.resource.spec import Natural, Positive, Spec, explain
 from mpstrain.contract.resource.status import Allocation
 
 
@@ -62,6 +63,16 @@ class RunDefaults(Strict):
     queue_name: str = Field("", pattern=r"^([a-z0-9]([-.a-z0-9]*[a-z0-9])?)?$", max_length=63)
     start_deadline_seconds: Positive | None = None
     ttl_seconds_after_finished: Natural | None = None
+
+    def sized_for(self, spec: Spec) -> "RunDefaults":
+        """Returns the defaults with each of the trainer's amounts multiplied by the number of members."""
+        count = len(spec.members or [None])
+        resources = {
+            part: {name: multiplied(amount, count) for name, amount in amounts.items()}
+            for part, amounts in self.resources
+        }
+        sizes = {"shm_size": multiplied(self.shm_size, count), "storage_size": multiplied(self.storage_size, count)}
+        return self.model_copy(update=sizes | {"resources": Resources(**resources)})
 
 
 class Settings(Strict):

@@ -19,6 +19,7 @@ BENCHMARKS = {
         memory.checkpoint,
         null_gpu.null_gpu_walking,
         null_gpu.null_gpu_tracking,
+        null_gpu.member_cost,
         null_gpu.slow_disk,
         operator_load.burst,
         operator_load.scale,

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 from statistics import mean, median
 
+import psutil
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from mpstrain.mps.serving import new_pipe_directory
@@ -124,6 +125,38 @@ def null_gpu_walking():
 
 def null_gpu_tracking():
     return _iteration_costs("g1_motion_tracking")
+
+
+def member_cost():
+    """The CPU time of all processes for one iteration of walking: alone, and as one of two members.
+
+    Each trainer has the same two threads and a full ring. The pack's own process counts too.
+    """
+    keys = "algo.max_iterations=1000000", "algo.save_interval=0", "algo.replay_buffer_n=256", "training.threads=2"
+
+    def cpu_seconds(trainer):
+        processes = [psutil.Process(trainer.pid), *psutil.Process(trainer.pid).children(recursive=True)]
+        total = 0.0
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                total += sum(process.cpu_times()[:4])
+        return total
+
+    def cpu_ms_an_iteration(ours, count):
+        with ours.training("g1_walk_flat", *keys, *(["--sweep=seed=1,2"] if count > 1 else [])) as trainer:
+            wait_until(lambda: ours.iteration() > 1000 * count, "full rings", 900)
+            first, before = ours.next_report()[0], cpu_seconds(trainer)
+            time.sleep(20)
+            last, after = ours.next_report()[0], cpu_seconds(trainer)
+            trainer.terminate()
+            trainer.wait()
+        return 1000 * (after - before) / (last - first)
+
+    with _machine() as (machine, folder):
+        ours = Trainer(machine, REPOSITORY / "trainer", folder, cold=False)
+        rounds = [(cpu_ms_an_iteration(ours, 1), cpu_ms_an_iteration(ours, 2)) for _ in range(_ROUNDS)]
+    alone, member = (median(side) for side in zip(*rounds, strict=True))
+    return {"rounds": rounds, "alone_ms": alone, "member_ms": member, "member_over_alone": member / alone}
 
 
 def slow_disk():

@@ -65,7 +65,7 @@ def test_every_example_is_accepted_and_a_stored_resource_of_format_1_too(lab):
 
 
 def test_a_file_means_the_same_through_kubectl_as_it_does_here(lab, tmp_path):
-    expected = parse_resource(yaml.safe_load(CLEAN)).spec.checked_request().config()
+    expected = parse_resource(yaml.safe_load(CLEAN)).spec.request().config()
     for form in (
         "bom",
         "utf-16",
@@ -78,7 +78,7 @@ def test_a_file_means_the_same_through_kubectl_as_it_does_here(lab, tmp_path):
     ):
         (tmp_path / "run.yaml").write_bytes(SAVED_AS[form])
         stored = lab.kubectl("create", "--dry-run=server", "-ojson", "-f", tmp_path / "run.yaml").stdout
-        assert parse_resource(json.loads(stored)).spec.checked_request().config() == expected, form
+        assert parse_resource(json.loads(stored)).spec.request().config() == expected, form
 
 
 def test_only_suspend_the_deadlines_and_the_ttl_can_change(lab):

@@ -49,7 +49,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for 
 
 def read(tmp_path, data):
     (tmp_path / "run.yaml").write_bytes(data if isinstance(data, bytes) else data.encode())
-    return read_run(str(tmp_path / "run.yaml")).spec.checked_request().config()
+    return read_run(str(tmp_path / "run.yaml")).spec.request().config()
 
 
 @pytest.mark.parametrize("form", SAVED_AS)

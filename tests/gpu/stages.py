@@ -72,16 +72,26 @@ def g1_learns(stage):
         }
 
 
-def sharing(task, target, stage):
+def sharing(task, target, stage, flags=()):
     if task != "pendulum" and _skips_without_warp(stage):
         return
     output, judged = stage.folder / "sharing.json", target and not stage.quick
     options = ["--repeats=1", "--iterations=3", "--last=1"] if stage.quick else []
     options += [f"--threshold={target}"] if judged else []
-    done = stage.run(*MPSTRAIN, "bench", "sharing", f"--task={task}", f"--output={output}", *options, *stage.keys())
+    done = stage.run(
+        *MPSTRAIN, "bench", "sharing", f"--task={task}", f"--output={output}", *flags, *options, *stage.keys()
+    )
     stage.checks[f"MPS gains {target}%" if judged else "both arms ran"] = done is not None
     with contextlib.suppress(FileNotFoundError):
         stage.measured = json.loads(output.read_text())
+
+
+def members(stage):
+    """Four members are to have twice one run's rate. It comes last, when the kernels are compiled."""
+    if stage.quick:
+        sharing("pendulum", None, stage, ["--members=2", "--seconds=0.5"])
+    else:
+        sharing("g1_walk_flat", 100, stage, ["--members=1,2,4", "--repeats=1", "--iterations=100", "--seconds=10"])
 
 
 def _skips_without_warp(stage):
@@ -108,4 +118,5 @@ STAGES = {
     "g1-learns": g1_learns,
     "g1-tracking": partial(sharing, "g1_motion_tracking", 10),
     "g1-walk": partial(sharing, "g1_walk_flat", 20),
+    "members": members,
 }

@@ -19,9 +19,12 @@ class Cluster(RuleBasedStateMachine):
         device=st.sampled_from(["cuda", "cpu"]),
         deadline=st.sampled_from([None, 100]),
         ttl=st.sampled_from([None, 0, 50]),
+        members=st.sampled_from([None, [{"name": "a"}, {"name": "b"}]]),
     )
-    def apply(self, device, deadline, ttl):
-        self.world = with_job(device=device, backoffLimit=2, startDeadlineSeconds=deadline, ttlSecondsAfterFinished=ttl)
+    def apply(self, device, deadline, ttl, members):
+        limits = {"backoffLimit": 2, "startDeadlineSeconds": deadline, "ttlSecondsAfterFinished": ttl}
+        self.world = with_job(device=device, **limits, **{"members": members} if members else {})
+        self.has_members = bool(members)
         # The second has seen nothing yet, so its first events tell it of a run that has no Job.
         self.operators = [self.world.operator, self.world.new_operator()]
         self.stage, self.proven, self.final = "none", set(), None
@@ -30,8 +33,8 @@ class Cluster(RuleBasedStateMachine):
         job = self.world.job
         return job and not job["status"].get("conditions") and not job["spec"]["suspend"]
 
-    @rule(code=st.sampled_from([0, 0, 1, 2, 3, 137, 143]), readable=st.booleans())
-    def the_pod_goes_one_step_on(self, code, readable):
+    @rule(code=st.sampled_from([0, 0, 1, 2, 3, 137, 143]), readable=st.booleans(), silent=st.booleans())
+    def the_pod_goes_one_step_on(self, code, readable, silent):
         world = self.world
         if self.stage == "none" and self.job_goes_on():
             world.add_pod()
@@ -40,8 +43,10 @@ class Cluster(RuleBasedStateMachine):
             world.start_trainer()
             self.stage = "running"
         elif self.stage == "running":
-            world.end_trainer(code, None if readable else "")
-            self.proven |= {world.pod["metadata"]["uid"]} if readable else set()
+            one_is_silent = silent and self.has_members
+            nothing = dict.fromkeys(("cuda_process_sharing", "replay_ingress"))
+            world.end_trainer(code, None if readable else "", members={"b": nothing} if one_is_silent else None)
+            self.proven |= {world.pod["metadata"]["uid"]} if readable and not one_is_silent else set()
             self.stage = "ended"
         elif self.stage != "none":
             world.end_pod()

@@ -9,6 +9,7 @@ from mpstrain.contract.resource.spec import Spec
 from tests.operator.world import SETTINGS, resource, workload
 
 CHANGES = {
+    "members": [{"name": "a"}],
     "algorithm": "warpsac",
     "task": "g1_walk_flat",
     "simulator": "torch",

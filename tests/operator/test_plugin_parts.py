@@ -4,12 +4,13 @@ import tarfile
 import pytest
 
 from kubectl_mpstrain import code, fetch, remote, variants
+from mpstrain.contract.config.members import parse_sweeps
 from mpstrain.contract.report.errors import InputError
 from tests.operator.world import resource
 
 
 def expand(*sweeps, **settings):
-    return variants.expand(resource(overrides={"algo": {"tau": 0.5}}), settings, variants.parse_sweeps(sweeps))
+    return variants.expand(resource(overrides={"algo": {"tau": 0.5}}), settings, parse_sweeps(sweeps))
 
 
 def test_a_sweep_is_every_combination_under_one_label():

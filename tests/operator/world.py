@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import yaml
 
+from mpstrain.contract.report import packs
 from mpstrain.contract.report.records import DaemonFailure, Report, encode
 from mpstrain.contract.resource.spec import API_VERSION, KIND, PLURAL, RUN_LABEL, parse_resource
 from mpstrain.contract.resource.status import Status
@@ -80,6 +81,24 @@ def full_report(uid, **changes):
     for name, change in changes.items():
         document[name] = document.get(name, {}) | change if isinstance(change, dict) else change
     return Report.model_validate(document)
+
+
+def pack_report(uid, changes_by_name):
+    """A member's changes may have `earlier`, for one that an earlier pod finished."""
+    members = []
+    for index, (name, changes) in enumerate(changes_by_name.items()):
+        changes = dict(changes)
+        earlier = changes.pop("earlier", False)
+        sharing = changes.get("cuda_process_sharing", {})
+        if sharing is not None:
+            changes["cuda_process_sharing"] = {"learner_pid": 10 + 2 * index, "collector_pid": 11 + 2 * index} | sharing
+        members.append(packs.MemberReport(name, full_report(uid, **changes), earlier))
+    reports = [member.report for member in members]
+    ending = {
+        "error": next((report.error for report in reports if report.error), None),
+        "shutdown": next((report.shutdown for report in reports if report.shutdown), None),
+    }
+    return Report(kind="report", version=1, id=uid, state=reports[0].state, **packs.fold(members), **ending)
 
 
 def resource(labels=None, **spec):
@@ -230,11 +249,21 @@ class World:
         self.pod["status"]["initContainerStatuses"][0]["started"] = True
         self.pod["status"]["containerStatuses"][0] |= {"ready": True, "state": {"running": {"startedAt": self.stamp()}}}
 
+    def report(self, members=None, **changes):
+        """`changes` apply to a run alone or to each member, and `members` has further changes by name."""
+        uid, names = (
+            self.pod["metadata"]["uid"],
+            [member["name"] for member in self.resource["spec"].get("members", ())],
+        )
+        if not names:
+            return full_report(uid, **changes)
+        return pack_report(uid, {name: changes | (members or {}).get(name, {}) for name in names})
+
     def live_report(self, **changes):
-        return encode(full_report(self.pod["metadata"]["uid"], **{"state": "running", "shutdown": None} | changes))
+        return encode(self.report(**{"state": "running", "shutdown": None} | changes))
 
     def end_trainer(self, code=0, message=None, reason="Error", **changes):
-        text = encode(full_report(self.pod["metadata"]["uid"], **changes)).decode() if message is None else message
+        text = encode(self.report(**changes)).decode() if message is None else message
         ending = {
             "exitCode": code,
             "reason": reason,

@@ -13,7 +13,7 @@ from mpstrain_operator.settings import Settings
 
 def results_claim(resource: Object, spec: Spec, output: Output, settings: Settings) -> Object:
     """Returns the PersistentVolumeClaim. It copies the resource's labels, so that `fetch -l` finds it afterwards."""
-    storage, defaults = spec.storage or Storage(), settings.run_defaults
+    storage, defaults = spec.storage or Storage(), settings.run_defaults.sized_for(spec)
     return render(
         "claim",
         output=output,

@@ -25,7 +25,7 @@ def job(
     resource: Object, spec: Spec, output: Output, settings: Settings, gpu: GpuAccess, one_node_claim: str | None
 ) -> Object:
     """Returns the Job, which has the resource's name."""
-    metadata, pod, defaults = resource["metadata"], spec.pod, settings.run_defaults
+    metadata, pod, defaults = resource["metadata"], spec.pod, settings.run_defaults.sized_for(spec)
     request = gpu_request(resource, spec, settings, gpu)
     allocation, gpu_claim, gpu_limit = request.allocation, request.container_claims, request.limit
     labels = inherited_labels(resource, settings, with_queue=True) | NOT_IN_BACKUPS

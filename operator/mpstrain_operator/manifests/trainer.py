@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from mpstrain.contract.config.members import MemberRequest
+from mpstrain.contract.config.settings import TrainRequest
 from mpstrain.contract.resource.pod import INIT_DIR, MPS_DIR, RUNS_DIR
 from mpstrain.contract.resource.spec import Spec
 from mpstrain.contract.resource.status import Allocation, Output
@@ -46,12 +48,20 @@ def environment(spec: Spec, output: Output) -> list[Object]:
 
 
 def _train_arguments(spec: Spec, output: Output) -> list[str]:
-    request = spec.checked_request()
-    paths: dict[str, object] = {"training.log_dir": f"{RUNS_DIR}/{output.path}"}
-    if source := spec.init_from:
-        root = RUNS_DIR if source.claim_name in (None, output.claim_name) else INIT_DIR
-        paths |= {"training.init_from": f"{root}/{source.path}", "training.init_weights_only": source.weights_only}
-    return ["train", *replace(request, overrides={**request.overrides, **paths}).argv()]
+    log_dir = f"training.log_dir={RUNS_DIR}/{output.path}"
+    if not spec.members:
+        return ["train", *_request(spec, output).argv(), log_dir]
+    members = [MemberRequest.of(name, _request(trainer, output)) for name, trainer in spec.trainers().items()]
+    return ["train", *(member.argument() for member in members), log_dir]
+
+
+def _request(spec: Spec, output: Output) -> TrainRequest:
+    request, source = spec.request(), spec.init_from
+    if source is None:
+        return request
+    root = RUNS_DIR if source.claim_name in (None, output.claim_name) else INIT_DIR
+    start = {"training.init_from": f"{root}/{source.path}", "training.init_weights_only": source.weights_only}
+    return replace(request, overrides={**request.overrides, **start})
 
 
 def _escape(text: str) -> str:

@@ -23,7 +23,7 @@ def upload_placements(
     for, so it waits as the run would, and makes an autoscaler add the node that the run needs.
     """
     request = gpu_request(resource, spec, settings, gpu)
-    resources = requirements(settings.run_defaults.resources, spec.pod.resources, request.limit)
+    resources = requirements(settings.run_defaults.sized_for(spec).resources, spec.pod.resources, request.limit)
     as_the_run = HelperPlacement(
         node_selector=placement.node_selector(spec, settings),
         tolerations=placement.tolerations(spec, settings),

@@ -20,6 +20,7 @@ from mpstrain_operator.objects import Object, created_at, is_being_deleted, uid_
 _CARRIED_FIELDS = (
     "output",
     "progress",
+    "members",
     "usage",
     "attempts",
     "start_time",
@@ -65,7 +66,7 @@ def record_to_store(resource: Object, status: Status) -> str | None:
 
 
 def _milestones(status: Status) -> tuple[object, ...]:
-    place = status.output and (status.output.path, bool(status.output.last_checkpoint))
+    place = status.output and (status.output.path, list(status.checkpoints))
     return status.resource_uid, status.final, status.phase == Phase.SUSPENDED, place, max(status.attempts, 1)
 
 

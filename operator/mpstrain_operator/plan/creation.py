@@ -69,10 +69,10 @@ def plan_without_job(draft: Draft, observed: Observed, settings: Settings) -> Pl
 
 
 def _check_buildable(spec: Spec) -> None:
-    """Raises the InputError that building the Job would raise."""
+    """Raises InputError for a spec that cannot become a Job, or whose trainer would refuse it."""
     placement.check_affinity(spec)
     if not spec.probe_only:
-        spec.checked_request()
+        spec.check_training()
 
 
 def _obstacle(observed: Observed) -> Cause | None:

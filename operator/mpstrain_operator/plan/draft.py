@@ -40,6 +40,9 @@ class Draft:
         status: Truth = "Unknown" if holds is None else "True" if holds else "False"
         self._conditions[condition_type] = DraftCondition(status, str(reason), message[:_MAX_MESSAGE_LENGTH])
 
+    def set_verdict(self, condition_type: ConditionType, verdict: DraftCondition) -> None:
+        self.set_condition(condition_type, {"True": True, "False": False}.get(verdict.status), *verdict[1:])
+
     def set_warning(self, condition_type: ConditionType, cause: Cause | None) -> None:
         """Sets a condition that is False while it has a cause, and absent otherwise."""
         if cause:
@@ -52,7 +55,7 @@ class Draft:
         return Cause(found.reason, found.message) if found.status == "False" else None
 
     def set_phase(self, phase: Phase, cause: Cause) -> None:
-        """Sets the phase, and the conditions that only restate it."""
+        """Sets the phase, and the conditions and the members' phases that only restate it."""
         self.update(phase=phase, reason=str(cause.reason), message=cause.message[:_MAX_MESSAGE_LENGTH])
         for condition_type, holds in (
             (ConditionType.COMPLETE, phase == Phase.SUCCEEDED),
@@ -61,6 +64,14 @@ class Draft:
             (ConditionType.RECONCILING, phase in (Phase.PENDING, Phase.QUEUED, Phase.RUNNING)),
         ):
             self.set_condition(condition_type, holds, *(cause if holds else Cause(phase)))
+        if self.status.members and phase != Phase.RUNNING:
+            following = {"phase": phase, "reason": str(cause.reason) if phase == Phase.FAILED else None}
+            self.update(
+                members=[
+                    member if member.phase in (Phase.SUCCEEDED, Phase.FAILED) else member.model_copy(update=following)
+                    for member in self.status.members
+                ]
+            )
         if self.status.final:
             self.update(completion_time=self.now)
             self.set_condition(ConditionType.SUSPENDED, False, Reason.NOT_SUSPENDED)

@@ -1,9 +1,8 @@
 """Watches over the claim that holds a run's results, so that a run never loses them in silence."""
 
-import re
-
+from mpstrain.contract.report.packs import unfold
 from mpstrain.contract.report.reasons import Reason
-from mpstrain.contract.report.records import Report
+from mpstrain.contract.report.records import Report, saved_iteration
 from mpstrain.contract.resource.status import ConditionType, Phase
 from mpstrain_operator.objects import is_being_deleted
 from mpstrain_operator.plan.active import ActiveRun, PhaseChoice
@@ -38,21 +37,34 @@ def waiting_for_claim(draft: Draft, run: ActiveRun) -> PhaseChoice | None:
     return PhaseChoice(Phase.PENDING, cause) if cause and is_blocked else None
 
 
-def check_first_progress(draft: Draft, report: Report) -> None:
-    """Warns if a pod began before the checkpoint that an earlier one wrote. Call it for a pod's first progress only."""
-    output = draft.status.output
-    if not (output and output.claim_name and output.last_checkpoint and report.progress):
+def check_for_lost_progress(draft: Draft, report: Report) -> None:
+    """Warns if a trainer has not got as far as the checkpoint that the status names. Call it before that is updated."""
+    status = draft.status
+    if not (status.output and status.output.claim_name):
         return
-    saved = re.search(r"\d{1,18}$", output.last_checkpoint)
-    # A trainer of the first release does not say where it began.
-    began = report.progress.iteration if report.first_iteration is None else report.first_iteration
-    if saved and began < int(saved[0]):
-        message = (
-            f"the run had a checkpoint of iteration {int(saved[0])}, but went on from iteration {began}. Its claim "
-            f"{output.claim_name} was made again or restored from an older backup, or the checkpoint was damaged."
-        )
-        draft.set_warning(ConditionType.STORAGE_INTACT, Cause(Reason.PROGRESS_LOST, message))
-        draft.update(output=output.model_copy(update={"last_checkpoint": None, "policy_sha256": None}))
+    is_first_progress = not (status.evidence and status.evidence.replay)
+    reports = {member.name: member.report for member in unfold(report)} or {"": report}
+    for name, checkpoint in status.checkpoints.items():
+        own, saved = reports.get(name), saved_iteration(checkpoint)
+        if not (own and own.progress and saved):
+            continue
+        # A trainer of the first release does not say where it began.
+        began = own.progress.iteration if own.first_iteration is None else own.first_iteration
+        # Soon the trainer has newer checkpoints of its own, and then only its beginning tells.
+        if (own.last_checkpoint or "") < checkpoint or (is_first_progress and began < saved):
+            message = (
+                f"{f'member {name}' if name else 'the run'} had a checkpoint of iteration {saved}, but went on from "
+                f"iteration {began}. Its claim {status.output.claim_name} was made again or restored from an older "
+                "backup, or the checkpoint was damaged."
+            )
+            draft.set_warning(ConditionType.STORAGE_INTACT, Cause(Reason.PROGRESS_LOST, message))
+
+
+def newer_checkpoint(stored: str | None, report: Report) -> dict[str, str | None]:
+    """Returns the status fields to change. An older checkpoint, or none, is believed only of a trainer that trains."""
+    if report.progress or (report.last_checkpoint or "") >= (stored or "-"):
+        return {"last_checkpoint": report.last_checkpoint, "policy_sha256": report.policy_sha256}
+    return {}
 
 
 def _claim_looked_for(run: ActiveRun) -> str | None:

@@ -7,7 +7,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from mpstrain.contract.config.keys import invalid
 from mpstrain.contract.config.settings import TrainRequest
 from mpstrain.contract.report.errors import MpstrainError
 from mpstrain.contract.report.reasons import Reason
-from mpstrain.contract.report.records import Summary
+from mpstrain.contract.report.records import Outcome, Summary
 from mpstrain.devices import nvml, uuids, visibility
 from mpstrain.mps.serving import choose_gpu
 from mpstrain.results import run_files, scalars
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 
 Run = dict[str, Any]
 
-_ARMS = ("default", "mps")
+ARMS = ("default", "mps")
 _MPSTRAIN = (sys.executable, "-m", "mpstrain")
 _TIMINGS = ("steps_per_s", "iteration_ms", "learner_train_ms", "learner_wait_ms")
 # The driver may list a process for a moment after it has ended.
@@ -33,6 +34,21 @@ _LEAVE_S = 5.0
 
 
 def measure(request: TrainRequest, gpu_name: str | None, repeats: int, iterations: int, last: int) -> list[Run]:
+    request, gpu, runs = prepared(request, iterations), choose_gpu(gpu_name), list[Run]()
+    for arm in arms_in_turn(repeats):
+        log.info("run %d of %d on %s: %s", len(runs) + 1, 2 * repeats, gpu, arm)
+        with tempfile.TemporaryDirectory(prefix="mpstrain-bench-") as folder:
+            can_list_processes = nvml.processes_on(gpu) is not None
+            with training(request, arm, gpu, Path(folder)) as trainer:
+                if code := trainer.wait():
+                    raise MpstrainError(Reason.BENCHMARK_INVALID, f"the {arm} run exited {code}. Its error is above.")
+            left = 0 if can_list_processes else "unavailable"
+            runs.append(read_run(Path(folder), arm, last) | {"gpu": gpu.name, "processes_left": left})
+    return runs
+
+
+def prepared(request: TrainRequest, iterations: int) -> TrainRequest:
+    """Returns the request with the keys that every benchmark run has. Raises InputError if the user set one."""
     fixed = {
         "training.device": "cuda",
         "training.no_play": True,
@@ -43,30 +59,32 @@ def measure(request: TrainRequest, gpu_name: str | None, repeats: int, iteration
     if taken := request.overrides.keys() & {*fixed, "training.log_dir", "training.cuda_process_sharing"}:
         raise invalid(f"the benchmark sets {taken.pop()} itself. Remove it.")
     request.config()
-    gpu, runs = choose_gpu(gpu_name), list[Run]()
-    environment = os.environ | {visibility.VISIBLE: uuids.display(gpu.uuid)}
-    # Each repeat turns the order round, so that a GPU that warms up favours neither arm.
-    for arm in (arm for repeat in range(repeats) for arm in (_ARMS[::-1] if repeat % 2 else _ARMS)):
-        log.info("run %d of %d on %s: %s", len(runs) + 1, 2 * repeats, gpu, arm)
-        with tempfile.TemporaryDirectory(prefix="mpstrain-bench-") as folder:
-            own = {
-                "training.log_dir": folder,
-                "training.cuda_process_sharing": "mps" if arm == "mps" else None,
-            }
-            training = [
-                *_MPSTRAIN,
-                "train",
-                *replace(request, overrides={**request.overrides, **fixed, **own}).argv(),
-            ]
-            # An MPS run gets a daemon of its own, which is gone again when the baseline runs.
-            wrapper = [*_MPSTRAIN, "mps", "run", "--"] if arm == "mps" else []
-            before = nvml.processes_on(gpu)
-            if code := subprocess.call([*wrapper, *training], env=environment):
-                raise MpstrainError(Reason.BENCHMARK_INVALID, f"the {arm} run exited {code}. Its error is above.")
-            _refuse_leftovers(gpu, before, arm)
-            left = "unavailable" if before is None else 0
-            runs.append(read_run(Path(folder), arm, last) | {"gpu": gpu.name, "processes_left": left})
-    return runs
+    return replace(request, overrides={**request.overrides, **fixed})
+
+
+def arms_in_turn(repeats: int) -> list[str]:
+    """Each repeat turns the order round, so that a GPU that warms up favours neither arm."""
+    return [arm for repeat in range(repeats) for arm in (ARMS[::-1] if repeat % 2 else ARMS)]
+
+
+@contextmanager
+def training(
+    request: TrainRequest, arm: str, gpu: nvml.Gpu, folder: Path, *flags: str
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Runs the trainer during the block, stops it afterwards, and checks that it has left the GPU."""
+    own = {"training.log_dir": str(folder), "training.cuda_process_sharing": "mps" if arm == "mps" else None}
+    command = [*_MPSTRAIN, "train", *flags, *replace(request, overrides={**request.overrides, **own}).argv()]
+    # An MPS run gets a daemon of its own, which is gone again when the baseline runs.
+    wrapper = [*_MPSTRAIN, "mps", "run", "--"] if arm == "mps" else []
+    before = nvml.processes_on(gpu)
+    with subprocess.Popen(
+        [*wrapper, *command], env=os.environ | {visibility.VISIBLE: uuids.display(gpu.uuid)}
+    ) as trainer:
+        try:
+            yield trainer
+        finally:
+            trainer.terminate()
+    _refuse_leftovers(gpu, before, arm)
 
 
 def _refuse_leftovers(gpu: nvml.Gpu, before: set[int] | None, arm: str) -> None:
@@ -83,25 +101,28 @@ def _refuse_leftovers(gpu: nvml.Gpu, before: set[int] | None, arm: str) -> None:
 
 
 def read_run(path: Path, arm: str, last: int) -> Run:
-    """Reads a run's timings. Raises MpstrainError unless its own evidence shows that it belongs to that arm."""
+    manifest = checked_manifest(path, arm)
+    return {"arm": arm, **scalars.mean_timings(scalars.read_points(path), last), "runtime_manifest": manifest}
+
+
+def checked_manifest(path: Path, arm: str, status: Outcome = "completed") -> dict[str, Any]:
+    """Returns a run's evidence. Raises MpstrainError unless that shows a sound run which belongs to that arm."""
     summary = run_files.read(Summary, path / run_files.SUMMARY)
-    manifest = summary.runtime_manifest
-    sharing = manifest.cuda_process_sharing
+    sharing = summary.runtime_manifest.cuda_process_sharing
     if arm == "default" and sharing.effective:
         problem = f"ran under the MPS daemon at {sharing.control_pipe}. Stop it, and unset CUDA_MPS_PIPE_DIRECTORY"
     elif arm == "mps" and not sharing.validated:
         problem = "has no proof of MPS"
-    elif faults := integrity_faults(summary):
+    elif faults := integrity_faults(summary, status):
         problem = f"is not sound: {'; '.join(faults)}"
     else:
-        timings = scalars.mean_timings(scalars.read_points(path), last)
-        return {"arm": arm, **timings, "runtime_manifest": manifest.model_dump(mode="json")}
+        return summary.runtime_manifest.model_dump(mode="json")
     raise MpstrainError(Reason.BENCHMARK_INVALID, f"the {arm} run {problem}.")
 
 
-def integrity_faults(summary: Summary) -> list[str]:
+def integrity_faults(summary: Summary, status: Outcome = "completed") -> list[str]:
     ingress, shutdown = summary.runtime_manifest.replay_ingress, summary.runtime_manifest.shutdown
-    if summary.status != "completed" or not ingress or not shutdown:
+    if summary.status != status or not ingress or not shutdown:
         return [f"it did not complete (its status is {summary.status})"]
     published, released, done = ingress.published_sequence, ingress.release_sequence, summary.completed_iterations
     faults = (
@@ -117,7 +138,7 @@ def integrity_faults(summary: Summary) -> list[str]:
 def compare(runs: Sequence[Run], threshold: float | None) -> dict[str, Any]:
     means = {
         arm: {name: statistics.mean(run[name] for run in runs if run["arm"] == arm) for name in _TIMINGS}
-        for arm in _ARMS
+        for arm in ARMS
     }
     gain = 100 * (means["mps"]["steps_per_s"] / means["default"]["steps_per_s"] - 1)
     passed = threshold is None or gain >= threshold

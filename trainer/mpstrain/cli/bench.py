@@ -25,22 +25,31 @@ def sharing(
     repeats: Annotated[int, typer.Option(min=1, help="Runs in each arm.")] = 2,
     iterations: Annotated[int, typer.Option(min=1, help="Iterations in a run.")] = 300,
     last: Annotated[int, typer.Option(min=1, help="The means are over this many.")] = 100,
+    members: Annotated[
+        str | None, typer.Option(metavar="1,2,4", help="Time packs of these sizes, after --iterations to warm up.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(min=0.1, help="With --members: time each pack for this long.")] = 20,
     threshold: Annotated[float | None, typer.Option(help="Exit 1 unless MPS gains this many percent.")] = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The JSON file.")] = Path("bench-sharing.json"),
 ) -> None:
     """Compare training speed with and without MPS."""
+    from mpstrain.bench import members as packs
     from mpstrain.bench import sharing
 
     request = TrainRequest(
         task, algo or find_task(task).benchmark_algorithm, sim, keys.parse_assignments(settings or ())
     )
-    if last > iterations:
+    if last > iterations and not members:
         raise keys.invalid(f"--last {last} is more than --iterations {iterations}. Lower it.")
     if not output.parent.is_dir():
         raise keys.invalid(f"--output names the folder {output.parent}, which does not exist.")
-    result = sharing.compare(sharing.measure(request, gpu, repeats, iterations, last), threshold)
+    if members:
+        runs = packs.measure(request, gpu, packs.parse_counts(members), repeats, iterations, seconds)
+        result = packs.compare(runs, threshold)
+    else:
+        result = sharing.compare(sharing.measure(request, gpu, repeats, iterations, last), threshold)
     output.write_text(json.dumps({"arguments": request.argv(), **result}, indent=2))
-    print(sharing.table(result))
+    print(packs.table(result) if members else sharing.table(result))
     raise typer.Exit(0 if result["passed"] else 1)
 
 

@@ -9,6 +9,7 @@ from mpstrain.cli.shell import new_app
 app = new_app("Train robots off-policy, with proof that CUDA MPS was in effect.")
 for command in (train.train, train.probe, results.play, results.export, results.metrics, results.report):
     app.command()(command)
+app.command(hidden=True)(train.member)
 app.add_typer(mps.app, name="mps")
 app.add_typer(bench.app, name="bench")
 

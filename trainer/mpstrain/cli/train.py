@@ -3,20 +3,26 @@
 import contextlib
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from mpstrain.cli import request
 from mpstrain.cli.shell import Json, show
 from mpstrain.contract.config import keys
+from mpstrain.contract.config.members import about_member
 from mpstrain.contract.config.registry import ALGORITHMS, TASKS, one_of
 from mpstrain.contract.report.errors import MpstrainError, ProbeRefused
+from mpstrain.contract.report.rows import MAX_MEMBERS
 from mpstrain.host import console
 from mpstrain.runtime import full_disk
 from mpstrain.runtime.reporter import Reporter
 from mpstrain.runtime.signals import Interrupted, StopRequest
+
+if TYPE_CHECKING:
+    from mpstrain.contract.resource.spec import Spec
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +47,15 @@ def train(
     file: Annotated[
         str | None, typer.Option("--file", "-f", help="A CudaMpsTraining resource, or - for standard input.")
     ] = None,
+    sweep: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=A,B", help="Train one member for each combination, side by side.")
+    ] = None,
+    parallel: Annotated[
+        int | None, typer.Option(min=1, max=MAX_MEMBERS, help=f"How many members train at once. Unset: {MAX_MEMBERS}.")
+    ] = None,
+    member: Annotated[
+        list[str] | None, typer.Option(metavar="JSON", help="For a scheduler: one member, as in members.json.")
+    ] = None,
     render_mode: Annotated[Literal["none"], typer.Option(help="Training never draws; see play --video.")] = "none",
     report_file: ReportFile = None,
     report_id: ReportId = "",
@@ -62,34 +77,80 @@ def train(
         if report_port:
             reporter.serve(report_host, report_port)
         flags = request.Flags(task, algo, sim, keys.parse_assignments(settings or ()))
-        if file and resume:
-            raise keys.invalid("--resume takes the run's own settings, so it cannot be combined with -f. Remove one.")
-        if file:
-            from mpstrain.contract.resource.documents import read_run
-
-            spec = read_run(file).spec
-            if spec.probe_only and dry_run:
-                raise keys.invalid("--dry-run lists a training's keys, and this resource is probeOnly. Remove one.")
-            if spec.probe_only:
-                raise typer.Exit(_probe(flags.overrides, reporter, as_json=False))
-            asked = request.from_resource(spec, flags)
+        if sum(map(bool, (file, resume, member))) > 1:
+            raise keys.invalid("-f, --resume and --member each give a run's own settings. Keep one of them.")
+        spec = _read_spec(file) if file else None
+        if spec and spec.probe_only:
+            if dry_run or sweep:
+                raise keys.invalid(
+                    "this resource is probeOnly, so it has no keys for --dry-run or --sweep. Remove one."
+                )
+            raise typer.Exit(_probe(flags.overrides, reporter, as_json=False))
+        if sweep and (resume or member or (spec and spec.members)):
+            raise keys.invalid("--sweep makes members, and this run is set up already. Remove one.")
+        if resume:
+            asked = request.members_of_run(resume, flags)
+        elif member:
+            asked = request.members_of_arguments(member, flags)
+        elif spec and spec.members:
+            asked = request.members_of_resource(spec, flags)
         else:
-            asked = request.from_run(resume, flags) if resume else request.from_flags(flags)
+            variants = request.swept(sweep, flags) if sweep else {"": flags}
+            asked = {
+                name: request.from_resource(spec, own) if spec else request.from_flags(own)
+                for name, own in variants.items()
+            }
+        if parallel and "" in asked:
+            raise keys.invalid("--parallel has no effect on a run that has no members. Add --sweep KEY=A,B.")
+        if (report_file or report_port) and len(asked) > MAX_MEMBERS:
+            raise keys.invalid(
+                f"a report holds {MAX_MEMBERS} members at most, and this sweep has {len(asked)}. Split it."
+            )
         if dry_run:
             _show_settings(asked)
             return
-        from mpstrain.runtime import session
-
-        raise typer.Exit(session.train(asked.request, asked.resumed, reporter, stop))
+        raise typer.Exit(_train(asked, parallel or MAX_MEMBERS, reporter, stop))
 
 
-def _show_settings(asked: request.Asked) -> None:
+def _read_spec(file: str) -> "Spec":
+    from mpstrain.contract.resource.documents import read_run
+
+    return read_run(file).spec
+
+
+def _train(asked: dict[str, request.Asked], parallel: int, reporter: Reporter, stop: StopRequest) -> int:
+    """A run that has no members is the one entry of `asked`, with the name ""."""
+    from mpstrain.pack import supervisor
+    from mpstrain.runtime import session
+
+    if alone := asked.get(""):
+        return session.train(alone.request, alone.resumed, reporter, stop)
+    return supervisor.train({name: member.request for name, member in asked.items()}, parallel, reporter, stop)
+
+
+def _show_settings(asked: dict[str, request.Asked]) -> None:
     with console.results_alone() as results:
         from mpstrain.runtime import dry_run
 
-        found = dry_run.settings(asked.request, asked.resumed, asked.sources)
-        for key, value, source in found:
-            print(f"{f'{key}={keys.as_text(value)}':60}  # {source}", file=results)
+        for name, (own, sources, resumed) in asked.items():
+            if name:
+                print(f"# member {name}", file=results)
+                if parent := own.overrides.get("training.log_dir"):
+                    own = replace(own, overrides={**own.overrides, "training.log_dir": f"{parent}/{name}"})
+            with about_member(name):
+                found = dry_run.settings(own, resumed, sources)
+            for key, value, source in found:
+                print(f"{f'{key}={keys.as_text(value)}':60}  # {source}", file=results)
+
+
+def member(descriptor: int) -> None:
+    """Train as one member of a pack, which is at the other end of this socket."""
+    from mpstrain.pack.link import Link
+    from mpstrain.runtime import session
+
+    link = Link(descriptor)
+    with _reported(link) as stop:
+        raise typer.Exit(session.train(link.receive_request(), None, link, stop, link.admit))
 
 
 def probe(

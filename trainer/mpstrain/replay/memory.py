@@ -10,6 +10,7 @@ from mpstrain.contract.report.errors import InputError
 from mpstrain.contract.report.reasons import Reason
 from mpstrain.env import EnvSpec
 from mpstrain.host import limits
+from mpstrain.host.budget import Needs, Wish
 from mpstrain.replay import streams
 from mpstrain.replay.ingress import Ingress
 from mpstrain.replay.layout import RowLayout
@@ -65,19 +66,37 @@ def refuse_what_no_task_could_fit(config: TrainConfig) -> None:
         _must_fit_on_the_host(smallest.ring_bytes + Ingress.size(smallest.chunk))
 
 
+def wish(shape: Shape, device: torch.device, update_bytes: int, *, resident: bool, may_choose: bool) -> Wish:
+    """Returns what a member asks of its pack. With `may_choose`, it can do without the resident pipeline."""
+    free = streams.free_bytes(device)
+
+    def with_room(needs: Needs, on_device: int = _HEADROOM_BYTES) -> Needs:
+        return Needs(needs.host + _HEADROOM_BYTES, 0 if free is None else needs.device + on_device)
+
+    least = with_room(_needs(shape, device, update_bytes, resident=resident and not may_choose))
+    preferred = with_room(_needs(shape, device, 0, resident=True), _ROOM_TO_TRAIN_BYTES)
+    return Wish(least, preferred if may_choose and free is not None else None, free)
+
+
 def refuse_what_does_not_fit(shape: Shape, device: torch.device, update_bytes: int, *, resident: bool) -> None:
-    on_host = shape.ring_bytes + Ingress.size(shape.chunk)
-    on_device = update_bytes + shape.batch_bytes + (shape.ring_bytes if resident else shape.batch_bytes)
-    free_on_device = streams.free_bytes(device)
+    needs, free_on_device = _needs(shape, device, update_bytes, resident=resident), streams.free_bytes(device)
     if free_on_device is not None:
         other = ", or use training.replay_pipeline=cpu_pinned_double_buffer" if resident else ""
-        _must_fit(on_device, free_on_device, f"on {device}", other)
+        _must_fit(needs.device, free_on_device, f"on {device}", other)
+    _must_fit_on_the_host(needs.host)
+
+
+def _needs(shape: Shape, device: torch.device, update_bytes: int, *, resident: bool) -> Needs:
+    on_host = shape.ring_bytes + Ingress.size(shape.chunk)
+    on_device = update_bytes + shape.batch_bytes + (shape.ring_bytes if resident else shape.batch_bytes)
+    has_own_memory = streams.free_bytes(device) is not None
+    if has_own_memory and not resident:
         # The double buffer stages its two batches on the host.
-        on_host += 0 if resident else 2 * shape.batch_bytes
-    if free_on_device is None or device.type == "mps":
+        on_host += 2 * shape.batch_bytes
+    if not has_own_memory or device.type == "mps":
         # The CPU and Apple's GPUs take their memory from the host's.
         on_host += on_device
-    _must_fit_on_the_host(on_host)
+    return Needs(on_host, on_device)
 
 
 def _must_fit_on_the_host(needed: int) -> None:

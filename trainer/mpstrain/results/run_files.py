@@ -23,6 +23,8 @@ ONNX = "policy.onnx"
 DESCRIPTION = "policy.json"
 NAN_DUMP = "nan_dump.npz"
 LOG = "mpstrain.log"
+# A pack's directory has this file, its log, and a run directory for each member.
+MEMBERS = "members.json"
 # These two files lie inside a checkpoint.
 POLICY = "policy.safetensors"
 REPLAY = "replay.bin"

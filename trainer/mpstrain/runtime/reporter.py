@@ -15,6 +15,7 @@ class Reporter:
     def __init__(self, identifier: str = "", file: Path | None = None) -> None:
         self.report = Report(kind="report", version=1, id=identifier)
         self._lock = threading.RLock()
+        self._file_size = REPORT_BYTES
         try:
             self._file = os.open(file, os.O_WRONLY | os.O_CREAT, 0o644) if file else None
         except OSError as error:
@@ -25,9 +26,9 @@ class Reporter:
         with self._lock:
             self.report = self.report.model_copy(update=fields)
             if self._file is not None:
-                # The file gets one write of a fixed size, and no truncate or rename, so it is whole whenever we are
+                # The file gets one write that covers it, and no truncate or rename, so it is whole whenever we are
                 # killed.
-                os.pwrite(self._file, encode(self.report).ljust(REPORT_BYTES), 0)
+                self._file_size = os.pwrite(self._file, encode(self.report).ljust(self._file_size), 0)
 
     def serve(self, host: str, port: int) -> None:
         reporter = self

@@ -12,6 +12,7 @@ from mpstrain.contract.report.errors import MpstrainError
 from mpstrain.contract.report.evidence import ProcessSharing
 from mpstrain.contract.report.reasons import Reason
 from mpstrain.host import shared_memory
+from mpstrain.host.budget import Admission
 from mpstrain.host.worker import Worker
 from mpstrain.mps.watch import Watch
 from mpstrain.results.run_files import RunConfig
@@ -29,10 +30,17 @@ log = logging.getLogger(__name__)
 _LEAVE_AT_START_UP_S = 0.1
 
 
-def train(request: TrainRequest, resumed: RunConfig | None, reporter: Reporter, stop: StopRequest) -> int:
+def train(
+    request: TrainRequest,
+    resumed: RunConfig | None,
+    reporter: Reporter,
+    stop: StopRequest,
+    admit: Admission | None = None,
+) -> int:
     """Makes the attempt, and returns its exit code. Raises MpstrainError if it is refused before it has a directory.
 
     `resumed` is the record of a run that the user asked to resume. It applies even if that run has no checkpoint yet.
+    A member of a pack asks `admit` before it allocates its replay.
     """
     config = settling.check_request(request)
     with run_directory.claimed(config) as directory, ExitStack() as stack:
@@ -46,7 +54,7 @@ def train(request: TrainRequest, resumed: RunConfig | None, reporter: Reporter, 
             processes = _start(config, descriptor, collector_output, outcome)
             with _blaming(processes.watch), _named_errors():
                 stored = resumed or earlier_work.stored_config(directory.path)
-                _train(_settle(request, stored, processes), processes, descriptor, outcome, stop)
+                _train(_settle(request, stored, processes), processes, descriptor, outcome, stop, admit)
         return outcome.publish()
 
 
@@ -80,7 +88,14 @@ def _settle(request: TrainRequest, stored: RunConfig | None, processes: Processe
     return settling.settle(request, stored, route.simulator, gpu="cuda" in route.learner_device, task_defaults=defaults)
 
 
-def _train(run_config: RunConfig, processes: Processes, descriptor: int, outcome: Outcome, stop: StopRequest) -> None:
+def _train(
+    run_config: RunConfig,
+    processes: Processes,
+    descriptor: int,
+    outcome: Outcome,
+    stop: StopRequest,
+    admit: Admission | None,
+) -> None:
     """Runs the other phases: start-up, the iterations, and the evaluation and export."""
     from mpstrain.runtime.training import Training
 
@@ -101,7 +116,7 @@ def _train(run_config: RunConfig, processes: Processes, descriptor: int, outcome
     watchdog.start()
     # After a fault it also guards the clean-up, which may wait for a GPU that hangs.
     outcome.on_exit(watchdog.stop)
-    training = Training(run_config, processes, descriptor, outcome)
+    training = Training(run_config, processes, descriptor, outcome, admit)
     training.train(should_stop, watchdog.allow)
     if lost := _mps_lost(watch):
         raise lost

@@ -13,6 +13,7 @@ from mpstrain.contract.report.errors import InputError, MpstrainError
 from mpstrain.contract.report.evidence import NOT_CAPTURABLE, Execution
 from mpstrain.contract.report.reasons import Reason
 from mpstrain.execution import compiler
+from mpstrain.host.budget import Admission
 from mpstrain.replay import memory
 from mpstrain.results import run_files, snapshot
 from mpstrain.results.run_files import RunConfig
@@ -43,7 +44,9 @@ class _StartingPoint:
 class Training:
     """The constructor is a run's start-up. It registers with the outcome whatever must be undone at the end."""
 
-    def __init__(self, run_config: RunConfig, processes: Processes, descriptor: int, outcome: Outcome) -> None:
+    def __init__(
+        self, run_config: RunConfig, processes: Processes, descriptor: int, outcome: Outcome, admit: Admission | None
+    ) -> None:
         self._config, self._processes, self._outcome = run_config.config(), processes, outcome
         directory, device = outcome.directory, torch.device(processes.route.learner_device)
         memory.refuse_what_no_task_could_fit(self._config)
@@ -56,7 +59,7 @@ class Training:
         spec = building.result()
         for warning in self._collector.submit(Collector.try_a_restore).result():
             log.warning("%s", warning)
-        learner = self._learner = Learner(run_config, spec, device, descriptor, directory)
+        learner = self._learner = Learner(run_config, spec, device, descriptor, directory, admit)
         outcome.on_exit(learner.pipeline.close)
         self._saver = Saver(
             self._config, directory, outcome.reporter, learner.pipeline.ring, overlaps=device.type == "cuda"

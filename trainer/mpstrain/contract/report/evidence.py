@@ -54,6 +54,13 @@ class Shutdown(Record):
     classification: Literal["normal_completion", "signal", "refused", "fault"] = Field(description="How the run ended.")
     cleanup_errors: list[str] = Field([], description="What went wrong while it ended.")
 
+    @classmethod
+    def after(cls, state: str, cleanup_errors: list[str]) -> "Shutdown":
+        """Serves where only a report's state is known, which does not tell a refusal from a fault."""
+        if state == "completed":
+            return cls(classification="normal_completion", cleanup_errors=cleanup_errors)
+        return cls(classification="signal" if state == "interrupted" else "fault", cleanup_errors=cleanup_errors)
+
 
 class HowItRan(Record):
     compiled: bool = False

@@ -1,6 +1,7 @@
 """A run reports to the outside in two records: the summary in its directory, and a small report for the operator."""
 
 import json
+import re
 from typing import Literal
 
 from pydantic import Field
@@ -13,9 +14,14 @@ from mpstrain.contract.report.evidence import (
     RuntimeManifest,
     Shutdown,
 )
+from mpstrain.contract.report.rows import MAX_MEMBERS, MemberRow, ReasonText, State
+
+Outcome = Literal["completed", "interrupted", "failed"]
 
 # A pod's containers share 12 KiB of termination messages, injected containers included.
 REPORT_BYTES = 2000
+# Eight members thus stay within the 4 KiB that one message may have.
+_BYTES_FOR_A_MEMBER = 260
 
 # With this metric, a task reports how often its simulator has lost contacts so far.
 CONTACT_OVERFLOWS = "simulator/contact_overflows"
@@ -23,12 +29,9 @@ CONTACT_OVERFLOWS = "simulator/contact_overflows"
 # An evaluation cuts an episode off here, at the end of training and in `play` alike.
 MAX_EPISODE_STEPS = 10_000
 
-Outcome = Literal["completed", "interrupted", "failed"]
-
 
 class Failure(Record):
-    # This is text and not the enum, because a newer trainer may know more reasons than its reader.
-    reason: str = Field(pattern=r"^[A-Z][A-Za-z0-9]{0,63}$")
+    reason: ReasonText
     message: str
     disk_full: bool | None = Field(None, description="True if another attempt on the same disk would fail alike.")
 
@@ -92,7 +95,7 @@ class Report(Record):
     kind: Literal["report"]
     version: Literal[1]
     id: str = ""
-    state: Literal["starting", "running"] | Outcome = "starting"
+    state: State = "starting"
     progress: Progress | None = None
     first_iteration: Count | None = Field(None, description="The iterations that were done when this attempt began.")
     cuda_process_sharing: ProcessSharing | None = None
@@ -102,6 +105,9 @@ class Report(Record):
     policy_sha256: str | None = None
     evaluation: Evaluation | None = None
     error: Failure | None = None
+    members: list[MemberRow] | None = Field(
+        None, max_length=MAX_MEMBERS, description="With members, the rest is what they have in common, or their sum."
+    )
 
 
 class DaemonFailure(Failure):
@@ -111,14 +117,32 @@ class DaemonFailure(Failure):
     version: Literal[1]
 
 
+def checkpoint_path(iteration: int) -> str:
+    """Returns a checkpoint's place in its run directory, as reports and statuses give it."""
+    return f"checkpoints/iteration-{iteration:09d}"
+
+
+def saved_iteration(path: str | None) -> int | None:
+    found = re.search(r"\d{1,18}$", path or "")
+    return int(found[0]) if found else None
+
+
 def encode(record: Report | DaemonFailure) -> bytes:
-    """Returns the JSON of `record`, with its longest texts cut until it fits in REPORT_BYTES."""
-    document = record.model_dump(mode="json", exclude_none=True)
+    """Returns the JSON of `record`, with its longest texts cut until it fits in REPORT_BYTES and its members' share."""
+    document = record.model_dump(mode="json", exclude_none=True, exclude={"members"})
+    rows = record.members if isinstance(record, Report) and record.members else []
     for limit in range(REPORT_BYTES, 0, -40):
-        data = json.dumps(_shortened(document, limit), separators=(",", ":")).encode()
-        if len(data) <= REPORT_BYTES:
+        # The pack's own error repeats the first member's, so each row makes do with a part of that room.
+        members = {"members": [_with_message_cut(row, limit // 4 - 10) for row in rows]} if rows else {}
+        shortened = {name: _shortened(value, limit) for name, value in document.items()}
+        data = json.dumps(shortened | members, separators=(",", ":")).encode()
+        if len(data) <= REPORT_BYTES + len(rows) * _BYTES_FOR_A_MEMBER:
             break
     return data
+
+
+def _with_message_cut(row: MemberRow, limit: int) -> MemberRow:
+    return row._replace(error=row.error and (row.error[0], _cut(row.error[1], limit) if limit > 5 else ""))
 
 
 def _shortened(value: object, limit: int) -> object:
@@ -129,9 +153,13 @@ def _shortened(value: object, limit: int) -> object:
     if not isinstance(value, str):
         return value
     # Only free text is ever cut: hashes, names and IDs are plain and have at most 64 characters.
+    return _cut(value, max(limit, 66))
+
+
+def _cut(value: str, limit: int) -> str:
     keep = limit
     text = value
-    while len(json.dumps(text)) > max(limit, 66):
+    while len(json.dumps(text)) > limit:
         keep = keep * 7 // 8
         # The cause tends to open a message and the fix to close it.
         text = f"{value[: keep * 2 // 3]}...{value[len(value) - keep // 3 :]}"

@@ -1,5 +1,6 @@
 """Reads Kubernetes' amounts, such as 500m and 20Gi. The plugin needs that too, and has no Kubernetes client."""
 
+import string
 from decimal import Decimal
 
 _FACTORS = {
@@ -15,3 +16,11 @@ def parse_quantity(quantity: str | int) -> Decimal:
         if text.endswith(suffix):
             return Decimal(text.removesuffix(suffix)) * factor
     return Decimal(text)
+
+
+def multiplied(quantity: str | int, factor: int) -> str | int:
+    """Returns so many times the quantity, in the same unit."""
+    if isinstance(quantity, int) or factor == 1:
+        return quantity * factor
+    number = quantity.rstrip(string.ascii_letters)
+    return f"{Decimal(number) * factor:f}{quantity.removeprefix(number)}"

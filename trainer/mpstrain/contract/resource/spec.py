@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from mpstrain.contract.config import keys
+from mpstrain.contract.config.members import MemberRequest, about_member
 from mpstrain.contract.config.registry import ALGORITHMS
 from mpstrain.contract.config.settings import Pipeline, TrainRequest
 from mpstrain.contract.report.errors import InputError
 from mpstrain.contract.report.reasons import Reason
+from mpstrain.contract.report.rows import MAX_MEMBERS, MemberName
 from mpstrain.contract.resource import checks
 from mpstrain.contract.resource.pod import PodOptions
 from mpstrain.contract.resource.schema import DNS_LABEL, Name, Quantity, RelativePath, Rule, Strict, Whole
@@ -88,6 +90,26 @@ class Code(Strict):
     sha256: str = Field(pattern="^[0-9a-f]{64}$", description="The trainer starts in code/<this> on its claim.")
 
 
+class MemberStart(Strict):
+    path: RelativePath = Field(description="A run directory or checkpoint on this run's own claim.")
+    weights_only: bool = Field(False, description="Take only the networks, and start at iteration 0.")
+
+
+class Member(Strict):
+    name: MemberName = Field(description="Its name, which is also that of its folder in the run directory.")
+    seed: Natural | None = Field(None, description="Unset: the spec's.")
+    overrides: dict[str, Any] = Field({}, description="Keys that are laid over the spec's.")
+    iterations: Positive | None = Field(None, description="Unset: the spec's.")
+    algorithm: Algorithm | None = Field(None, description="Unset: the spec's.")
+    task: str | None = Field(None, min_length=1, max_length=253, description="Unset: the spec's.")
+    init_from: MemberStart | None = Field(None, description="Unset: the spec's.")
+
+    @field_validator("algorithm", mode="before")
+    @classmethod
+    def _any_case(cls, value: object) -> object:
+        return value.lower() if isinstance(value, str) else value
+
+
 class Spec(Strict):
     algorithm: Algorithm = Field("sac", description="The learning algorithm.")
     task: str | None = Field(
@@ -109,6 +131,9 @@ class Spec(Strict):
     iterations: Positive | None = Field(None, description="Iterations to train for. Unset: the task's recipe.")
     seed: Natural | None = Field(None, description="Seeds everything.")
     overrides: dict[str, Any] = Field({}, description="Any other trainer key, such as algo.num_envs.")
+    members: list[Member] | None = Field(
+        None, min_length=1, max_length=MAX_MEMBERS, description="Whole runs that share the pod, its GPU and its daemon."
+    )
     probe_only: bool = Field(False, description="Prove MPS on a node and stop. No training, no storage.")
     storage: Storage | None = Field(None, description="Where results go. Unset: a new claim, which outlives the run.")
     init_from: InitFrom | None = Field(None, description="Start from an earlier run's checkpoint.")
@@ -152,6 +177,22 @@ class Spec(Strict):
             lambda s: not s.init_from or s.init_from.claim_name or not (s.storage and s.storage.ephemeral),
             "with ephemeral storage the run has no claim of its own; set initFrom.claimName",
         ),
+        Rule(
+            "!has(self.members) || !self.probeOnly",
+            lambda s: not (s.members and s.probe_only),
+            "probeOnly trains nothing, so it can have no members",
+        ),
+        Rule(
+            "!has(self.members) || self.members.all(m, self.members.exists_one(other, other.name == m.name))",
+            lambda s: len({member.name for member in s.members or ()}) == len(s.members or ()),
+            "two members have the same name; rename one",
+        ),
+        Rule(
+            "!has(self.members) || !(has(self.storage) && self.storage.ephemeral)"
+            " || self.members.all(m, !has(m.initFrom))",
+            lambda s: not (s.storage and s.storage.ephemeral and any(m.init_from for m in s.members or ())),
+            "a member's initFrom lies on the run's own claim, and with ephemeral storage there is none",
+        ),
     )
 
     @field_validator("algorithm", "device", "process_sharing", "replay_pipeline", mode="before")
@@ -183,12 +224,26 @@ class Spec(Strict):
         given = {key: value for key, value in own.items() if value is not None}
         return TrainRequest(self.task, self.algorithm, self.simulator, given | overrides)
 
-    def checked_request(self) -> TrainRequest:
-        """Returns `request()`, after every check that needs no GPU and no task. Raises InputError."""
-        request = self.request()
-        checks.check_sizes(request.argv(), [f"{variable.name}={variable.value}" for variable in self.pod.env])
-        checks.checked_config(request, own_image=bool(self.pod.image))
-        return request
+    def trainers(self) -> dict[str, "Spec"]:
+        """Returns each member as a spec of its own, by name. A run that has no members is one trainer, named ""."""
+        return {member.name: self._changed_by(member) for member in self.members} if self.members else {"": self}
+
+    def check_training(self) -> None:
+        """Makes every check that needs no GPU and no task. Raises InputError."""
+        arguments: list[str] = []
+        for name, trainer in self.trainers().items():
+            with about_member(name):
+                request = trainer.request()
+                arguments += [MemberRequest.of(name, request).argument()] if name else request.argv()
+                checks.check_sizes(arguments, [f"{variable.name}={variable.value}" for variable in self.pod.env])
+                checks.checked_config(request, own_image=bool(self.pod.image))
+
+    def _changed_by(self, member: Member) -> "Spec":
+        own = {name: value for name, value in member if value is not None and name != "name"}
+        own["overrides"] = keys.flatten(self.overrides) | keys.flatten(member.overrides)
+        if member.init_from:
+            own["init_from"] = InitFrom.model_validate(member.init_from.manifest())
+        return self.model_copy(update=own | {"members": None})
 
 
 class Metadata(BaseModel):

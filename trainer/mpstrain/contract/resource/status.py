@@ -77,6 +77,10 @@ class StoredProgress(Progress):
 
     summary: str = Field("", description="Iterations done and asked for, as kubectl shows them.")
 
+    @classmethod
+    def of(cls, progress: Progress) -> "StoredProgress":
+        return cls(**dict(progress), summary=f"{progress.iteration}/{progress.total}")
+
 
 class Evidence(Stored):
     pod_uid: str = Field(description="The pod that reported all of this.")
@@ -133,13 +137,27 @@ class Usage(Stored):
     held_since: datetime | None = Field(None, description="When the present pod got its GPU. Unset: none is held.")
 
 
+class MemberStatus(Stored):
+    name: str = Field(description="The member's name, and its folder in the run directory.")
+    phase: Phase = Field(Phase.PENDING, description="Where it stands. A failed one is tried again with its pod.")
+    reason: str | None = Field(None, description="Why it failed, in one word.")
+    message: str | None = Field(None, description="Why, shortened. Its log has all of it.")
+    progress: StoredProgress | None = Field(None, description="Its last reported progress.")
+    evaluation: StoredEvaluation | None = Field(None, description="How its final policy played.")
+    last_checkpoint: str | None = Field(None, description="Its newest checkpoint, below its folder.")
+    policy_sha256: str | None = Field(None, description="The hash of its actor's final weights.")
+    learner_pid: Count | None = Field(None, description="Its learner's PID, a client of the MPS server.")
+    collector_pid: Count | None = Field(None, description="Its collector's PID, a client of the MPS server.")
+
+
 class Status(Stored):
     phase: Phase | None = Field(None, description="Where the run stands. The last two are final.")
     reason: str | None = Field(None, description="Why, in one word.")
     message: str | None = Field(None, description="Why, in full.")
     observed_generation: Count | None = Field(None, description="The generation that this describes.")
     conditions: list[Condition] = Field([], description="Each verdict, with its cause.")
-    progress: StoredProgress | None = Field(None, description="The trainer's last reported progress.")
+    progress: StoredProgress | None = Field(None, description="The last reported progress, summed over members.")
+    members: list[MemberStatus] | None = Field(None, description="How each of the spec's members stands.")
     evidence: Evidence | None = Field(None, description="The trainer's last reported measurements.")
     evaluation: StoredEvaluation | None = Field(None, description="How the final policy played.")
     output: Output | None = Field(None, description="Where the results are.")
@@ -164,6 +182,13 @@ class Status(Stored):
     @property
     def final(self) -> bool:
         return self.phase in (Phase.SUCCEEDED, Phase.FAILED)
+
+    @property
+    def checkpoints(self) -> dict[str, str]:
+        """The newest checkpoint of each member that has one. A run that has no members is named ""."""
+        newest = {member.name: member.last_checkpoint for member in self.members or ()}
+        newest[""] = self.output.last_checkpoint if self.output else None
+        return {name: path for name, path in newest.items() if path}
 
     def condition(self, kind: ConditionType) -> Condition | None:
         return next((found for found in self.conditions if found.type == kind), None)

@@ -16,8 +16,9 @@ from mpstrain.contract.report.errors import InputError, MpstrainError
 from mpstrain.contract.report.evidence import ReplayIngress
 from mpstrain.contract.report.reasons import Reason
 from mpstrain.env import EnvSpec
+from mpstrain.host.budget import Admission
 from mpstrain.replay.layout import GOES_ON, RowLayout
-from mpstrain.replay.memory import Shape, leaves_room_to_train
+from mpstrain.replay.memory import Shape, leaves_room_to_train, wish
 from mpstrain.replay.pipelines import DoubleBuffer, Resident, open_pipeline
 from mpstrain.results import run_files, snapshot
 from mpstrain.results.run_files import RunConfig
@@ -55,7 +56,13 @@ class BestPolicy:
 
 class Learner:
     def __init__(
-        self, run_config: RunConfig, spec: EnvSpec, device: torch.device, descriptor: int, directory: RunDirectory
+        self,
+        run_config: RunConfig,
+        spec: EnvSpec,
+        device: torch.device,
+        descriptor: int,
+        directory: RunDirectory,
+        admit: Admission | None = None,
     ) -> None:
         self._spec, self._layout = spec, RowLayout(spec)
         config = run_config.config()
@@ -69,7 +76,7 @@ class Learner:
         self.refilled = False
         agent = make_agent(config, spec, device)
         shape = Shape.of(config, spec)
-        self.run_config = _with_a_pipeline_that_fits(run_config, shape, device)
+        self.run_config = _with_a_pipeline_that_fits(run_config, shape, device, least_update_bytes(agent), admit)
         pipeline = self.run_config.values[_PIPELINE_KEY]
         self.pipeline = open_pipeline(pipeline, shape, agent.sampling(), algo.seed, device, least_update_bytes(agent))
         self.updater = Updater(agent, spec, device)
@@ -219,13 +226,17 @@ class Learner:
             self.channel.publish_weights(slot)
 
 
-def _with_a_pipeline_that_fits(run_config: RunConfig, shape: Shape, device: torch.device) -> RunConfig:
-    """Keeps a recipe's choice of the resident pipeline only where the device has room for it."""
-    if (
-        run_config.values[_PIPELINE_KEY] != Resident.name
-        or _PIPELINE_KEY in run_config.given
-        or leaves_room_to_train(shape, device)
-    ):
+def _with_a_pipeline_that_fits(
+    run_config: RunConfig, shape: Shape, device: torch.device, update_bytes: int, admit: Admission | None
+) -> RunConfig:
+    """Keeps a recipe's choice of the resident pipeline only where the device has room for it. A pack says so itself."""
+    resident = run_config.values[_PIPELINE_KEY] == Resident.name
+    may_choose = resident and _PIPELINE_KEY not in run_config.given
+    if admit:
+        has_room = admit(wish(shape, device, update_bytes, resident=resident, may_choose=may_choose))
+    else:
+        has_room = leaves_room_to_train(shape, device)
+    if has_room or not may_choose:
         return run_config
     log.info("%s has no room for a copy of the replay, so each batch is uploaded, which is slower.", device)
     return run_config.model_copy(update={"values": run_config.values | {_PIPELINE_KEY: DoubleBuffer.name}})
