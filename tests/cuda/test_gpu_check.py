@@ -7,6 +7,12 @@ from tests.gpu.stages import STAGES
 from tests.programs import mpstrain
 
 GPU_CHECK = (sys.executable, "-m", "tests.gpu")
+MEASURED_AS_EXPECTED = {
+    "probe": lambda measured: "ACTIVE\n" in measured["replies"].values(),
+    "sharing": lambda measured: {run["processes_left"] for run in measured["runs"]} == {0},
+    "g1-walk": lambda measured: measured["arguments"][0] == "--algo=fastsac",
+    "g1-tracking": lambda measured: measured["arguments"][0] == "--algo=flashsac",
+}
 
 
 def results(folder):
@@ -23,13 +29,13 @@ def test_a_stage_that_fails_writes_its_json_too(simulated, tmp_path):
     assert "NoGpu" in results(tmp_path)["replay"]["commands"][0]["stderr"]
 
 
-@pytest.mark.xdist_group("warp")
-def test_every_stage_runs_to_its_end_on_the_simulated_gpu(gpu, tmp_path):
-    done = gpu.mpstrain("--quick", program=GPU_CHECK, code=None, cwd=tmp_path)
-    found = results(tmp_path)
-    failures = [stage["commands"] for stage in found.values() if stage["result"] != "passed"]
-    assert (done.returncode, failures, found.keys()) == (0, [], STAGES.keys()), done.stdout + done.stderr
-    assert "ACTIVE\n" in found["probe"]["measured"]["replies"].values()
-    published = {name: found[name]["measured"]["arguments"][0] for name in ("g1-walk", "g1-tracking")}
-    assert published == {"g1-walk": "--algo=fastsac", "g1-tracking": "--algo=flashsac"}
-    assert {run["processes_left"] for run in found["sharing"]["measured"]["runs"]} == {0}
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "stage", [pytest.param(name, marks=[pytest.mark.xdist_group("warp")] * ("g1" in name)) for name in STAGES]
+)
+def test_every_stage_runs_to_its_end_on_the_simulated_gpu(gpu, tmp_path, stage):
+    done = gpu.mpstrain("--quick", stage, program=GPU_CHECK, code=None, cwd=tmp_path)
+    found = results(tmp_path)[stage]
+    assert (done.returncode, found["result"]) == (0, "passed"), f"{done.stdout}{done.stderr}{found['commands']}"
+    if stage in MEASURED_AS_EXPECTED:
+        assert MEASURED_AS_EXPECTED[stage](found["measured"]), found["measured"]

@@ -1,5 +1,6 @@
 """One stage of the check: its folder, its commands with their deadline, and what it found."""
 
+import math
 import os
 import shutil
 import signal
@@ -27,7 +28,9 @@ class Stage:
         folder.mkdir(parents=True)
         self.folder, self.quick = folder, quick
         self.checks, self.measured, self.skipped = {}, {}, None
-        self._commands, self._deadline = [], time.monotonic() + _STAGE_S
+        self._commands = []
+        # A quick stage runs on a simulated GPU, beside other tests, and its time says nothing.
+        self._deadline = math.inf if quick else time.monotonic() + _STAGE_S
 
     def run(self, *words, stop_when=None):
         """Its output, or None if it failed. Once `stop_when()` is true it gets SIGTERM, and must exit by that."""

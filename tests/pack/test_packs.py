@@ -47,9 +47,10 @@ def all_are_training(report):
 @pytest.fixture(scope="module")
 def hashes_alone(tmp_path_factory):
     folder = tmp_path_factory.mktemp("alone")
+    (folder / "own.py").write_text(TASK)
     for seed in (1, 2):
-        mpstrain(*training(folder / f"seed-{seed}", SETTINGS | {"algo.seed": seed}))
-    return {run.name: summary(run)["policy_sha256"] for run in folder.iterdir()}
+        mpstrain(*training(folder / f"seed-{seed}", SETTINGS | {"algo.seed": seed}, task="own:task"), cwd=folder)
+    return {run.name: summary(run)["policy_sha256"] for run in folder.glob("seed-*")}
 
 
 @pytest.fixture
@@ -71,7 +72,7 @@ def test_each_member_learns_what_it_would_alone_across_a_stop_and_the_kill_of_on
     report.unlink()
     with started(*words, **options) as wounded:
         wait_until(lambda: all_are_training(report), "both to train again", 300)
-        max(psutil.Process(wounded.pid).children(), key=lambda child: child.create_time() + child.pid / 1e9).kill()
+        max(psutil.Process(wounded.pid).children(), key=lambda child: (child.create_time(), child.pid)).kill()
         (project / "dawdle").unlink()
         said = wounded.communicate()[1]
     assert (wounded.returncode, "member seed-2: its process was killed by SIGKILL" in said) == (1, True)
