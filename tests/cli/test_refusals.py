@@ -35,7 +35,7 @@ def test_the_help_of_train_says_where_the_keys_are_and_shows_a_researchers_optio
         ("train --task g1_walk_flat env.randomise.mass=[1,2]", 2, "Did you mean env.randomize.mass?"),
         ("train --task g1_walk_flat env.command=1", 2, "env.command. Under env there are model_file,"),
         ("train --resume .", 2, "not a run directory"),
-        ("train --resume . -f run.yaml", 2, "cannot be combined"),
+        ("train --resume . -f run.yaml", 2, "Keep one of them"),
         ("train --task pendulum training.log_dir=/proc/none", 2, "cannot write to /proc/none"),
         ("train -f absent.yaml", 2, "absent.yaml cannot be read"),
         (f"train -f {REPOSITORY}/docs/examples/probe.yaml", 3, "NoGpu"),
@@ -57,7 +57,7 @@ def test_mps_with_no_gpu_exits_3_with_a_summary_having_built_nothing(tmp_path):
     found = summary(tmp_path)
     assert (found["status"], found["error"]["reason"]) == ("failed", "NoGpu")
     assert found["runtime_manifest"]["cuda_process_sharing"]["checks"] == {"topology": "passed", "gpu": "failed"}
-    assert {path.name for path in tmp_path.iterdir()} == {".lock", "run_summary.json"}
+    assert {path.name for path in tmp_path.iterdir()} == {".lock", "mpstrain.log", "run_summary.json"}
 
     (tmp_path / "checkpoints/iteration-000000001").mkdir(parents=True)
     assert said_without_torch(*words, code=1)[-1].startswith("NoGpu: "), "a run with work to lose is retried"

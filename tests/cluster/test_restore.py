@@ -24,7 +24,7 @@ def test_after_a_restore_a_finished_run_stays_finished_and_another_goes_on_with_
     (tmp_path / "code/shipped.py").write_text(OWN_TASK)
     (tmp_path / "run.json").write_text(json.dumps(tiny("long", task="shipped:Task", iterations=10**6)))
     original = tiny("done", device="cuda")
-    lab.apply(original)
+    lab.kubectl("apply", "--server-side", "-f-", input=json.dumps(original))
     long = lab.plugin("submit", "-f", tmp_path / "run.json", "--code", tmp_path / "code").stdout.strip()
     lab.until(long, lambda status: status.get("progress", {}).get("iteration"))
     lab.plugin("suspend", long)

@@ -3,6 +3,7 @@ import json
 import pytest
 import yaml
 
+from mpstrain.cli.request import Flags, from_resource
 from mpstrain.contract.report.errors import InputError
 from mpstrain.contract.resource import documents
 from mpstrain.contract.resource.documents import read_run
@@ -49,7 +50,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for 
 
 def read(tmp_path, data):
     (tmp_path / "run.yaml").write_bytes(data if isinstance(data, bytes) else data.encode())
-    return read_run(str(tmp_path / "run.yaml")).spec.request().config()
+    return from_resource(read_run(str(tmp_path / "run.yaml")).spec, Flags(None, None, None, {})).request.config()
 
 
 @pytest.mark.parametrize("form", SAVED_AS)

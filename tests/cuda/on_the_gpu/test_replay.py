@@ -49,11 +49,11 @@ def test_without_any_one_of_its_waits_it_does_not(name, owner, wait, monkeypatch
 
 def test_the_resident_pipeline_uploads_from_the_ring_itself_and_only_what_is_new():
     pipeline = open_pipeline("gpu_resident", SHAPE, Sampling(0.9), 0, GPU)
-    assert torch.from_numpy(pipeline.ring.steps).is_pinned()
     chunk = torch.zeros(SHAPE.chunk).numpy()
     for iteration in range(4):
         with counts.of_this_process() as used:
             pipeline.commit(chunk)
             pipeline.prefetch(iteration)
         assert used["uploaded_bytes"] == chunk.nbytes + 8 * SHAPE.batch_rows
+    assert torch.from_numpy(pipeline.ring.steps).is_pinned()
     pipeline.close()

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from mpstrain.contract.config.keys import describe, invalid
 from mpstrain.contract.config.members import MemberRequest, about_member, member_names, parse_sweeps
 from mpstrain.contract.config.settings import TrainRequest
+from mpstrain.contract.resource.checks import checked_config
 from mpstrain.results import run_files
 from mpstrain.results.run_files import RunConfig
 
@@ -49,6 +50,7 @@ def from_resource(spec: "Spec", flags: Flags) -> Asked:
         # MPS was only the default of the device that has just been overridden.
         implied["training.cuda_process_sharing"] = None
     request = spec.request()
+    checked_config(request, own_image=False)
     return _lay_over(replace(request, overrides={**request.overrides, **implied}), "the resource", flags)
 
 
