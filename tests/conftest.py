@@ -1,12 +1,17 @@
 """Rules for the whole suite."""
 
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 # Tests share a few cores with each other, and with the processes that they start.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# Under `nohup` or `&` these are ignored, which the programs that the tests signal would inherit.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest_plugins = ["tests.mps.fixtures"]
 
