@@ -267,7 +267,7 @@ spec:
                 type: boolean
                 default: false
               backoffLimit:
-                description: Retries after a fault. Evictions use none.
+                description: Retries after a fault. Drains use none.
                 maximum: 2147483647
                 minimum: 0
                 type: integer

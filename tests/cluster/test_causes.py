@@ -39,9 +39,9 @@ def test_a_runs_labels_reach_its_job_and_pods_and_a_policys_refusal_only_waits(l
             lab.until(name, reason="InvalidConfig")
 
 
-def test_an_eviction_for_ephemeral_storage_quotes_the_kubelet_and_costs_a_retry(lab):
+def test_an_eviction_for_ephemeral_storage_quotes_the_kubelet_and_is_not_repeated_for_ever(lab):
     limit = {"resources": {"limits": {"ephemeral-storage": "1Mi"}}}
-    starting_slowly(lab, "chatty", 'print(("x" * 999 + "\\n") * 3000, flush=True)', pod=limit, backoffLimit=0)
+    starting_slowly(lab, "chatty", 'print(("x" * 999 + "\\n") * 3000, flush=True)', pod=limit)
     message = lab.until("chatty", phase="Failed", reason="Evicted")["status"]["message"]
     assert "ephemeral" in message
     assert "1Mi" in message
@@ -50,7 +50,7 @@ def test_an_eviction_for_ephemeral_storage_quotes_the_kubelet_and_costs_a_retry(
 def test_a_full_volume_ends_a_run_at_once_and_retry_goes_on_once_it_is_larger(lab):
     folder = lab.add_disk("small")
     mount = (*lab.cluster.inside("--mount"), "mount", "-t", "tmpfs")
-    commands.run(*mount, "-o", "size=12m", "tmpfs", folder)
+    commands.run(*mount, "-o", "size=2m", "tmpfs", folder)
     keeps_all = {"algo.save_interval": 5, "training.keep_checkpoints": 20}
     lab.apply(tiny("full", keeps_all, iterations=60, storage={"claimName": "small"}), tiny("whole", iterations=60))
     full = lab.until("full", phase="Failed", reason="StorageFailed")["status"]

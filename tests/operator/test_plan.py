@@ -278,6 +278,24 @@ def test_an_eviction_is_no_failure_even_if_the_trainer_had_to_be_killed():
     assert (world.status.pod.exit_code, world.status.last_failure) == (137, None)
 
 
+@pytest.mark.parametrize(
+    ("exit_code", "first_iteration", "node_ran_short", "phase"),
+    [(143, 9, False, "Failed"), (143, 8, False, "Pending"), (143, 9, True, "Pending"), (137, 9, False, "Pending")],
+)
+def test_an_eviction_that_costs_no_retry_ends_a_run_only_if_it_would_be_repeated_in_vain(
+    exit_code, first_iteration, node_ran_short, phase
+):
+    world = with_job()
+    world.add_pod()
+    world.start_trainer()
+    conditions = [{"type": "DisruptionTarget", "status": "True"}] * node_ran_short
+    world.pod["status"] |= {"reason": "Evicted", "message": "over its limit", "conditions": conditions}
+    world.end_trainer(exit_code, state="interrupted", first_iteration=first_iteration)
+    world.end_pod()
+    world.reconcile()
+    assert (world.status.phase, "over its limit" in world.status.last_failure.message) == (phase, True)
+
+
 def test_a_new_pod_starts_with_no_evidence():
     world = with_job()
     world.attempt(143, state="interrupted")

@@ -32,6 +32,9 @@ def end_if_over(draft: Draft, job: Object | None, pod: Pod | None) -> None:
         draft.set_phase(Phase.FAILED, full)
     elif job and (failed := true_condition(job, "Failed")):
         draft.set_phase(Phase.FAILED, _cause_of_job_failure(draft.status, job, failed))
+    elif last_failure and pod and pod.was_evicted_in_vain:
+        # The Job counts no pod that stopped when told to, so it would make one after another for ever.
+        draft.set_phase(Phase.FAILED, Cause(last_failure.reason, last_failure.message))
     elif last_failure and ((job_cannot_finish and trainer_refused) or _daemon_never_worked(draft.status, pod)):
         draft.set_phase(Phase.FAILED, Cause(last_failure.reason, last_failure.message))
     elif job_is_gone:

@@ -9,8 +9,9 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from mpstrain.contract.report.errors import ExitCode
+from mpstrain.contract.report.packs import unfold
 from mpstrain.contract.report.reasons import Reason
-from mpstrain.contract.report.records import DaemonFailure, Report
+from mpstrain.contract.report.records import DaemonFailure, Report, saved_iteration
 from mpstrain_operator.objects import GONE, Object, created_at, is_being_deleted, true_condition, uid_of
 from mpstrain_operator.plan.model import Cause
 
@@ -67,6 +68,21 @@ class Pod:
     def disk_is_full(self) -> bool:
         report = self.report()
         return bool(report and report.error and report.error.disk_full)
+
+    @property
+    def was_evicted_in_vain(self) -> bool:
+        """Whether it passed its own limit and stopped when told to, with no newer checkpoint than it began from.
+
+        Only the kubelet's eviction for a pod's own limit comes without the condition DisruptionTarget.
+        """
+        stopped = self.exit_code in (ExitCode.SIGINT, ExitCode.SIGTERM)
+        if not (stopped and self.status.get("reason") == "Evicted") or self._disrupted():
+            return False
+        report = self.report()
+        if report is None:
+            return True
+        trainers = [member.report for member in unfold(report) if not member.is_from_earlier] or [report]
+        return all((saved_iteration(own.last_checkpoint) or 0) <= (own.first_iteration or 0) for own in trainers)
 
     @property
     def report_address(self) -> str | None:

@@ -139,7 +139,7 @@ class Spec(Strict):
     init_from: InitFrom | None = Field(None, description="Start from an earlier run's checkpoint.")
     code: Code | None = Field(None, description="Your own code, as `kubectl mpstrain submit --code` ships it.")
     suspend: bool = Field(False, description="Checkpoint and free the GPU; false goes on from there.")
-    backoff_limit: Natural = Field(3, description="Retries after a fault. Evictions use none.")
+    backoff_limit: Natural = Field(3, description="Retries after a fault. Drains use none.")
     start_deadline_seconds: Positive | None = Field(
         None, description="Fail if the trainer has never started by then. Queued or suspended time is free."
     )
