@@ -245,6 +245,16 @@ def test_a_stored_resource_of_format_1_opens_whole_and_is_left_alone():
     assert (world.status.phase, world.status.evidence, world.jobs_made) == (stored.phase, stored.evidence, 0)
 
 
+def test_a_stored_pack_of_format_2_opens_whole_and_is_restored_from_its_record_alone():
+    world = World()
+    world.resource = json.loads((REPOSITORY / "tests/formats/2/resource.json").read_text())
+    stored = world.status
+    assert stored.manifest() == world.resource["status"]
+    world.restore(with_status=False)
+    world.reconcile()
+    assert (world.status.phase, world.status.members, world.jobs_made) == ("Succeeded", stored.members, 0)
+
+
 def test_a_job_that_was_restored_under_a_new_uid_is_not_the_runs():
     world = with_job()
     world.job["metadata"]["uid"] = "restored from a backup"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 
@@ -12,6 +13,7 @@ from mpstrain.contract.report.packs import unfold
 from mpstrain.contract.report.records import Report
 from mpstrain.results import run_files
 from tests.programs import has_ended, mpstrain, started, summary, training
+from tests.testbed.cache import REPOSITORY
 from tests.testbed.commands import wait_until
 
 pytestmark = pytest.mark.slow
@@ -105,6 +107,12 @@ def test_members_that_fit_one_by_one_but_not_together_are_refused_before_any_tra
     assert said.startswith("InsufficientMemory: 2 members need at least")
     assert "1 of them would fit" in said
     assert {summary(run)["completed_iterations"] for run in tmp_path.glob("seed-*")} == {0}
+
+
+def test_a_pack_of_format_2_resumes_even_if_no_member_had_started(tmp_path):
+    pack = shutil.copytree(REPOSITORY / "tests/formats/2/pack", tmp_path / "pack")
+    mpstrain("train", "--resume", pack)
+    assert [summary(pack / name)["completed_iterations"] for name in ("seed-1", "seed-2")] == [10, 10]
 
 
 def test_members_do_not_outlive_a_pack_that_is_killed(project):
