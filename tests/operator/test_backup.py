@@ -5,7 +5,8 @@ import json
 import pytest
 
 from mpstrain.contract.resource.spec import RECORD_ANNOTATION
-from mpstrain_operator.controller import run_metrics
+from mpstrain.contract.resource.status import Status
+from mpstrain_operator.controller import events, run_metrics
 from tests.operator.world import with_job
 
 EITHER = pytest.mark.parametrize("with_status", [False, True])
@@ -27,6 +28,7 @@ def test_a_run_that_had_ended_stays_so_with_its_evidence_and_gets_no_job(with_st
     assert world.status.model_dump(exclude=new) == before.model_dump(exclude=new)
     assert (world.status.restore_time is not None, world.jobs_made) == (True, 1)
     assert run_metrics.FAILED_RUNS.collect() == failed
+    assert [event.reason for event in events.transitions(Status(), world.status)] == ["Restored"]
 
 
 @EITHER
@@ -40,6 +42,22 @@ def test_an_unfinished_run_goes_on_in_its_directory_and_must_prove_mps_again(wit
     assert (world.condition("MpsValidated")[0], world.status.output.last_checkpoint is not None) == ("Unknown", True)
     world.attempt()
     assert (world.status.phase, world.status.attempts) == ("Succeeded", 2)
+
+
+@pytest.mark.parametrize(("seconds_later", "jobs_made"), [(1, 2), (0, 1)])
+def test_a_job_that_the_garbage_collector_has_missed_is_replaced_only_if_it_is_surely_the_older(
+    seconds_later, jobs_made
+):
+    world = with_job()
+    left_over = world.job
+    world.wait(seconds_later)
+    world.restore(with_status=False)
+    world.job = left_over
+    world.operator.work_until_idle()
+    assert (world.jobs_made, world.job["metadata"]["uid"] == left_over["metadata"]["uid"]) == (
+        jobs_made,
+        jobs_made == 1,
+    )
 
 
 @pytest.mark.parametrize("code", [0, 143])

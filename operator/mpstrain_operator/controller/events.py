@@ -37,8 +37,12 @@ class Transition(NamedTuple):
 def transitions(old: Status, new: Status) -> list[Transition]:
     """Returns what has happened between two statuses of one run."""
     found = []
-    if new.restore_time and new.restore_time != old.restore_time:
+    is_restored = new.restore_time and new.restore_time != old.restore_time
+    if is_restored:
         found.append(Transition("Normal", str(Reason.RESTORED), "the run was restored from a backup"))
+    if is_restored and new.final:
+        # All else happened before the backup.
+        return found
     if new.job and not old.job:
         found.append(Transition("Normal", str(Reason.JOB_CREATED), f"made Job {new.job.name}"))
     before, after = (status.condition(ConditionType.MPS_VALIDATED) for status in (old, new))

@@ -2,8 +2,9 @@
 
 import json
 
+from mpstrain.contract.resource.spec import KIND
 from mpstrain.contract.resource.status import JobRef, Output
-from mpstrain_operator.objects import BUILT_FOR_ANNOTATION, Object, is_being_deleted, is_owned_by, uid_of
+from mpstrain_operator.objects import BUILT_FOR_ANNOTATION, Object, created_at, is_being_deleted, is_owned_by, uid_of
 from mpstrain_operator.plan import backup, evidence
 from mpstrain_operator.plan.actions import DeleteJob
 from mpstrain_operator.plan.draft import Draft
@@ -23,11 +24,21 @@ def own_job(observed: Observed) -> Object | None:
 
 
 def delete_stray_job(observed: Observed) -> DeleteJob | None:
-    """Applies to a Job that was made for the resource before a backup's status arrived, and does not fit that."""
-    job = observed.job
-    if job and is_owned_by(job, uid_of(observed.resource)) and not own_job(observed) and not is_being_deleted(job):
-        return DeleteJob(job["metadata"]["name"], uid_of(job))
-    return None
+    """Applies to a Job that was made before a backup's status arrived and does not fit that, and to a left-over one."""
+    job, resource = observed.job, observed.resource
+    if job is None or is_being_deleted(job) or own_job(observed):
+        return None
+    is_stray = is_owned_by(job, uid_of(resource)) or _was_left_by_a_namesake(job, resource)
+    return DeleteJob(job["metadata"]["name"], uid_of(job)) if is_stray else None
+
+
+def _was_left_by_a_namesake(job: Object, resource: Object) -> bool:
+    """Kubernetes' garbage collector misses an owner that is deleted and made again while its watch is broken.
+
+    The Job must be the older of the two, since otherwise it may be our view of the resource that is out of date.
+    """
+    owners = {(owner.get("kind"), owner.get("name")) for owner in job["metadata"].get("ownerReferences", ())}
+    return owners == {(KIND, resource["metadata"]["name"])} and created_at(job) < created_at(resource)
 
 
 def record_job(draft: Draft, resource: Object, job: Object) -> None:
