@@ -127,36 +127,60 @@ def null_gpu_tracking():
     return _iteration_costs("g1_motion_tracking")
 
 
-def member_cost():
-    """The CPU time of all processes for one iteration of walking: alone, and as one of two members.
+def _cpu_seconds(trainer):
+    processes = [psutil.Process(trainer.pid), *psutil.Process(trainer.pid).children(recursive=True)]
+    total = 0.0
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:4])
+    return total
 
-    Each trainer has the same two threads and a full ring. The pack's own process counts too.
-    """
+
+def _cpu_ms_an_iteration(commands, *words, members=1):
+    """Runs each of `commands` at once, with `members` training in each, and counts all their processes."""
     keys = "algo.max_iterations=1000000", "algo.save_interval=0", "algo.replay_buffer_n=256", "training.threads=2"
+    with contextlib.ExitStack() as running:
+        trainers = {ours: running.enter_context(ours.training("g1_walk_flat", *keys, *words)) for ours in commands}
 
-    def cpu_seconds(trainer):
-        processes = [psutil.Process(trainer.pid), *psutil.Process(trainer.pid).children(recursive=True)]
-        total = 0.0
-        for process in processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                total += sum(process.cpu_times()[:4])
-        return total
+        def totals():
+            marks = [(ours.next_report()[0], _cpu_seconds(trainer)) for ours, trainer in trainers.items()]
+            return [sum(column) for column in zip(*marks, strict=True)]
 
-    def cpu_ms_an_iteration(ours, count):
-        with ours.training("g1_walk_flat", *keys, *(["--sweep=seed=1,2"] if count > 1 else [])) as trainer:
-            wait_until(lambda: ours.iteration() > 1000 * count, "full rings", 900)
-            first, before = ours.next_report()[0], cpu_seconds(trainer)
-            time.sleep(20)
-            last, after = ours.next_report()[0], cpu_seconds(trainer)
+        wait_until(lambda: all(ours.iteration() > 1000 * members for ours in commands), "full rings", 900)
+        first, before = totals()
+        time.sleep(20)
+        last, after = totals()
+        for trainer in trainers.values():
             trainer.terminate()
             trainer.wait()
-        return 1000 * (after - before) / (last - first)
+    return 1000 * (after - before) / (last - first)
 
+
+def member_cost():
+    """The CPU time for one iteration of walking, in a pack and outside of one. The pack's own process counts too.
+
+    Each trainer has two threads and a full ring. Trainers that run at once slow each other whether or not they are
+    members, so one and two at a time are both measured.
+    """
     with _machine() as (machine, folder):
-        ours = Trainer(machine, REPOSITORY / "trainer", folder, cold=False)
-        rounds = [(cpu_ms_an_iteration(ours, 1), cpu_ms_an_iteration(ours, 2)) for _ in range(_ROUNDS)]
-    alone, member = (median(side) for side in zip(*rounds, strict=True))
-    return {"rounds": rounds, "alone_ms": alone, "member_ms": member, "member_over_alone": member / alone}
+        one, other = (Trainer(machine, REPOSITORY / "trainer", folder / name, cold=False) for name in ("a", "b"))
+        rounds = [
+            {
+                "one_run": _cpu_ms_an_iteration([one]),
+                "one_member": _cpu_ms_an_iteration([one], "--sweep=seed=1"),
+                "two_runs": _cpu_ms_an_iteration([one, other]),
+                "two_members": _cpu_ms_an_iteration([one], "--sweep=seed=1,2", members=2),
+            }
+            for _ in range(_ROUNDS)
+        ]
+    ms = {name: median(found[name] for found in rounds) for name in rounds[0]}
+    return {
+        "rounds": rounds,
+        "ms": ms,
+        "one_member_over_one_run": ms["one_member"] / ms["one_run"],
+        "two_members_over_two_runs": ms["two_members"] / ms["two_runs"],
+        "two_members_over_one_run": ms["two_members"] / ms["one_run"],
+    }
 
 
 def slow_disk():
