@@ -1,5 +1,6 @@
 """The trainer under MPS on the simulated GPU, as a user starts it."""
 
+import functools
 import os
 import signal
 import subprocess
@@ -58,11 +59,17 @@ def test_the_g1_compiles_in_silence_and_an_iteration_is_a_few_launches(null_gpu,
         assert trainer.poll() is None, trainer.stderr.read()
         return last_report(report).get("progress", {}).get("iteration", 0)
 
-    wait_until(iteration, "training", timeout=900)
-    (collector,) = psutil.Process(trainer.pid).children()
-    assert not collector.children(), "with one thread each, neither process may start compile workers"
-    before, first = counts.read(null_gpu.state), iteration()
-    wait_until(lambda: iteration() > first + 100, "a hundred iterations")
+    def graph_launches():
+        return counts.read(null_gpu.state)["graph_launches"]
+
+    # The warm-up before a capture is eager, so the count starts well after it.
+    wait_until(lambda: iteration() > 100, "training", timeout=900)
+    # The trainer also asks the daemon through a short-lived child, whereas compile workers would stay.
+    descendants = functools.partial(psutil.Process(trainer.pid).children, recursive=True)
+    wait_until(lambda: len(descendants()) == 1, "the collector alone, with no compile workers", timeout=10)
+    graphs = {"g1_walk_flat": 4, "g1_motion_tracking": 6}[task]
+    before = counts.read(null_gpu.state)
+    wait_until(lambda: graph_launches() > before["graph_launches"] + 200 * graphs, "two hundred iterations")
     used = counts.read(null_gpu.state) - before
     trainer.terminate()
     said = trainer.communicate()[1]
@@ -77,7 +84,6 @@ def test_the_g1_compiles_in_silence_and_an_iteration_is_a_few_launches(null_gpu,
     assert (
         found["runtime_manifest"]["replay_ingress"]["pipeline"] == values["training.replay_pipeline"] == "gpu_resident"
     )
-    graphs = {"g1_walk_flat": 4, "g1_motion_tracking": 6}[task]
     iterations, row_bytes = used["graph_launches"] / graphs, 4 * {"g1_walk_flat": 430, "g1_motion_tracking": 930}[task]
     assert used["launches"] / iterations < 20
     assert used["uploaded_bytes"] / iterations < 2048 * row_bytes + 2 * 2**20
