@@ -316,7 +316,9 @@ def test_a_users_text_stays_text_in_labels_names_and_warnings(tmp_path):
     assert table(text, "final-results")[0][0] == "env.note=<b>$\\oops{$"
 
 
-def test_a_folder_name_that_is_not_utf8_does_not_end_the_report(tmp_path):
+def test_a_folder_name_that_is_not_utf8_does_not_end_the_report(tmp_path, caplog):
+    # The warning holds the folder's name, and pytest-xdist crashes on a captured log that is not UTF-8.
+    caplog.set_level("ERROR", logger=page.__name__)
     write_run(tmp_path / "a")
     try:
         write_run(tmp_path / os.fsdecode(b"caf\xe9"), 2)
