@@ -103,3 +103,7 @@ TRACKING_ON_GPU = Recipe(
         "algo.tau": 0.05,
     },
 )
+
+# mjlab pays for a step as the built-in robots' tasks do: its weights times the step's seconds.
+MJLAB = Recipe("tracking", TRACKING.keys)
+MJLAB_ON_GPU = Recipe("walking on a GPU", WALKING_ON_GPU.keys)
