@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -88,10 +89,26 @@ def test_a_cpu_carrier_beside_a_cuda_learner_needs_rocm_or_consent(environ, monk
     assert routing.route(asked, "cuda:0").collector_device == "cpu"
 
 
-def test_only_mjwarp_and_torch_run_beside_a_cpu_learner():
-    assert routing.route(config("mjwarp"), "cpu").collector_device == "cpu"
+@pytest.mark.parametrize(
+    ("simulator", "options"), [("torch", {}), ("mjwarp", {}), ("newton", {"newton_device": "cpu"}), ("genesis", {})]
+)
+def test_a_simulator_beside_a_cpu_learner_is_told_of_no_gpu(simulator, options):
+    route = routing.route(config(simulator), "cpu")
+    assert (route.collector_device, route.options) == ("cpu", options)
+
+
+@pytest.mark.parametrize(
+    ("simulator", "learner"), [("isaacgym", "cpu"), ("isaacsim", "cpu"), ("newton", "mps"), ("genesis", "mps")]
+)
+def test_a_simulator_is_refused_beside_a_learner_that_it_cannot_follow(simulator, learner):
     with pytest.raises(InputError, match="needs the learner on an NVIDIA GPU"):
-        routing.route(config("isaacgym"), "cpu")
+        routing.route(config(simulator), learner)
+
+
+def test_a_missing_warp_is_refused_with_the_package_that_brings_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "warp", None)
+    with pytest.raises(InputError, match="`pip install newton`"):
+        routing.bind(routing.route(config("newton"), "cpu"))
 
 
 def test_a_plain_launch_takes_its_ranks_entry_unless_a_launcher_has_narrowed_the_gpus(environ):

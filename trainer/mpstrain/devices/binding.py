@@ -17,7 +17,8 @@ def bind_warp(route: Route) -> None:
     except ModuleNotFoundError:
         raise InputError(
             Reason.INVALID_TASK,
-            f"simulator {route.simulator} needs NVIDIA Warp, which is not installed. Install the mjwarp extra.",
+            f"simulator {route.simulator} needs NVIDIA Warp, which is not installed. It comes with the mjwarp "
+            "extra for a built-in robot, with the mjlab extra for a task of mjlab's, and with `pip install newton`.",
         ) from None
     # Otherwise Warp prints a banner, and a line for each of the dozens of modules that it loads.
     warp.config.log_level = warp.LOG_WARNING

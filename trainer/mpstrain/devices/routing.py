@@ -92,9 +92,14 @@ def route(config: TrainConfig, learner_device: str) -> Route:
             f"training.collector_tensor_device={carrier} is for simulators on the host, and {simulator} "
             f"keeps its tensors on {learner_device}. Leave it at auto."
         )
-    index, device = (0, "cuda:0") if entry.takes_first_gpu else (ordinal, learner_device)
-    given = ((entry.device_name_option, device), (entry.device_index_option, index))
-    options = {name: value for name, value in given if name}
+    on_gpu = kind != "cpu"
+    index, device = (0, "cuda:0") if entry.takes_first_gpu and on_gpu else (ordinal, learner_device)
+    options: dict[str, object] = {}
+    if entry.device_name_option:
+        options[entry.device_name_option] = device
+    # An index names a GPU, so on the CPU there is none to give.
+    if entry.device_index_option and on_gpu:
+        options[entry.device_index_option] = index
     return Route(simulator, learner_device, device, options, warnings, ordinal)
 
 
