@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 TESTBED := $(BIN)/python -m tests.testbed
 
-.PHONY: test test-fast test-platforms lint format generate demo cluster-up cluster-down images bench gpu-check
+.PHONY: test test-fast test-platforms test-simulators lint format generate demo cluster-up cluster-down images bench gpu-check
 
 test: lint
 	$(BIN)/pytest --numprocesses=2 --dist=loadgroup $(ARGS)
@@ -14,6 +14,9 @@ test-fast: $(READY)
 
 test-platforms: $(READY)
 	$(BIN)/python -m tests.platforms $(ONLY)
+
+test-simulators: $(READY)
+	$(BIN)/python -m tests.simulators $(ONLY)
 
 lint: $(READY)
 	$(BIN)/ruff check .
