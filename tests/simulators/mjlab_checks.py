@@ -168,6 +168,20 @@ def test_a_mistake_is_refused_with_advice(words, said):
         make(*words)
 
 
+def test_a_machine_without_egl_trains_and_is_told_why_it_cannot_draw():
+    script = f"""
+import sys
+sys.modules["OpenGL.EGL"] = None
+from tests.simulators.mjlab_checks import make
+make({CARTPOLE!r})
+print("It was built.")
+make({CARTPOLE!r}, "env.render_mode=rgb_array")
+"""
+    headless = {name: value for name, value in os.environ.items() if "DISPLAY" not in name and name != "MUJOCO_GL"}
+    done = run(sys.executable, "-c", script, env=headless, check=False)
+    assert "It was built." in done.stdout and "apt-get install libosmesa6" in done.stderr
+
+
 def test_the_go1_trains_logs_mjlabs_metrics_and_exports(go1_run):
     logged = EventAccumulator(str(go1_run)).Reload().Tags()["scalars"]
     assert {"episode/return", "Episode_Reward/track_linear_velocity", "Episode_Termination/time_out"} <= set(logged)

@@ -27,6 +27,7 @@ class Term:
 @dataclass
 class Config:
     decimation: int = 4
+    max_contacts: int | None = 35
     noisy: bool = True
     motion_file: str = ""
     clip: tuple[float, float] | None = None
@@ -46,6 +47,10 @@ def make(*words):
 def test_a_key_gives_its_field_a_value_of_the_fields_own_type():
     found = configured("env.decimation=2", "env.noisy=false", "env.motion_file=007", "env.clip=[-2,2]")
     assert found == replace(Config(), decimation=2, noisy=False, motion_file="007", clip=(-2, 2))
+
+
+def test_an_optional_field_takes_null():
+    assert configured("env.max_contacts=null").max_contacts is None
 
 
 def test_a_key_reaches_into_dicts_and_tuples_and_removes_a_term():
@@ -69,7 +74,8 @@ def test_a_key_changes_a_shared_term_only_where_it_names_it():
         ("env.noisy=2", "it takes true or false"),
         ("env.rewards.pose.weight=true", "it takes a number"),
         ("env.rewards.pose.params.range=[a,b]", r"it takes a list like \[-1.0, 1.0\]"),
-        ("env.rewards.pose=2", "Under it there are weight, params"),
+        ("env.rewards.pose=2", "it takes keys of its own, which are weight, params"),
+        ("env.rewards=null", "it takes keys of its own, which are upright, pose"),
         ("env.rewards.pose.weight=101", "mjlab says: the weight is too large"),
         ("env.scene.num_envs=8", "Set algo.num_envs"),
         ("env.auto_reset=true", "must stay false"),

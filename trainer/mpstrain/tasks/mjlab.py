@@ -52,6 +52,8 @@ def build(context: Context, task: str, given: Mapping[str, object]) -> Environme
         raise refusal(task, f"is not in mjlab's registry. {hint} For a task of your own, write mjlab:package:ID.")
     config, runner = with_keys(registry.load_env_cfg(name), fields, own_keys), registry.load_rl_cfg(name)
     _check_motion_files(task, config)
+    if options.render_mode:
+        _check_drawing(task)
     config.scene.num_envs = context.num_envs
     config.seed = derive(context.seed, "world") % _SEEDS
     config.auto_reset = False
@@ -60,7 +62,7 @@ def build(context: Context, task: str, given: Mapping[str, object]) -> Environme
         inner = importlib.import_module("mjlab.envs").ManagerBasedRlEnv(
             config, device=str(context.device), render_mode=options.render_mode
         )
-    except (AssertionError, AttributeError, LookupError, OSError, TypeError, ValueError) as error:
+    except (ArithmeticError, AssertionError, AttributeError, LookupError, OSError, TypeError, ValueError) as error:
         if not fields:
             raise
         complaint = f"cannot be built with these keys: {', '.join(fields)}. mjlab says: {error!r:.300}. Check them."
@@ -145,6 +147,8 @@ def _check_installation(task: str) -> None:
 def _import_registry(task: str, package: str) -> Any:
     """Imports all that registers tasks. mjlab itself imports the packages that have an `mjlab.tasks` entry point."""
     try:
+        # Imported first, mjlab would choose EGL, and then fail on a machine without it even if nothing is drawn.
+        importlib.import_module("mujoco")
         importlib.import_module("mjlab.tasks")
     except ImportError as error:
         raise refusal(task, f"needs mjlab, which cannot be imported: {error}. {_INSTALL}") from None
@@ -164,6 +168,15 @@ def _check_motion_files(task: str, config: Any) -> None:
             found = f"there is no file {path}" if path else "none is given"
             advice = f"Set env.commands.{name}.motion_file to an .npz file in mjlab's format."
             raise refusal(task, f"follows a motion, but {found}. {advice}")
+
+
+def _check_drawing(task: str) -> None:
+    mujoco = importlib.import_module("mujoco")
+    try:
+        mujoco.Renderer(mujoco.MjModel.from_xml_string("<mujoco/>"), height=8, width=8).close()
+    except Exception as error:
+        advice = "MuJoCo needs EGL or OSMesa: `apt-get install libosmesa6`."
+        raise refusal(task, f"cannot draw: {str(error).rstrip('.')}. {advice}") from None
 
 
 def _size(task: str, inner: Any, groups: list[str]) -> int:

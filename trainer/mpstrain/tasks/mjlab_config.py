@@ -5,7 +5,7 @@ The keys are those of mjlab's own command line: `--env.commands.motion.motion-fi
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from mpstrain.contract.config import keys
@@ -40,7 +40,7 @@ def _with_key(node: Any, key: str, given: object, depth: int, other_keys: Sequen
     if depth + 1 < len(parts):
         child = _with_key(children[name], key, given, depth + 1)
     else:
-        child = _read(key, given, children[name], whole=_is_declared_whole(node, name))
+        child = _read(key, given, children[name], _declared_type(node, name))
 
     if isinstance(node, Mapping):
         return {**node, name: child}
@@ -62,36 +62,39 @@ def _children(node: Any) -> dict[str, Any]:
     return {}
 
 
-def _is_declared_whole(node: Any, name: str) -> bool:
-    """A config may hold 20 where it means 20.0, so only the field's declaration says that it takes no fraction."""
-    declared = dataclasses.fields(node) if dataclasses.is_dataclass(node) else ()
-    return any(field.name == name and field.type in (int, "int") for field in declared)
+def _declared_type(node: Any, name: str) -> str | None:
+    """Returns a field's type as text, which is all that some configs hold of it. An entry of a dict has none."""
+    if not dataclasses.is_dataclass(node):
+        return None
+    declared = next(field.type for field in dataclasses.fields(node) if field.name == name)
+    return declared.__name__ if isinstance(declared, type) else str(declared)
 
 
-def _read(key: str, given: object, present: object, *, whole: bool) -> object:
+def _read(key: str, given: object, present: object, declared: str | None) -> object:
     """Returns what `given` means for a field that now holds `present`."""
+    value = keys.parse_value(given) if isinstance(given, str) else given
+    # mjlab skips a term whose entry in a dict is None.
+    may_be_null = "None" in declared if declared else dataclasses.is_dataclass(present)
+    if value is None and may_be_null:
+        return None
     if isinstance(present, str):
         # A file called 007 is a name, and stays as it was typed.
         return keys.as_text(given)
-    value = keys.parse_value(given) if isinstance(given, str) else given
     if isinstance(present, bool):
         fits, needed = isinstance(value, bool), "true or false"
-    elif whole:
+    elif declared == "int":
         fits, needed = type(value) is int, "a whole number"
-    elif isinstance(present, int | float):
+    elif _is_number(present) or (isinstance(present, Mapping) and _are_numbers(present.values())):
+        # A dict of numbers has one for each pattern of joint names, and an action's scale may be one for them all.
         fits, needed = _is_number(value), "a number"
     elif isinstance(present, tuple | list):
-        numbers = bool(present) and all(map(_is_number, present))
-        fits = isinstance(value, list) and (not numbers or all(map(_is_number, value)))
+        fits = isinstance(value, list) and (_are_numbers(value) or not _are_numbers(present))
         needed = f"a list like {list(present)!r:.80}"
-    elif isinstance(present, Mapping) and all(map(_is_number, present.values())):
-        # mjlab takes one number wherever it takes a number for each pattern of joint names.
-        fits, needed = _is_number(value), "a number"
     elif present is None:
         fits, needed = True, "anything"
     else:
         inside = ", ".join(_children(present))
-        fits, needed = value is None, "null, to remove it" + (f". Under it there are {inside}" if inside else "")
+        fits, needed = False, f"keys of its own, which are {inside}" if inside else "a value that only Python can give"
     if not fits:
         raise invalid(f"{key} cannot be {keys.as_text(given):.80}: it takes {needed}.")
     return tuple(value) if isinstance(value, list) and not isinstance(present, list) else value
@@ -99,3 +102,7 @@ def _read(key: str, given: object, present: object, *, whole: bool) -> object:
 
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _are_numbers(values: Collection[object]) -> bool:
+    return bool(values) and all(map(_is_number, values))
