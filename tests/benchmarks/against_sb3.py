@@ -12,7 +12,7 @@ import torch
 from mpstrain.algorithms.building import recipe
 from mpstrain.host.limits import cpu_count
 from mpstrain.results import run_files, scalars, snapshot
-from mpstrain.results.evaluate import controller
+from mpstrain.results.evaluate import LoadedPolicy
 from tests.benchmarks.pendulum_score import TARGET, score
 from tests.programs import mpstrain
 
@@ -77,7 +77,7 @@ def our_seconds(seed):
         ours(run, recipe("pendulum", "sac", "torch", gpu=False) | checkpoints)
         for path in reversed(run_files.checkpoints(Path(run))):
             stored = snapshot.find(path)
-            act = controller(stored.policy(), stored.header.spec)
+            act = LoadedPolicy(stored.policy(), stored.header.spec)
             if score(lambda obs, act=act: act(torch.from_numpy(obs)).numpy()) > TARGET:
                 return path.stat().st_ctime - started
     return float("inf")

@@ -21,12 +21,12 @@ from mpstrain.host import shared_memory
 from mpstrain.host.limits import cpu_count
 from mpstrain.replay.layout import RowLayout
 from mpstrain.results import scalars
+from mpstrain.robots.robot import SUBSTEPS
 from mpstrain.runtime import settling
 from mpstrain.runtime.collector import server
 from mpstrain.runtime.learner.learner import Learner
 from mpstrain.runtime.run_directory import RunDirectory
 from mpstrain.runtime.torch_devices import use_device
-from mpstrain.tasks.g1 import robot
 from mpstrain.tasks.loader import build_environment
 from tests.benchmarks.memory import Shapes
 from tests.programs import mpstrain
@@ -72,7 +72,7 @@ def walk_steps(worlds=128, steps=100):
         "g1_walk_flat", {}, Context(num_envs=worlds, seed=0, device=device, simulator="mujoco", threads=threads)
     )
     walk.reset(torch.ones(worlds, dtype=torch.bool))
-    batch, data = walk.simulator._batch, [mujoco.MjData(walk.model) for _ in range(threads)]
+    batch, data = walk.simulator._batch, [mujoco.MjData(walk.rig.model) for _ in range(threads)]
 
     @torch.no_grad()
     def step(action):
@@ -89,10 +89,10 @@ def walk_steps(worlds=128, steps=100):
                     batch.qacc_warmstart.copy(),
                 )
                 spent += seconds(step, action)
-                met.append((*state, np.repeat((walk.standing + action).numpy()[:, None], robot.SUBSTEPS, axis=1)))
+                met.append((*state, np.repeat((walk.rig.standing_pose + action.numpy())[:, None], SUBSTEPS, axis=1)))
             states, warm, controls = (np.concatenate(part).astype(np.float64) for part in zip(*met, strict=True))
             bare = seconds(
-                lambda a=states, b=controls, c=warm: pool.rollout(walk.model, data, a, b, initial_warmstart=c)
+                lambda a=states, b=controls, c=warm: pool.rollout(walk.rig.model, data, a, b, initial_warmstart=c)
             )
             rates["ours"].append(worlds * steps / spent)
             rates["rollout"].append(worlds * steps / bare)

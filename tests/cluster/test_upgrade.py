@@ -5,25 +5,18 @@ import shutil
 import pytest
 
 from mpstrain.contract.resource.spec import RECORD_ANNOTATION
+from tests import first_release
 from tests.cluster.lab import has_checkpoint, tiny
 from tests.cluster.operators import Operators
 from tests.programs import summary
-from tests.testbed.cache import REPOSITORY
 from tests.testbed.cluster import SYSTEM
-from tests.testbed.commands import run
 
 pytestmark = [pytest.mark.cluster, pytest.mark.history]
-
-FIRST_RELEASE = "a18e71d"
 
 
 @pytest.fixture
 def release(tmp_path):
-    archive = tmp_path / "release.tar"
-    if run("git", "archive", "-o", archive, FIRST_RELEASE, cwd=REPOSITORY, check=False).returncode:
-        pytest.skip(f"this checkout's history does not reach back to {FIRST_RELEASE}")
-    shutil.unpack_archive(archive, tmp_path / "release")
-    return tmp_path / "release"
+    return first_release.unpack(tmp_path)
 
 
 def test_a_run_of_the_first_release_survives_the_upgrade_in_mid_training(release, reinstalled, lab, tmp_path):

@@ -33,7 +33,7 @@ def test_onnx_takes_raw_observations_in_any_batch_and_gives_the_live_policys_act
     described = json.loads((tmp_path / "policy.json").read_text())
     for count in (1, 7):
         raw = torch.randn(count, stored.header.spec.obs_dim)
-        expected = stored.policy()(raw) * described["action_high"][0]
+        expected = stored.policy()(raw) * torch.tensor(described["action_high"])
         assert np.allclose(session.run(["action"], {"observation": raw.numpy()})[0], expected, atol=1e-4)
     for pair in described["examples"]:
         assert np.allclose(

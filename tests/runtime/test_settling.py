@@ -6,7 +6,8 @@ import textwrap
 
 import pytest
 
-from mpstrain.contract.config.settings import TrainRequest
+from mpstrain.contract.config.first_release import UNRECORDED
+from mpstrain.contract.config.settings import TaskFacts, TrainRequest
 from mpstrain.contract.report.errors import InputError
 from mpstrain.results import run_files
 from mpstrain.runtime.settling import settle
@@ -20,33 +21,42 @@ INSTALLED = (MPSTRAIN[0], "-P", *MPSTRAIN[1:])
 
 
 def walk(keys=None, stored=None, changed_defaults=None):
-    defaults = loader.prepare("g1_walk_flat", None) | (changed_defaults or {})
-    return settle(
-        TrainRequest("g1_walk_flat", overrides=keys or {}), stored, "mujoco", gpu=False, task_defaults=defaults
-    )
+    facts = TaskFacts(loader.prepare("g1_walk_flat", None).defaults | (changed_defaults or {}))
+    return settle(TrainRequest("g1_walk_flat", overrides=keys or {}), stored, "mujoco", gpu=False, facts=facts)
 
 
 def test_a_tasks_defaults_are_recorded_and_outlast_a_release_that_changes_them():
     first = walk({"env.rewards.tilt": "-3"})
-    assert (first.values["env.rewards.alive"], first.values["env.rewards.tilt"]) == (10, -3)
-    assert walk(first.request().overrides, first, {"env.rewards.alive": 1}).values == first.values
-    assert walk(changed_defaults={"env.rewards.alive": 1}).values["env.rewards.alive"] == 1
-    with pytest.raises(InputError, match=r"env.rewards.tilt was -3.0 and is now -10"):
+    assert (first.values["env.rewards.sway"], first.values["env.rewards.tilt"]) == (-1, -3)
+    assert walk(first.request().overrides, first, {"env.rewards.sway": 1}).values == first.values
+    assert walk(changed_defaults={"env.rewards.sway": 1}).values["env.rewards.sway"] == 1
+    with pytest.raises(InputError, match=r"env.rewards.tilt was -3.0 and is now -"):
         walk({}, first)
 
 
-def test_a_run_of_format_1_which_recorded_no_default_is_the_same_task():
+def test_a_run_of_format_1_which_recorded_no_default_keeps_that_releases_task():
     new = walk({"env.rewards.tilt": "-3"})
     values = {key: value for key, value in new.values.items() if not key.startswith("env.")}
-    old = new.model_copy(update={"values": values | {"env.rewards.tilt": "-3"}, "origin": None})
-    assert walk(old.request().overrides, old).same_task(old)
-    assert not walk().same_task(old)
+    old = run_files.RunConfig(**dict(new) | {"values": values | {"env.rewards.tilt": "-3"}, "origin": None})
+    resumed = walk(old.request().overrides, old)
+    assert resumed.same_task(old)
+    assert not new.same_task(old)
+    assert [resumed.values[f"env.{key}"] for key in ("rewards.alive", "rewards.tilt", "commands.seconds")] == [
+        10,
+        -3,
+        None,
+    ]
+
+
+@pytest.mark.parametrize("task", UNRECORDED)
+def test_every_key_of_the_g1_has_a_value_for_runs_that_did_not_record_it(task):
+    assert UNRECORDED[task].keys() == loader.prepare(task, None).defaults.keys()
 
 
 def test_a_configuration_of_format_2_keeps_its_defaults_and_its_origin():
     stored = run_files.read(run_files.RunConfig, REPOSITORY / "tests/formats/2/walk_config.json")
-    defaults = loader.prepare("g1_walk_flat", None) | {"env.rewards.alive": 1}
-    settled = settle(stored.request(), stored, "mujoco", gpu=False, task_defaults=defaults)
+    facts = TaskFacts(loader.prepare("g1_walk_flat", None).defaults | {"env.rewards.alive": 1})
+    settled = settle(stored.request(), stored, "mujoco", gpu=False, facts=facts)
     assert settled.values.items() >= stored.values.items()
     assert (stored.origin.working_directory, settled.values["env.rewards.alive"]) == ("/tmp/project", 10)
 

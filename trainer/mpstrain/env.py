@@ -98,6 +98,8 @@ class Step:
     truncated: Tensor
     # A metric has any number of values, whose mean is logged under its name. NaN stands for no value. A capturable
     # task must give the same metrics at every step, and only those of the steps that are logged are read.
+    # A name that starts with `task/` is a measure of how well the task is done, with a value for each environment. It
+    # is read at every step, and `play`, the summary and the report give it too.
     metrics: Mapping[str, Tensor] = field(default_factory=dict)
 
 
@@ -135,6 +137,9 @@ class Environment(ABC):
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Restores what `state_dict` gave, from CPU tensors, into an environment that was just reset."""
         raise NotImplementedError(f"{type(self).__name__} has state_dict but no load_state_dict")
+
+    def begin_evaluation(self) -> None:  # noqa: B027
+        """Tells the task that the episodes from its next reset on are to judge a policy. No training follows."""
 
     def render(self) -> Tensor | None:
         """Draws the first environment as a uint8 picture of shape (height, width, 3), if the task can draw."""

@@ -6,7 +6,7 @@ import warp
 
 from mpstrain.replay.layout import ENDED
 from tests.cuda.steppers import rows_of, stepper
-from tests.tasks.test_g1 import VARIED
+from tests.robots.test_built_in import VARIED
 from tests.testbed.drivers import counts
 
 # The simulator, the episode's length, and how many graphs of torch's the physics cuts the step into.

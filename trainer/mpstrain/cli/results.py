@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from mpstrain.cli.shell import Json, show
+from mpstrain.cli.shell import Json, parse_command, show
 from mpstrain.contract.config import keys
-from mpstrain.contract.report.records import MAX_EPISODE_STEPS
+from mpstrain.contract.report.records import MAX_EPISODE_STEPS, MEASURE_PREFIX
 from mpstrain.host import console
 from mpstrain.results import run_files
 
@@ -25,18 +25,23 @@ def play(
     video: Annotated[bool, typer.Option("--video", help="Record the episodes.")] = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The video. Unset: RUN/play.mp4.")] = None,
     best: Best = False,
+    command: Annotated[
+        str | None, typer.Option(metavar="VX,VY,YAW", help="Hold this velocity command, in m/s and rad/s.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Evaluate a policy, without exploration noise."""
-    overrides = keys.parse_assignments(settings or ())
+    overrides, held = keys.parse_assignments(settings or ()), parse_command(command) if command else None
     from mpstrain.results import play, snapshot
 
     film = output or (_folder(run) / "play.mp4" if video else None)
     found = snapshot.find(run, best=best)
     details = {"iteration": found.header.iteration} | ({"video": str(film)} if film else {})
     with console.results_alone() as results:
-        result = play.play(found, overrides, episodes or (1 if film else 10), seed, max_steps, film and film.absolute())
-        show(result.model_dump() | details, as_json, results)
+        episodes = episodes or (1 if film else 10)
+        evaluation, measures = play.play(found, overrides, episodes, seed, max_steps, film and film.absolute(), held)
+        by_name = {MEASURE_PREFIX + name: value for name, value in measures.items()}
+        show(evaluation.model_dump() | by_name | details, as_json, results)
 
 
 def export(

@@ -2,12 +2,14 @@
 
 import json
 import logging
+import math
 import sys
 from collections.abc import Mapping
 from typing import Annotated, TextIO
 
 import typer
 
+from mpstrain.contract.config.keys import invalid
 from mpstrain.contract.report.errors import MpstrainError
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -40,6 +42,16 @@ def run_app(app: typer.Typer) -> None:
     except MpstrainError as error:
         log.error("%s", error)
         sys.exit(error.exit_code)
+
+
+def parse_command(text: str) -> list[float]:
+    try:
+        command = [float(part) for part in text.split(",")]
+    except ValueError:
+        command = []
+    if len(command) != 3 or not all(map(math.isfinite, command)):
+        raise invalid(f"--command cannot be {text!r:.80}. Give m/s forward, m/s to the left and rad/s, as in 0.5,0,0.")
+    return command
 
 
 def show(values: Mapping[str, object], as_json: bool, file: TextIO | None = None) -> None:

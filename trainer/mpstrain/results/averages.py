@@ -53,6 +53,7 @@ class FinalResults:
 
     not_completed: Counter[str]
     evaluation_return: Spread | None
+    measures: dict[str, Spread | None]
     training_return: Spread | None
     steps_per_s: Spread | None
     seconds: Spread | None
@@ -85,6 +86,10 @@ def final_results(group: Group) -> FinalResults:
     return FinalResults(
         not_completed=Counter(run.status for run in group.runs if run.status != "completed"),
         evaluation_return=_spread([summary.evaluation.mean_return for summary in summaries if summary.evaluation]),
+        measures={
+            name: _spread([summary.task_measures[name] for summary in summaries if name in summary.task_measures])
+            for name in dict.fromkeys(name for summary in summaries for name in summary.task_measures)
+        },
         training_return=_spread([value for summary in summaries if (value := summary.final_mean_reward) is not None]),
         steps_per_s=_spread([run.timings["steps_per_s"] for run in logged]),
         seconds=_spread([scalars.training_seconds(run.points)[-1] for run in logged]),

@@ -1,7 +1,8 @@
 """Plays a policy without exploration noise."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,8 +11,15 @@ from torch import Tensor, nn
 from mpstrain.algorithms.agent import Policy
 from mpstrain.contract.report.errors import MpstrainError
 from mpstrain.contract.report.reasons import Reason
-from mpstrain.contract.report.records import MAX_EPISODE_STEPS, Evaluation
+from mpstrain.contract.report.records import MAX_EPISODE_STEPS, MEASURE_PREFIX, Evaluation
 from mpstrain.env import Environment, EnvSpec
+from mpstrain.execution.metric_window import MetricWindow
+
+
+class Played(NamedTuple):
+    evaluation: Evaluation
+    # These are the means of the task's own measures.
+    measures: dict[str, float]
 
 
 class ActionScale(nn.Module):
@@ -29,9 +37,17 @@ class ActionScale(nn.Module):
         return torch.lerp(self.low, self.high, (action + 1) / 2)
 
 
-def controller(policy: Policy, spec: EnvSpec) -> nn.Module:
-    """Returns a module that maps raw observations to actions in the environment's own range."""
-    return nn.Sequential(policy, ActionScale(spec))
+class LoadedPolicy(nn.Module):
+    """Maps raw observations to actions in the environment's own range."""
+
+    def __init__(self, policy: Policy, spec: EnvSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self._layers = nn.Sequential(policy, ActionScale(spec))
+
+    def forward(self, observation: Tensor) -> Tensor:
+        action: Tensor = self._layers(observation)
+        return action
 
 
 @torch.no_grad()
@@ -42,16 +58,18 @@ def evaluate(
     episodes: int,
     max_steps: int = MAX_EPISODE_STEPS,
     on_step: Callable[[], None] | None = None,
-) -> Evaluation:
+) -> Played:
     """Plays `episodes` episodes, and returns their statistics.
 
     `every_env` is an all-true mask. `on_step` is called while the first environment's episode lasts.
 
     Each environment plays one episode a round. Taking episodes as they end would favour the short ones.
     """
-    rounds = []
-    for _ in range(math.ceil(episodes / len(every_env))):
-        obs, playing = environment.reset(every_env).actor.to(every_env.device, torch.float32), every_env.clone()
+    rounds, measures = [], MetricWindow()
+    environment.begin_evaluation()
+    for played in range(0, episodes, len(every_env)):
+        obs = environment.reset(every_env).actor.to(every_env.device, torch.float32)
+        playing = torch.arange(len(every_env), device=every_env.device) < episodes - played
         totals = torch.zeros(2, len(every_env), device=every_env.device)
         for _ in range(max_steps):
             if on_step and playing[0]:
@@ -59,6 +77,7 @@ def evaluate(
             step = environment.step(act(obs))
             totals[0] += torch.where(playing, step.reward.to(totals), 0)
             totals[1] += playing
+            measures.add(_measures(step.metrics, playing))
             ended = (step.terminated | step.truncated).to(every_env.device)
             playing &= ~ended
             if not playing.any():
@@ -70,9 +89,20 @@ def evaluate(
     returns, lengths = np.concatenate(rounds, axis=1)[:, :episodes]
     if not np.isfinite(returns).all():
         raise MpstrainError(Reason.NON_FINITE, "an episode's return is not finite. Look for NaN in the task.")
-    return Evaluation(
+    evaluation = Evaluation(
         episodes=episodes,
         mean_return=float(returns.mean()),
         std_return=float(returns.std()),
         mean_length=float(lengths.mean()),
     )
+    return Played(evaluation, {name: mean for name, mean in measures.take_means().items() if math.isfinite(mean)})
+
+
+def _measures(metrics: Mapping[str, Tensor], playing: Tensor) -> dict[str, Tensor]:
+    """Leaves out the environments whose episode is over, where a measure has a value for each."""
+    found = {}
+    for name, given in metrics.items():
+        if name.startswith(MEASURE_PREFIX):
+            values = torch.as_tensor(given).float().to(playing.device)
+            found[name.removeprefix(MEASURE_PREFIX)] = values[playing] if values.shape == playing.shape else values
+    return found

@@ -1,8 +1,10 @@
 """Exports a policy as ONNX, with what a robot's controller needs to use it. Nothing unchecked is written."""
 
+import contextlib
 import json
 import logging
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +15,16 @@ import torch
 from google.protobuf.message import DecodeError
 from torch import Tensor, nn
 
+from mpstrain.contract.config.first_release import UNRECORDED
 from mpstrain.contract.report.errors import InputError, MpstrainError
 from mpstrain.contract.report.reasons import Reason
+from mpstrain.env import Context
 from mpstrain.host.files import write_atomically
-from mpstrain.results.evaluate import controller
-from mpstrain.results.snapshot import Snapshot
+from mpstrain.results.evaluate import LoadedPolicy
+from mpstrain.results.snapshot import Header, Snapshot
+from mpstrain.tasks import loader
+
+log = logging.getLogger(__name__)
 
 _EXAMPLES = 4
 _METADATA_KEY = "mpstrain"
@@ -29,7 +36,7 @@ def export(snapshot: Snapshot, path: Path) -> None:
     """Writes `path`, and its description beside it as `.json`. The model carries that description too."""
     _refuse_to_replace_others(path)
     header, observations = snapshot.header, snapshot.observations
-    live = controller(snapshot.policy(), header.spec).eval()
+    live = LoadedPolicy(snapshot.policy(), header.spec).eval()
     actions = live(observations)
     own = {
         "schema_version": 1,
@@ -46,7 +53,7 @@ def export(snapshot: Snapshot, path: Path) -> None:
         for obs, action in zip(observations[:_EXAMPLES], actions, strict=False)
     ]
     # A task's own facts cannot replace those that the model was checked against.
-    description = own | {key: fact for key, fact in header.spec.deployment.items() if key not in own}
+    description = own | {key: fact for key, fact in _deployment(header).items() if key not in own}
     description["examples"] = examples
     model = _convert(live, observations)
     model.metadata_props.add(key=_METADATA_KEY, value=json.dumps(description))
@@ -74,6 +81,20 @@ def check(model: bytes, observations: Tensor, actions: Tensor, ranges: Any) -> N
                 f"the ONNX model differs from the policy by {error:.2g} of an action's range, so it was not "
                 "written. Upgrade onnxruntime and onnxscript, then run `mpstrain export`.",
             )
+
+
+def _deployment(header: Header) -> Mapping[str, Any]:
+    """A G1 run of format 1 stored too little for a controller, so its task is built again and asked for the rest."""
+    run, stored = header.run, header.spec.deployment
+    if run.task not in UNRECORDED or "model" in stored:
+        return stored
+    context = Context(num_envs=1, seed=0, device=torch.device("cpu"), simulator="mujoco")
+    try:
+        with contextlib.closing(loader.build_environment(run.task, run.config().env, context)) as environment:
+            return {**environment.spec.deployment, **stored}
+    except InputError as error:
+        log.warning("the description will lack some facts of the robot, because %s", error.message)
+        return stored
 
 
 def _convert(live: nn.Module, observations: Tensor) -> Any:

@@ -92,7 +92,7 @@ def _requested(config: RunConfig) -> _Experiment:
 
 
 def _with_defaults(config: RunConfig) -> dict[str, object]:
-    """A run of an older release has not recorded every key, which must not set it apart from a newer one."""
+    """A run of an older release has not recorded every key, which alone must not set it apart from a newer one."""
     try:
         checked = config.config()
         return checked.values() | (run_files.built_in_task_values(checked) or {}) | config.values

@@ -10,6 +10,7 @@ from typing import get_args
 import jinja2
 
 from mpstrain.contract.config.keys import as_text, invalid
+from mpstrain.contract.report.records import MEASURE_PREFIX
 from mpstrain.host.files import write_atomically
 from mpstrain.results import averages, charts, groups, runs
 from mpstrain.results.averages import Axis
@@ -75,6 +76,7 @@ def _render(title: str, grouped: Sequence[Group], warnings: Sequence[str]) -> st
         tasks=[_task_charts(task, [(group, pen) for group, pen in legend if group.task == task]) for task in tasks],
         time_split=_inline(charts.time_split(timings)) if timings else None,
         settings=_settings(grouped),
+        has_measures=any(run.summary and run.summary.task_measures for group in grouped for run in group.runs),
         final_results=averages.final_results,
         time_unit=charts.time_unit,
     )
@@ -82,13 +84,15 @@ def _render(title: str, grouped: Sequence[Group], warnings: Sequence[str]) -> st
 
 def _task_charts(task: str | None, legend: Sequence[tuple[Group, Pen]]) -> _TaskCharts:
     def figure(tag: str, axis: Axis) -> _Figure:
-        title, size = _HEADLINE.get(tag, (tag, charts.SMALL))
+        title, size = titles.get(tag, (tag, charts.SMALL))
         drawn = [(averages.curve(group, tag, axis), pen) for group, pen in legend]
         return _Figure(title, _inline(charts.curves(drawn, axis, size)), is_large=size == charts.LARGE)
 
     tags = {tag for group, _ in legend for run in group.runs for point in run.points.values() for tag in point}
-    others = sorted(tag for tag in tags - _HEADLINE.keys() if not tag.startswith(_NOT_CURVES))
-    headline = {axis: [figure(tag, axis) for tag in _HEADLINE if tag in tags] for axis in get_args(Axis)}
+    measures = sorted(tag for tag in tags if tag.startswith(MEASURE_PREFIX))
+    titles = _HEADLINE | {tag: (tag, charts.MEDIUM) for tag in measures}
+    others = sorted(tag for tag in tags - titles.keys() if not tag.startswith(_NOT_CURVES))
+    headline = {axis: [figure(tag, axis) for tag in titles if tag in tags] for axis in get_args(Axis)}
     return _TaskCharts(task, legend, headline, [figure(tag, "steps") for tag in others])
 
 

@@ -1,11 +1,13 @@
 """Names the files in a run directory, and reads its two JSON files."""
 
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, ValidationInfo, field_validator
 
 from mpstrain.contract.config import keys
+from mpstrain.contract.config.first_release import UNRECORDED
 from mpstrain.contract.config.keys import invalid
 from mpstrain.contract.config.registry import find_task
 from mpstrain.contract.config.settings import TrainConfig, TrainRequest
@@ -48,10 +50,16 @@ class RunConfig(Record):
     simulator: str
     # These are the keys that the user set.
     given: list[str]
-    # This holds every key, with the value that was used. In format 1 it has only those `env.*` keys that were given.
+    # This holds every key, with the value that was used. Format 1 stored only those `env.*` keys that were given.
     values: dict[str, Any]
     # Format 1 has none.
     origin: Origin | None = None
+
+    @field_validator("values")
+    @classmethod
+    def _with_what_was_not_recorded(cls, values: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        unrecorded = UNRECORDED.get(info.data.get("task", ""), {})
+        return values | {key: value for key, value in unrecorded.items() if key not in values}
 
     def config(self) -> TrainConfig:
         return TrainRequest(self.task, self.algorithm, self.simulator).config(self._values_here())
@@ -79,8 +87,7 @@ class RunConfig(Record):
         return same_kind and self.task_values(beside=other) == other.task_values(beside=self)
 
     def _values_here(self) -> dict[str, object]:
-        files = [key for key in find_task(self.task).file_keys if self.values.get(key)]
-        return self.values | ({key: self.origin.find(self.values[key]) for key in files} if self.origin else {})
+        return _with_paths(self.task, self.values, self.origin.find) if self.origin else self.values
 
 
 def built_in_task_values(config: TrainConfig) -> dict[str, object] | None:
@@ -88,8 +95,14 @@ def built_in_task_values(config: TrainConfig) -> dict[str, object] | None:
     options = config.task_options()
     if options is None:
         return None
-    values = keys.flatten({"env": options.model_dump(mode="json")})
-    return values | {key: absolute(str(values[key])) for key in find_task(config.task).file_keys if values[key]}
+    return _with_paths(config.task, keys.flatten({"env": options.model_dump(mode="json")}), absolute)
+
+
+def _with_paths(task: str, values: Mapping[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
+    files = {key: values[key] for key in find_task(task).file_keys if values.get(key)}
+    return {**values} | {
+        key: list(map(change, named)) if isinstance(named, list) else change(named) for key, named in files.items()
+    }
 
 
 def checkpoint_name(iteration: int) -> str:

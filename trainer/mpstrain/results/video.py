@@ -1,12 +1,15 @@
 """Records pictures as a video, on a machine that may have no display."""
 
+import contextlib
 import os
 import subprocess
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 
 import imageio_ffmpeg
+import numpy as np
+from numpy.typing import NDArray
 
 from mpstrain.contract.config.keys import invalid
 from mpstrain.env import Environment
@@ -28,31 +31,38 @@ def choose_gl() -> bool:
     return False
 
 
+@contextlib.contextmanager
+def named_drawing_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        hint = "" if "MUJOCO_GL" in os.environ else " MuJoCo needs EGL or OSMesa: `apt-get install libosmesa6`."
+        raise invalid(f"the task could not draw: {error}.{hint}") from None
+
+
 class Recorder:
-    def __init__(self, environment: Environment, path: Path) -> None:
+    def __init__(self, path: Path, fps: float) -> None:
         if path.suffix != ".mp4" or not os.access(path.parent, os.W_OK):
             raise invalid(f"cannot write {path}. Name an .mp4 file in a folder that you can write.")
-        self._environment, self._path = environment, path
+        self._path, self._fps = path, fps
         self._partial = path.with_suffix(".partial.mp4")
         self._encoder: Generator[None, bytes | None, None] | None = None
-        self._has_gl = "MUJOCO_GL" in os.environ
 
-    def capture(self) -> None:
-        try:
-            frame = self._environment.render()
-        except Exception as error:
-            hint = "" if self._has_gl else " MuJoCo needs EGL or OSMesa: `apt-get install libosmesa6`."
-            raise invalid(f"the task could not draw: {error}.{hint}") from None
+    def capture(self, environment: Environment) -> None:
+        with named_drawing_errors():
+            frame = environment.render()
         if frame is None:
             raise invalid("this task cannot draw. Give its Environment a render method, or drop --video.")
+        self.add(frame.numpy(force=True))
+
+    def add(self, frame: NDArray[np.uint8]) -> None:
         if self._encoder is None:
-            rate = self._environment.spec.deployment.get("control_hz", 30)
             size = frame.shape[1], frame.shape[0]
             self._encoder = imageio_ffmpeg.write_frames(
-                str(self._partial), size, fps=rate, macro_block_size=2, ffmpeg_log_level="error"
+                str(self._partial), size, fps=self._fps, macro_block_size=2, ffmpeg_log_level="error"
             )
             self._encoder.send(None)
-        self._encoder.send(frame.numpy(force=True).tobytes())
+        self._encoder.send(frame.tobytes())
 
     def __enter__(self) -> "Recorder":
         return self

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from mpstrain.algorithms.building import recipe
 from mpstrain.contract.config.settings import TrainRequest
 from mpstrain.devices import routing
 from mpstrain.results.run_files import CONFIG, RunConfig
@@ -24,15 +23,15 @@ def settings(request: TrainRequest, resumed: RunConfig | None, sources: Mapping[
     if directory := named_directory(config):
         earlier_work.refuse_to_start_over(directory)
     stored = resumed or earlier_work.stored_config(directory)
-    route = routing.route(config, routing.choose_learner_device(config, torch_devices.available))
-    gpu, origin = "cuda" in route.learner_device, settling.origin_of(stored)
-    task_defaults = loader.prepare(config.task, origin)
-    settled = settling.settle(request, stored, route.simulator, gpu=gpu, task_defaults=task_defaults)
+    learner_device = routing.choose_learner_device(config, torch_devices.available)
+    facts = loader.prepare(config.task, settling.origin_of(stored))
+    route, gpu = routing.route(config.routed_like(facts), learner_device), "cuda" in learner_device
+    settled = settling.settle(request, stored, route.simulator, gpu=gpu, facts=facts)
     layers = (
         {"simulator": f"the task's default on {route.learner_device}"}
-        | dict.fromkeys(task_defaults, "the task's default")
-        | dict.fromkeys(recipe(config.task, config.algorithm, route.simulator, gpu=gpu), "the recipe")
-        | dict.fromkeys(settling.inherited(stored), CONFIG)
+        | dict.fromkeys(facts.defaults, "the task's default")
+        | dict.fromkeys(settling.recipe_of(request, facts, route.simulator, gpu=gpu), "the recipe")
+        | dict.fromkeys(settling.inherited(request, stored), CONFIG if stored else "the run in training.init_from")
         | dict(sources)
     )
     values = {"task": settled.task, "algorithm": settled.algorithm, "simulator": settled.simulator} | settled.values

@@ -12,6 +12,7 @@ from mpstrain.contract.report.errors import ExitCode, MpstrainError, ProbeRefuse
 from mpstrain.contract.report.evidence import Execution, ProcessSharing, ReplayIngress, RuntimeManifest, Shutdown
 from mpstrain.contract.report.records import Evaluation, Summary, WallClock
 from mpstrain.host.files import write_atomically
+from mpstrain.host.warning_log import WarningLog
 from mpstrain.results import run_files
 from mpstrain.runtime import full_disk
 from mpstrain.runtime.reporter import Reporter
@@ -36,15 +37,6 @@ class Measurements:
     ingress: ReplayIngress | None = None
 
 
-class _Warnings(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.seen: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.seen.append(record.getMessage())
-
-
 @dataclass
 class Outcome:
     """Each phase of an attempt adds what it has learned, so that any ending can be told."""
@@ -56,18 +48,19 @@ class Outcome:
     signal: int | None = None
     execution: Execution | None = None
     evaluation: Evaluation | None = None
+    task_measures: dict[str, float] = field(default_factory=dict)
     # Training replaces these functions once it begins.
     measure: Callable[[], Measurements] = Measurements
     checkpoint_bytes: Callable[[], int] = int
     _started: float = field(default_factory=time.monotonic)
     _cleanups: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     _cleanup_errors: list[str] = field(default_factory=list)
-    _warnings: _Warnings = field(default_factory=_Warnings)
+    _warnings: WarningLog = field(default_factory=WarningLog)
 
     @contextlib.contextmanager
     def recording(self, stop: StopRequest) -> Iterator[None]:
         """Notes the block's warnings and how it ends, and then cleans up."""
-        logging.getLogger("mpstrain").addHandler(self._warnings)
+        self._cleanups.enter_context(self._warnings.listening())
         try:
             yield
         except Interrupted:
@@ -83,7 +76,6 @@ class Outcome:
         finally:
             stop.deferred = True
             self._cleanups.close()
-            logging.getLogger("mpstrain").removeHandler(self._warnings)
 
     def on_exit(self, cleanup: Callable[[], object]) -> None:
         """Registers a clean-up. The last one added runs first. One that fails is reported, and the others still run."""
@@ -116,6 +108,7 @@ class Outcome:
             status=status,
             policy_sha256=self.reporter.report.policy_sha256,
             evaluation=self.evaluation,
+            task_measures=self.task_measures,
             warnings=tuple(self._warnings.seen),
             error=failure,
             runtime_manifest=RuntimeManifest(
@@ -166,6 +159,8 @@ class Outcome:
         else:
             played = self.evaluation
             score = f"; it scores {played.mean_return:.1f} over {played.episodes} episodes" if played else ""
+            if measures := ", ".join(f"{name} {value:.3g}" for name, value in self.task_measures.items()):
+                score += f" ({measures})"
             clock = summary.wall_clock
             pace = f" in {clock.seconds:,.0f} s, at {clock.steps_per_second:,.0f} steps/s all told" if clock else ""
             log.info("completed %d iterations%s%s. Results: %s", summary.completed_iterations, pace, score, path)

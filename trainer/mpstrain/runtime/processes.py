@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mpstrain.contract.config.settings import TrainConfig
 from mpstrain.contract.report.errors import MpstrainError, ProbeRefused
@@ -60,6 +60,19 @@ def start_processes(config: TrainConfig, spawn: Callable[[], Worker]) -> Process
     if evidence.effective:
         log.warning("this run did not ask for MPS, but is under the daemon at %s.", evidence.control_pipe)
     return Processes(collector, route, evidence, Watch())
+
+
+def rerouted(processes: Processes, config: TrainConfig) -> Processes:
+    """Gives the collector another simulator. A user's robot task can say which it needs only once it is imported."""
+    route, collector = routing.route(config, processes.route.learner_device), processes.collector
+    if route == processes.route:
+        return processes
+    collector.call(routing.bind, route, timeout=START_UP_S)
+    if route.collector_device == processes.route.collector_device:
+        return replace(processes, route=route)
+    return replace(
+        processes, route=route, evidence=ambient.observe(route.learner_device, route.collector_device, collector)
+    )
 
 
 def share_threads(config: TrainConfig) -> tuple[int, int]:

@@ -89,10 +89,8 @@ class RunDirectory:
 
 @contextmanager
 def claimed(config: TrainConfig) -> Iterator[RunDirectory]:
-    path = named_directory(config) or Path("runs").absolute()
+    path = named_directory(config) or new_under_runs(config)
     try:
-        if config.training.log_dir is None:
-            path = _new_directory(path, "".join(c if c.isalnum() else "-" for c in f"{config.task}-{config.algorithm}"))
         directory = RunDirectory(path)
     except BlockingIOError:
         # This is no InputError, because the other writer may be this run's last pod, still on its way out.
@@ -101,15 +99,27 @@ def claimed(config: TrainConfig) -> Iterator[RunDirectory]:
             f"another trainer is writing to {path}. Stop it, or choose another training.log_dir.",
         ) from None
     except OSError as error:
-        raise InputError(
-            Reason.STORAGE_FAILED, f"cannot write to {path}: {error.strerror}. Choose another training.log_dir."
-        ) from None
+        raise _unwritable(path, error) from None
     with closing(directory):
         yield directory
 
 
 def named_directory(config: TrainConfig) -> Path | None:
     return Path(config.training.log_dir).expanduser().absolute() if config.training.log_dir else None
+
+
+def new_under_runs(config: TrainConfig) -> Path:
+    parent = Path("runs").absolute()
+    try:
+        return _new_directory(parent, "".join(c if c.isalnum() else "-" for c in f"{config.task}-{config.algorithm}"))
+    except OSError as error:
+        raise _unwritable(parent, error) from None
+
+
+def _unwritable(path: Path, error: OSError) -> InputError:
+    return InputError(
+        Reason.STORAGE_FAILED, f"cannot write to {path}: {error.strerror}. Choose another training.log_dir."
+    )
 
 
 def _new_directory(parent: Path, name: str) -> Path:

@@ -19,7 +19,7 @@ from mpstrain.results.run_files import RunConfig
 from mpstrain.runtime import earlier_work, run_directory, run_log, settling
 from mpstrain.runtime.collector.client import named_failures
 from mpstrain.runtime.outcome import Outcome
-from mpstrain.runtime.processes import START_UP_S, Processes, start_processes
+from mpstrain.runtime.processes import START_UP_S, Processes, rerouted, start_processes
 from mpstrain.runtime.reporter import Reporter
 from mpstrain.runtime.signals import Interrupted, StopRequest
 from mpstrain.runtime.watchdog import Watchdog
@@ -54,7 +54,9 @@ def train(
             processes = _start(config, descriptor, collector_output, outcome)
             with _blaming(processes.watch), _named_errors():
                 stored = resumed or earlier_work.stored_config(directory.path)
-                _train(_settle(request, stored, processes), processes, descriptor, outcome, stop, admit)
+                run_config, processes = _settle(request, stored, processes)
+                outcome.evidence = processes.evidence
+                _train(run_config, processes, descriptor, outcome, stop, admit)
         return outcome.publish()
 
 
@@ -78,14 +80,16 @@ def _start(config: TrainConfig, descriptor: int, collector_output: int, outcome:
     return processes
 
 
-def _settle(request: TrainRequest, stored: RunConfig | None, processes: Processes) -> RunConfig:
+def _settle(request: TrainRequest, stored: RunConfig | None, processes: Processes) -> tuple[RunConfig, Processes]:
     """The second phase fills in every key. Only the collector imports the task, so it is asked for its defaults."""
     from mpstrain.runtime.collector.server import prepare_task
 
-    route, origin = processes.route, settling.origin_of(stored)
+    config, origin = request.config(), settling.origin_of(stored)
     with named_failures():
-        defaults = processes.collector.call(prepare_task, request.config(), route, origin, timeout=START_UP_S)
-    return settling.settle(request, stored, route.simulator, gpu="cuda" in route.learner_device, task_defaults=defaults)
+        facts = processes.collector.call(prepare_task, config, processes.route, origin, timeout=START_UP_S)
+        processes = rerouted(processes, config.routed_like(facts))
+    simulator, gpu = processes.route.simulator, "cuda" in processes.route.learner_device
+    return settling.settle(request, stored, simulator, gpu=gpu, facts=facts), processes
 
 
 def _train(

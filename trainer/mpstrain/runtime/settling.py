@@ -1,14 +1,17 @@
 """Settles every key of a run, from its request, its earlier attempts, its recipe and the defaults, in that order."""
 
+import contextlib
 import secrets
 from collections.abc import Mapping
 from importlib.util import find_spec
+from pathlib import Path
 
-from mpstrain import __version__
 from mpstrain.contract.config import keys
-from mpstrain.contract.config.settings import TrainConfig, TrainRequest
+from mpstrain.contract.config.registry import find_task
+from mpstrain.contract.config.settings import TaskFacts, TrainConfig, TrainRequest
 from mpstrain.contract.report.errors import InputError
 from mpstrain.contract.report.reasons import Reason
+from mpstrain.contract.version import VERSION
 from mpstrain.host.origin import Origin, absolute
 from mpstrain.results.run_files import RunConfig, built_in_task_values
 
@@ -37,35 +40,54 @@ def origin_of(stored: RunConfig | None) -> Origin:
     return stored.origin if stored and stored.origin and stored.origin.exists() else Origin.here()
 
 
-def inherited(stored: RunConfig | None) -> dict[str, object]:
+def recipe_of(request: TrainRequest, facts: TaskFacts, simulator: str, *, gpu: bool) -> dict[str, object]:
+    # The algorithm's file imports torch, which a run may not do before its probe.
+    from mpstrain.algorithms.building import recipe
+
+    found = recipe(facts.like or request.task, request.algorithm, simulator, gpu=gpu)
+    return found if facts.has_mirror else found | {"algo.use_symmetry": False}
+
+
+def inherited(request: TrainRequest, stored: RunConfig | None) -> dict[str, object]:
     """Returns the values that the user left to the recipe or the task. They stay, on any device and in any release.
 
     Only the pipeline is chosen again, since it follows from the device and changes nothing but speed.
     """
-    left = stored.not_given() if stored else {}
+    left = stored.not_given() if stored else _left_by_the_source(request.config())
     left.pop("training.replay_pipeline", None)
     return left
 
 
+def _left_by_the_source(config: TrainConfig) -> dict[str, object]:
+    """A run that starts from another of the same built-in task keeps that run's task, which its networks fit.
+
+    With the other's whole state it keeps the recipe too.
+    """
+    from mpstrain.results import snapshot
+
+    training = config.training
+    # A source that cannot be read is refused later, with its own message.
+    with contextlib.suppress(InputError):
+        if training.init_from and find_task(config.task).options:
+            source = snapshot.find(Path(training.init_from).expanduser()).header.run
+            groups = ("env.",) if training.init_weights_only else ("env.", "algo.")
+            if (source.task, source.algorithm) == (config.task, config.algorithm):
+                return {key: value for key, value in source.not_given().items() if key.startswith(groups)}
+    return {}
+
+
 def settle(
-    request: TrainRequest,
-    stored: RunConfig | None,
-    simulator: str,
-    *,
-    gpu: bool,
-    task_defaults: Mapping[str, object] | None = None,
+    request: TrainRequest, stored: RunConfig | None, simulator: str, *, gpu: bool, facts: TaskFacts | None = None
 ) -> RunConfig:
     """Returns the request with every key filled in. Raises InputError if it differs from what is to be resumed."""
-    # The algorithm's file imports torch, which a run may not do before its probe.
-    from mpstrain.algorithms.building import recipe
-
+    facts = facts or TaskFacts()
     if stored:
         asked = {"algorithm": request.algorithm.lower(), "task": request.task, "simulator": simulator}
         _refuse_changes(request, {name: getattr(stored, name) for name in asked}, asked)
-    earlier = inherited(stored)
-    defaults = recipe(request.task, request.algorithm, simulator, gpu=gpu)
+    earlier = inherited(request, stored)
+    defaults = recipe_of(request, facts, simulator, gpu=gpu)
     defaults |= {key: value for key, value in earlier.items() if not key.startswith("env.")}
-    defaults |= keys.defaults_beneath(request.overrides, task_defaults or {}, earlier)
+    defaults |= keys.defaults_beneath(request.overrides, facts.defaults, earlier)
     if "algo.save_interval" in request.overrides:
         defaults.pop("algo.save_interval_s", None)
     config = request.config(defaults)
@@ -74,7 +96,7 @@ def settle(
     if config.training.init_from:
         values["training.init_from"] = absolute(config.training.init_from)
     settled = RunConfig(
-        mpstrain_version=__version__,
+        mpstrain_version=VERSION,
         run_id=stored.run_id if stored else secrets.token_hex(8),
         algorithm=config.algorithm,
         task=config.task,

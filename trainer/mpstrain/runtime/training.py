@@ -112,7 +112,8 @@ class Training:
         collector.timeout = START_UP_S
         if not training.no_play:
             with _only_a_warning("play"):
-                self._outcome.evaluation = collector.submit(Collector.evaluate, saver.newest).result()
+                played = collector.submit(Collector.evaluate, saver.newest).result()
+                self._outcome.evaluation, self._outcome.task_measures = played
         if training.export_onnx and collector.idle:
             with _only_a_warning("export"):
                 collector.submit(Collector.export, saver.newest, self._outcome.directory.path / run_files.ONNX).result()

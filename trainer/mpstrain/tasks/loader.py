@@ -8,17 +8,17 @@ from pathlib import Path
 
 from mpstrain.contract.config import keys
 from mpstrain.contract.config.registry import find_task
+from mpstrain.contract.config.settings import TaskFacts
 from mpstrain.env import Context, Environment
 from mpstrain.host.origin import Origin
-from mpstrain.tasks import own
 from mpstrain.tasks.checks import check_spec
 
 
-def prepare(task: str, origin: Origin | None) -> dict[str, object]:
-    """Sets this process up to import the task as the run first did, and returns the defaults of its `env.*` keys."""
+def prepare(task: str, origin: Origin | None) -> TaskFacts:
+    """Sets this process up to import the task as the run first did, and returns what the task says of itself."""
     entry = find_task(task)
     if entry.options:
-        return keys.flatten({"env": entry.options().model_dump(mode="json")})
+        return TaskFacts(keys.defaults_of(entry.options, "env"))
     # These folders go on the path as with `python -m`, but last, so that a stray file cannot hide a library.
     folders = [str(Path.cwd())]
     if origin and origin.exists():
@@ -26,13 +26,18 @@ def prepare(task: str, origin: Origin | None) -> dict[str, object]:
         os.chdir(origin.working_directory)
         folders = [*origin.python_path, origin.working_directory, *folders]
     sys.path.extend(folders)
-    return own.defaults(task) if entry.needs_own_code else {}
+    if not entry.needs_own_code:
+        return TaskFacts()
+    # This imports MuJoCo, which the other kinds of task may not need.
+    from mpstrain.tasks import own
+
+    return own.describe(task)
 
 
 def build_environment(task: str, given: Mapping[str, object], context: Context) -> Environment:
     """Builds the task's environment. `given` holds the run's `env.*` keys."""
     entry = find_task(task)
-    arguments = (task, given) if entry.pattern else (entry.checked_options(given),)
-    environment: Environment = pkgutil.resolve_name(entry.factory)(context, *arguments)
+    factory, options = pkgutil.resolve_name(entry.factory), entry.checked_options(given)
+    environment: Environment = factory(context, **options.model_dump()) if options else factory(context, task, given)
     check_spec(task, environment.spec)
     return environment

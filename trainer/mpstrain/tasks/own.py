@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 from mpstrain.contract.config import keys
+from mpstrain.contract.config.settings import TaskFacts
 from mpstrain.env import Context, Environment, EnvSpec
+from mpstrain.robots.task import Task, has_mirror, options_model
 from mpstrain.tasks.checks import refusal
 
 Factory = Callable[..., object]
@@ -19,19 +21,24 @@ def build(context: Context, task: str, given: Mapping[str, object]) -> Environme
         factory = check_factory(task, given)
     environment = factory(context)
     if not isinstance(environment, Environment) or not isinstance(getattr(environment, "spec", None), EnvSpec):
-        raise refusal(task, f"returned {environment!r:.80}. It must return an Environment that has a spec.")
+        hint = ", or be that Task itself" if isinstance(environment, Task) else ""
+        raise refusal(task, f"returned {environment!r:.80}. It must return an Environment that has a spec{hint}.")
     return environment
 
 
-def defaults(task: str) -> dict[str, object]:
-    """Returns those of the factory's defaults that a run can record, as `env.*` keys."""
+def describe(task: str) -> TaskFacts:
     with _named_import_errors(task):
-        return {f"env.{name}": value for name, value in _plain_defaults(_import_factory(task)).items()}
+        factory = _import_factory(task)
+    if isinstance(factory, Task):
+        return TaskFacts(keys.defaults_of(options_model(factory), "env"), factory.like, has_mirror(factory))
+    return TaskFacts({f"env.{name}": value for name, value in _plain_defaults(factory).items()})
 
 
 def check_factory(task: str, given: Mapping[str, object]) -> Callable[[Context], object]:
     """Imports `module:factory`, and binds these keys to it. A failed import is left to the caller."""
     factory = _import_factory(task)
+    if isinstance(factory, Task):
+        return partial(factory, **keys.build(options_model(factory), given, "env.").model_dump())
     # Where the factory says that it takes text, a value such as 007 is a name and not a number.
     parameters = inspect.signature(factory).parameters.values()
     texts = [f"env.{p.name}" for p in parameters if p.annotation in (str, "str") or isinstance(p.default, str)]

@@ -5,9 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from mpstrain.contract.config.keys import Settings
 from mpstrain.env import Context, EnvSpec, Mirror, Observation, Step, Symmetry
-from mpstrain.tasks.episodes import Episodic
+from mpstrain.execution.episodes import Episodic
 
 _DT, _GRAVITY, _MAX_SPEED, _MAX_TORQUE, _STEPS = 0.05, 10.0, 8.0, 2.0, 200
 
@@ -24,7 +23,7 @@ class Pendulum(Episodic):
         },
     )
 
-    def __init__(self, context: Context, options: Settings | None = None) -> None:
+    def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.state |= {"angle": self.zeros(), "speed": self.zeros()}
         self._never = self.zeros().bool()

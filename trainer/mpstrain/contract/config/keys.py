@@ -95,15 +95,24 @@ def parse_value(text: str) -> object:
 
 def keyword_arguments(given: Mapping[str, object], texts: Collection[str] = ()) -> dict[str, Any]:
     """Nests the keys of a user's task: `env.a.b=1` becomes `a={"b": 1}`. The keys in `texts` stay as typed."""
+    parsed = {
+        key: parse_value(value) if isinstance(value, str) and key not in texts else value
+        for key, value in sorted(given.items())
+    }
+    return nested(parsed, "env.")
+
+
+def nested(values: Mapping[str, object], prefix: str) -> dict[str, Any]:
+    """Turns dotted keys, without their `prefix`, into nested mappings. A group's own key must come before its parts."""
     tree: dict[str, Any] = {}
-    for key, value in sorted(given.items()):
-        *groups, name = key.removeprefix("env.").split(".")
+    for key, value in values.items():
+        *groups, name = key.removeprefix(prefix).split(".")
         node = tree
         for group in groups:
             node = node.setdefault(group, {})
             if not isinstance(node, dict):
                 raise invalid(f"{key} lies inside {group}, which is given a value too. Keep one.")
-        node[name] = parse_value(value) if isinstance(value, str) and key not in texts else value
+        node[name] = value
     return tree
 
 
@@ -132,11 +141,15 @@ def known_keys(model: type[BaseModel], prefix: str = "") -> dict[str, Any]:
     return keys
 
 
+def defaults_of(model: type[BaseModel], group: str) -> dict[str, object]:
+    """Returns the default of each of the model's keys, as a run records it."""
+    return flatten({group: model().model_dump(mode="json")})
+
+
 def build(model: type[Model], values: Mapping[str, object], prefix: str = "") -> Model:
     """Builds `model` from dotted `values`, whose keys all start with `prefix`. One error names every bad key."""
     fields = known_keys(model, prefix)
-    problems = []
-    tree: dict[str, Any] = {}
+    problems, read = [], {}
     for key, value in values.items():
         if key not in fields:
             problems.append(unknown_key(key, fields))
@@ -146,13 +159,9 @@ def build(model: type[Model], values: Mapping[str, object], prefix: str = "") ->
         if _has_misplaced_boolean(value, annotation):
             problems.append(f"{key} cannot be {as_text(value)}: it takes no true or false.")
             continue
-        *groups, name = key.removeprefix(prefix).split(".")
-        node = tree
-        for group in groups:
-            node = node.setdefault(group, {})
-        node[name] = value
+        read[key] = value
     try:
-        built = model.model_validate(tree)
+        built = model.model_validate(nested(read, prefix))
     except ValidationError as error:
         raise invalid(" ".join(problems + describe(error, prefix))) from None
     if problems:
@@ -236,7 +245,10 @@ def _read(value: object, annotation: object) -> object:
             for choice in choices:
                 if isinstance(choice, str) and choice.lower() == value.strip().lower():
                     return choice
-    if (str in types or Path in types) and not any(get_origin(kind) in (list, tuple) for kind in types):
+    takes_lists = any(get_origin(kind) in (list, tuple) for kind in types)
+    if str in types and takes_lists and isinstance(value, str) and (names := _names(value)):
+        return names
+    if (str in types or Path in types) and not isinstance(value, list):
         # A folder called 007 or `no` is a name, and stays as it was typed.
         if isinstance(value, str):
             return None if type(None) in types and value.lower() == "null" else value
@@ -244,6 +256,15 @@ def _read(value: object, annotation: object) -> object:
     if isinstance(value, list):
         return value if str in types else [_read(item, annotation) for item in value]
     return parse_value(value) if isinstance(value, str) else value
+
+
+def _names(text: str) -> list[str] | None:
+    """Reads `[a, b]` or `["a", "b"]` as a list of names, which stay as they were typed."""
+    word = text.strip()
+    if not (word.startswith("[") and word.endswith("]")):
+        return None
+    quoted = parse_value(word) if '"' in word else None
+    return quoted if isinstance(quoted, list) else [name.strip() for name in word[1:-1].split(",")]
 
 
 def _has_misplaced_boolean(value: object, annotation: object) -> bool:

@@ -9,12 +9,14 @@ import pkgutil
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from mpstrain.contract.config import keys, task_recipes
 from mpstrain.contract.config.algo_params import AlgoParams
+from mpstrain.contract.config.generated_tasks import DEFAULTS
 from mpstrain.contract.config.keys import Settings, invalid
-from mpstrain.contract.config.task_options import IS_FILE, TrackingOptions, WalkOptions
+from mpstrain.contract.config.task_options import IS_FILE, TrackingOptions, VelocityOptions, with_defaults
 from mpstrain.contract.config.task_recipes import Recipe
 
 # A learner can be on these kinds of device. `mps` is Apple's Metal.
@@ -60,15 +62,16 @@ class Simulator:
 class Task:
     # For a family of tasks, this shows the form of their names, and `pattern` matches them.
     name: str
-    # The factory is called with the context and the checked `options`. A family's factory gets the context, the task's
-    # name and the raw keys instead.
+    # The factory is called with the context and the checked `options`, as keywords. A family's factory gets the
+    # context, the task's name and the raw keys instead.
     factory: str
     # The first is the default for a learner on the host, and the second for a learner on CUDA.
     default_simulators: tuple[str, str]
     recipe: Recipe
     gpu_recipe: Recipe | None = None
     other_simulators: tuple[str, ...] = ()
-    options: type[Settings] | None = None
+    # These are the keys of its kind of task. A robot's terms bring more, which `make generate` copies into DEFAULTS.
+    base_options: type[Settings] | None = None
     pattern: str | None = None
     # This is true if the task imports the user's own code, which must then be sent to a cluster.
     needs_own_code: bool = False
@@ -81,6 +84,10 @@ class Task:
     @property
     def simulators(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys((*self.default_simulators, *self.other_simulators)))
+
+    @cached_property
+    def options(self) -> type[Settings] | None:
+        return self.base_options and with_defaults(self.base_options, DEFAULTS.get(self.name, {}))
 
     @property
     def file_keys(self) -> list[str]:
@@ -141,24 +148,33 @@ TASKS = {
             "mpstrain.tasks.pendulum:Pendulum",
             default_simulators=("torch", "torch"),
             recipe=task_recipes.PENDULUM,
-            options=Settings,
+            base_options=Settings,
         ),
         Task(
             "g1_walk_flat",
-            "mpstrain.tasks.g1.walk:Walk",
+            "mpstrain.robots:G1_WALK",
             default_simulators=("mujoco", "mjwarp"),
             recipe=task_recipes.WALKING,
             gpu_recipe=task_recipes.WALKING_ON_GPU,
-            options=WalkOptions,
+            base_options=VelocityOptions,
+            benchmark_algorithm="fastsac",
+        ),
+        Task(
+            "go1_walk_flat",
+            "mpstrain.robots:GO1_WALK",
+            default_simulators=("mujoco", "mjwarp"),
+            recipe=task_recipes.WALKING,
+            gpu_recipe=task_recipes.WALKING_ON_GPU,
+            base_options=VelocityOptions,
             benchmark_algorithm="fastsac",
         ),
         Task(
             "g1_motion_tracking",
-            "mpstrain.tasks.g1.tracking:Tracking",
+            "mpstrain.robots:G1_TRACKING",
             default_simulators=("mujoco", "mjwarp"),
             recipe=task_recipes.TRACKING,
             gpu_recipe=task_recipes.TRACKING_ON_GPU,
-            options=TrackingOptions,
+            base_options=TrackingOptions,
         ),
         Task(
             "gym:ID",

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Annotated, Literal
 
@@ -127,6 +127,10 @@ class TrainConfig:
         beside_the_host, beside_cuda = find_task(self.task).default_simulators
         return self.simulator or (beside_cuda if cuda else beside_the_host)
 
+    def routed_like(self, facts: "TaskFacts") -> "TrainConfig":
+        """Returns the configuration by which the devices are chosen, now that the task is known."""
+        return replace(self, task=facts.like or self.task)
+
     def task_options(self) -> Settings | None:
         """Checks the `env.*` keys of a built-in task, and returns None for any other. Raises InputError."""
         return find_task(self.task).checked_options(self.env)
@@ -165,6 +169,18 @@ class TrainRequest:
         config = TrainConfig(algorithm, self.task, simulator, built.training, Algo(**dict(built.algo)), env)
         _check_effect(config, self.overrides)
         return config
+
+
+@dataclass(frozen=True)
+class TaskFacts:
+    """Holds what is known of a task once it has been imported."""
+
+    # These are those of its `env.*` keys' defaults that a run can record.
+    defaults: Mapping[str, object] = field(default_factory=dict)
+    # A user's robot task takes the recipe and the default simulators of the built-in task of this name.
+    like: str | None = None
+    # If this is false, the recipe's use of the mirror is dropped.
+    has_mirror: bool = True
 
 
 def mps_obstacle(training: Training, simulator: str | None) -> str | None:

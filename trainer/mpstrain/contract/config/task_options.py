@@ -1,9 +1,12 @@
 """Defines the `env.*` keys of the built-in tasks. It imports no torch, so that a typo is refused at once."""
 
-from typing import Annotated, Any
+import copy
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, Field, create_model
+from pydantic import AfterValidator, Field, TypeAdapter, create_model
 
+from mpstrain.contract.config import keys
 from mpstrain.contract.config.keys import Settings
 
 
@@ -13,11 +16,16 @@ def _ordered(bounds: tuple[float, float]) -> tuple[float, float]:
     return bounds
 
 
-# A key with this mark names a file. A run records its absolute path.
+# A key with this mark names a file, or a list of them. A run records their absolute paths.
 IS_FILE = "names a file"
 File = Annotated[str | None, IS_FILE]
 Factor = Annotated[float, Field(gt=0, le=10)]
 Factors = Annotated[tuple[Factor, Factor], AfterValidator(_ordered)]
+Range = Annotated[tuple[float, float], AfterValidator(_ordered)]
+Seconds = Annotated[float, Field(ge=0.02, le=10**6)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+Group = TypeVar("Group", bound=Settings)
 
 
 class Randomize(Settings):
@@ -29,51 +37,81 @@ class Randomize(Settings):
     action_delay: int = Field(0, ge=0, le=10, description="Most control steps that an episode's actions lag.")
 
 
-def _weights(name: str, **defaults: float) -> Any:
-    fields: dict[str, Any] = {
-        term: (float, Field(weight, description="This reward term's weight.")) for term, weight in defaults.items()
-    }
-    return create_model(name, __base__=Settings, **fields)
+class Commands(Settings):
+    vx: Range = Field((-0.6, 1.0), description="[low, high] of the speed forward, in m/s.")
+    vy: Range = Field((-0.4, 0.4), description="[low, high] of the speed to the left, in m/s.")
+    yaw_rate: Range = Field((-0.8, 0.8), description="[low, high] of the turn to the left, in rad/s.")
+    seconds: Annotated[tuple[Seconds, Seconds], AfterValidator(_ordered)] | None = Field(
+        (2.0, 6.0), description="[low, high] of how long a command lasts. null: for the whole episode."
+    )
+    standing_share: Share = Field(0.1, description="The share of commands that are all zero, which means to stand.")
+    zero_share: Share = Field(0.15, description="The chance that each of a command's three parts is made zero.")
+    min_speed: float = Field(0, ge=0, description="A command's speed under this many m/s becomes zero.")
 
 
-WalkRewards = _weights(
-    "WalkRewards",
-    velocity=2,
-    yaw_rate=1.5,
-    foot_height=5,
-    alive=10,
-    sway=-1,
-    tilt=-10,
-    action_rate=-4,
-    foot_tilt=-20,
-    pose=-0.5,
-)
-TrackingRewards = _weights(
-    "TrackingRewards",
-    anchor_position=1,
-    anchor_rotation=0.5,
-    body_position=2,
-    body_rotation=1,
-    body_velocity=1,
-    body_spin=1,
-    action_rate=-0.1,
-    joint_limits=-2,
-    contacts=-0.1,
-)
+class Gait(Settings):
+    hz: float = Field(2.0, gt=0, le=10, description="Cycles of the gait's clock in a second.")
+    offsets: list[Share] | None = Field(
+        None, description="The share of a cycle by which each foot leads. Unset: neighbours alternate."
+    )
+    pauses: bool = Field(True, description="Whether the clock pauses, with all feet down, at a command of zero.")
 
 
-class G1Options(Settings):
+class RobotOptions(Settings):
+    """A task's terms add the groups `rewards`, `observations` and `terms`."""
+
     model_file: File = Field(None, description="The robot's MJCF. Unset: mjlab's, or else Menagerie's.")
     max_contacts: int = Field(128, ge=1, le=10_000, description="On mjwarp: room for contacts, for each world.")
     max_constraints: int = Field(256, ge=1, le=10_000, description="On mjwarp: room for constraint rows in a world.")
+    episode_seconds: Seconds = Field(20.0, description="An episode is cut off after this time.")
+    history: int = Field(1, ge=1, le=100, description="How many of the latest observations the actor sees.")
+    action_scale: Factor = Field(1.0, description="A joint's target is the standing pose plus this times its action.")
+    action_limit: Factor | None = Field(None, description="The largest action of every joint. Unset: each motor's own.")
+    penalty_scale: Factors = Field(
+        (0.0625, 0.125), description="[low, high] of the factor on eased penalties, which grows as episodes lengthen."
+    )
     randomize: Randomize = Randomize()
-    rewards: Settings
+
+    def rough_height(self) -> float | None:
+        return None
 
 
-class WalkOptions(G1Options):
-    rewards: WalkRewards = WalkRewards()  # type: ignore[valid-type]
+class VelocityOptions(RobotOptions):
+    terrain: Literal["flat", "rough"] = Field("flat", description="The ground.")
+    terrain_height: float = Field(0.05, gt=0, le=1, description="The height of rough terrain's bumps, in metres.")
+    commands: Commands = Commands()
+    gait: Gait = Gait()
+
+    def rough_height(self) -> float | None:
+        return self.terrain_height if self.terrain == "rough" else None
 
 
-class TrackingOptions(G1Options):
-    motion_file: File = Field(None, description="An NPZ clip. Unset: a generated squat with arm swings.")
-    rewards: TrackingRewards = TrackingRewards()  # type: ignore[valid-type]
+class TrackingOptions(RobotOptions):
+    motion_file: Annotated[str | list[str] | None, IS_FILE] = Field(
+        None, description="A clip, a folder of clips, or a list of them. Unset: a generated squat with arm swings."
+    )
+    motion_fps: float | None = Field(None, ge=1, le=10_000, description="The frame rate of clips that give none.")
+    evaluate_whole_clips: bool = Field(
+        True, description="Whether `play` and the final evaluation run each clip from its start to its end."
+    )
+
+
+def with_defaults(model: type[Group], defaults: Mapping[str, object]) -> type[Group]:
+    """Returns the model with these defaults for its `env.*` keys. A key that it lacks is added, as a number."""
+    return _extended(model, keys.nested(defaults, "env."))
+
+
+def _extended(model: type[Group], tree: Mapping[str, Any]) -> type[Group]:
+    fields: dict[str, Any] = {}
+    for name, default in tree.items():
+        known = model.model_fields.get(name)
+        if isinstance(default, Mapping):
+            group = _extended(type(known.default) if known else Settings, default)
+            fields[name] = (group, group())
+        elif known:
+            changed = copy.copy(known)
+            changed.default = TypeAdapter(known.annotation).validate_python(default)
+            fields[name] = (known.annotation, changed)
+        else:
+            fields[name] = (float, default)
+    return create_model(model.__name__, __base__=model, **fields)

@@ -50,24 +50,24 @@ GENERAL = Recipe(
     },
 )
 
+_ROBOT_ON_CPU: Keys = {
+    "algo.num_envs": 128,
+    "algo.batch_size": 512,
+    "algo.replay_buffer_n": 2048,
+    "algo.learning_starts": 10,
+    "algo.updates_per_step": 2,
+    "algo.max_iterations": 20000,
+    "algo.save_interval": 5000,
+    "algo.gamma": 0.97,
+    "algo.tau": 0.05,
+    "algo.algo_params.learning_rate": 1e-3,
+    "algo.algo_params.actor_every": 2,
+    "algo.algo_params.n_step": 3,
+}
 WALKING = Recipe(
-    "walking",
-    {
-        "algo.num_envs": 128,
-        "algo.batch_size": 512,
-        "algo.replay_buffer_n": 2048,
-        "algo.learning_starts": 10,
-        "algo.updates_per_step": 2,
-        "algo.max_iterations": 20000,
-        "algo.save_interval": 5000,
-        "algo.gamma": 0.97,
-        "algo.tau": 0.05,
-        "algo.algo_params.learning_rate": 1e-3,
-        "algo.algo_params.actor_every": 2,
-        "algo.algo_params.n_step": 3,
-    },
+    "walking", {**_ROBOT_ON_CPU, "algo.use_symmetry": True, "algo.batch_size": 256, "algo.max_iterations": 30000}
 )
-TRACKING = Recipe("tracking", WALKING.keys)
+TRACKING = Recipe("tracking", _ROBOT_ON_CPU)
 
 # The replay ring holds only seconds of a GPU's work and takes longer than that to write, so these two recipes save by
 # elapsed time.

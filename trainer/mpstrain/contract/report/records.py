@@ -26,6 +26,9 @@ _BYTES_FOR_A_MEMBER = 260
 # With this metric, a task reports how often its simulator has lost contacts so far.
 CONTACT_OVERFLOWS = "simulator/contact_overflows"
 
+# A task's metrics under this prefix measure how well it is done. An evaluation gives their means too.
+MEASURE_PREFIX = "task/"
+
 # An evaluation cuts an episode off here, at the end of training and in `play` alike.
 MAX_EPISODE_STEPS = 10_000
 
@@ -84,6 +87,7 @@ class Summary(Record):
     contact_overflows: Count | None = Field(None, description="Steps of one world that lost contacts, on mjwarp.")
     wall_clock: WallClock | None = None
     evaluation: Evaluation | None = None
+    task_measures: dict[str, float] = Field({}, description="The means of the task's own measures in the evaluation.")
     warnings: tuple[str, ...] = ()
     error: Failure | None = None
     runtime_manifest: RuntimeManifest = RuntimeManifest()

@@ -8,17 +8,17 @@ from typing import NamedTuple
 import safetensors.torch
 import torch
 
-from mpstrain.contract.config.settings import TrainConfig
+from mpstrain.contract.config.settings import TaskFacts, TrainConfig
 from mpstrain.contract.report.errors import MpstrainError
 from mpstrain.contract.report.evidence import CollectorExecution
-from mpstrain.contract.report.records import Evaluation
 from mpstrain.devices.routing import Route
 from mpstrain.env import Context, Environment, EnvSpec
 from mpstrain.execution import compiler
 from mpstrain.host.origin import Origin
 from mpstrain.host.seeds import derive
+from mpstrain.host.warning_log import WarningLog
 from mpstrain.results import snapshot
-from mpstrain.results.evaluate import controller, evaluate
+from mpstrain.results.evaluate import LoadedPolicy, Played, evaluate
 from mpstrain.runtime import tensors
 from mpstrain.runtime.channel import Channel
 from mpstrain.runtime.collector.episode_log import EpisodeLog
@@ -38,8 +38,8 @@ class Collected(NamedTuple):
     metrics: dict[str, float]
 
 
-def prepare_task(config: TrainConfig, route: Route, origin: Origin) -> dict[str, object]:
-    """Sets this process up for collecting, imports the task, and returns the defaults of its keys."""
+def prepare_task(config: TrainConfig, route: Route, origin: Origin) -> TaskFacts:
+    """Sets this process up for collecting, imports the task, and returns what it says of itself."""
     use_device(route.collector_device, threads=1)
     torch.manual_seed(derive(config.algo.seed, "task"))
     return loader.prepare(config.task, origin)
@@ -57,13 +57,18 @@ def start(config: TrainConfig, route: Route, threads: int, descriptor: int) -> "
         threads=threads,
         simulator_options=route.options,
     )
-    return Collector(config, loader.build_environment(config.task, config.env, context), device, descriptor)
+    warnings = WarningLog()
+    with warnings.listening():
+        environment = loader.build_environment(config.task, config.env, context)
+    return Collector(config, environment, device, descriptor, warnings.seen)
 
 
 class Collector:
-    def __init__(self, config: TrainConfig, environment: Environment, device: torch.device, descriptor: int) -> None:
+    def __init__(
+        self, config: TrainConfig, environment: Environment, device: torch.device, descriptor: int, warnings: list[str]
+    ) -> None:
         self._environment, self._device, self._num_envs = environment, device, config.algo.num_envs
-        self._task = config.task
+        self._task, self._warnings = config.task, warnings
         self._stepper = Stepper(config, self._environment, self._device)
         shape = config.training.env_steps_per_sync, self._num_envs, self._stepper.layout.width
         self._channel = Channel(descriptor, shape, self._stepper.policy)
@@ -73,7 +78,10 @@ class Collector:
         return self._environment.spec
 
     def try_a_restore(self) -> list[str]:
-        """Saves and restores the task's state now, so that a mistake there costs no training. Returns warnings."""
+        """Saves and restores the task's state now, so that a mistake there costs no training.
+
+        Returns the warnings of this and of building the task.
+        """
         try:
             self.restore(self.save(), same_task=True)
         except MpstrainError:
@@ -84,8 +92,11 @@ class Collector:
             )
             raise refusal(self._task, complaint.strip()) from None
         if not self._stepper.can_restore and self._environment.state_dict() is not None:
-            return ["the task has `state_dict` but no `load_state_dict`, so a resumed run restarts its episodes."]
-        return []
+            return [
+                *self._warnings,
+                "the task has `state_dict` but no `load_state_dict`, so a resumed run restarts its episodes.",
+            ]
+        return self._warnings
 
     def prepare(self) -> CollectorExecution:
         return self._stepper.prepare()
@@ -120,8 +131,8 @@ class Collector:
         self._episodes.load_state_dict(tensors.group(state, "episodes"), episodes_go_on=go_on)
         return go_on
 
-    def evaluate(self, checkpoint: Path) -> Evaluation:
-        act = controller(snapshot.find(checkpoint).policy(), self.spec()).to(self._device)
+    def evaluate(self, checkpoint: Path) -> Played:
+        act = LoadedPolicy(snapshot.find(checkpoint).policy(), self.spec()).to(self._device)
         every_env = torch.ones(self._num_envs, dtype=torch.bool, device=self._device)
         return evaluate(self._environment, act, every_env, max(_LEAST_EVALUATED, self._num_envs))
 

@@ -11,16 +11,17 @@ from torch import Tensor
 from mpstrain.algorithms.building import make_noise, make_policy
 from mpstrain.contract.config.settings import TrainConfig
 from mpstrain.contract.report.evidence import NOT_CAPTURABLE, CollectorExecution, HowItRan
+from mpstrain.contract.report.records import MEASURE_PREFIX
 from mpstrain.env import Environment, Observation
 from mpstrain.execution.compiler import compile_whole
 from mpstrain.execution.fast_path import accelerate
 from mpstrain.execution.host_state import changed_on_the_host
+from mpstrain.execution.metric_window import MetricWindow
 from mpstrain.execution.optimizer import Metrics
 from mpstrain.host.seeds import derive
 from mpstrain.replay.layout import DROPPED, RowLayout
 from mpstrain.results.evaluate import ActionScale
 from mpstrain.runtime import tensors
-from mpstrain.runtime.collector.metric_window import MetricWindow
 from mpstrain.tasks.checks import ResultChecks, check_first_observations, check_state
 
 # An action is kept in two forms: in [-1, 1] as replay holds it, and in the task's own units.
@@ -47,7 +48,7 @@ class Stepper:
         self._seen = self._reset_all()
         check_first_observations(config.task, self._seen)
         self.can_restore = type(environment).load_state_dict is not Environment.load_state_dict
-        # This holds the metrics of a task that is not capturable, which may differ from step to step.
+        # This holds the task's measures, and all metrics of a task that is not capturable, which may differ each step.
         self.window = MetricWindow()
         self._act: Callable[[], Action] = self._choose_action
         self._whole_step: Callable[[], Metrics] | None = None
@@ -131,6 +132,7 @@ class Stepper:
         state = tensors.join(self.state())
 
         def undo() -> None:
+            self.window.clear()
             fresh = self._reset_all()
             if not self.restore(state, with_episodes=True):
                 self._seen.copy_(fresh)
@@ -154,10 +156,12 @@ class Stepper:
     def _advance(self, action: Action, with_metrics: bool) -> Metrics:
         normalized, scaled = action
         step, rows, metrics = self._checks.step(self._environment.step(scaled)), self.rows, {}
-        if not self._environment.capturable:
-            self.window.add(step.metrics)
-        elif with_metrics:
-            metrics = {name: self._mean(value) for name, value in step.metrics.items()}
+        sampled = {
+            name for name in step.metrics if self._environment.capturable and not name.startswith(MEASURE_PREFIX)
+        }
+        self.window.add({name: value for name, value in step.metrics.items() if name not in sampled})
+        if with_metrics:
+            metrics = {name: self._mean(value) for name, value in step.metrics.items() if name in sampled}
         after = self._join(step.observation)
         terminated = step.terminated.to(self._device)
         ended = terminated | step.truncated.to(self._device)

@@ -10,8 +10,8 @@ import mujoco
 import numpy as np
 import pytest
 
-from tests.tasks import placed
-from tests.tasks.placed import JOINTS, STANDING, STEP_SECONDS, X, Y, Z, ending, joints, part, rotation
+from tests.robots import placed
+from tests.robots.placed import JOINTS, STANDING, STEP_SECONDS, X, Y, Z, ending, joints, part, rotation
 
 WEIGHTS = {
     "anchor_position": 1,

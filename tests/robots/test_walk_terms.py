@@ -1,4 +1,7 @@
-"""Walking's rewards and episode ends on placed states, against their formulas on a step of plain MuJoCo."""
+"""Walking's rewards and episode ends on placed states, against their formulas on a step of plain MuJoCo.
+
+The keys are those of a run that the first release stored, so these tests also hold that such a run keeps its task.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -7,8 +10,9 @@ import numpy as np
 import pytest
 import torch
 
-from tests.tasks import placed
-from tests.tasks.placed import JOINTS, STANDING, STEP_SECONDS, X, Y, Z, ending, joints, part, rotation
+from mpstrain.contract.config.first_release import UNRECORDED
+from tests.robots import placed
+from tests.robots.placed import JOINTS, STANDING, STEP_SECONDS, X, Y, Z, ending, joints, part, rotation
 
 WEIGHTS = {
     "velocity": 2,
@@ -46,6 +50,10 @@ class Situation:
         self.qpos = placed.qpos_of((1, -2, self.height), self.orientation, self.angles)
         if self.action is None:
             self.action = self.angles - STANDING
+
+
+def build(worlds=1, **keys):
+    return placed.build("g1_walk_flat", worlds, **UNRECORDED["g1_walk_flat"] | keys)
 
 
 def stumbling(seed):
@@ -108,7 +116,7 @@ def model():
 @pytest.fixture(scope="module")
 def walk():
     """Shared, since `step` sets all the state that a test depends on."""
-    return placed.build("g1_walk_flat")
+    return build()
 
 
 @pytest.mark.parametrize("penalty_scale", [LEAST_SCALE, 0.1])
@@ -122,7 +130,7 @@ def test_each_term_pays_its_formula_times_its_weight_and_only_penalties_are_scal
 
 def test_each_worlds_reward_is_the_sum_of_its_own_terms_by_the_weights_that_were_set(model):
     changed = {"velocity": 7, "alive": -3, "tilt": 0}
-    task = placed.build("g1_walk_flat", 3, **{f"rewards.{name}": weight for name, weight in changed.items()})
+    task = build(3, **{f"env.rewards.{name}": weight for name, weight in changed.items()})
     situations = [stumbling(seed) for seed in range(3)]
     expected = [plain_parts(model, situation, LEAST_SCALE, WEIGHTS | changed) for situation in situations]
     found = step(task, *situations)
@@ -164,7 +172,7 @@ def test_the_actor_sees_the_command_that_it_is_paid_for_and_a_clock_that_wraps(w
 
 
 def test_new_episodes_draw_commands_over_the_documented_ranges_with_the_feet_half_a_cycle_apart():
-    task = placed.build("g1_walk_flat", 256)
+    task = build(256)
     command, phase = (placed.state_of(task, name).numpy() for name in ("command", "phase"))
     assert command.min(axis=0) == pytest.approx([-0.6, -0.4, -0.8], abs=0.05)
     assert command.max(axis=0) == pytest.approx([1, 0.4, 0.8], abs=0.05)
@@ -201,7 +209,7 @@ def test_a_fall_in_the_last_step_still_terminates(walk):
 
 
 def test_penalties_start_at_a_sixteenth():
-    assert placed.state_of(placed.build("g1_walk_flat"), "penalty_scale").item() == LEAST_SCALE
+    assert placed.state_of(build(), "penalty_scale").item() == LEAST_SCALE
 
 
 @pytest.mark.parametrize(
@@ -222,7 +230,7 @@ def test_the_penalty_scale_follows_the_mean_length_of_episodes(walk, mean_length
 
 
 def test_falls_and_time_outs_each_move_the_mean_length_by_one_worlds_share():
-    task = placed.build("g1_walk_flat", 4)
+    task = build(4)
     fallen, timed_out = Situation(orientation=rotation(Y, 1.5), age=99), Situation(age=999)
     step(task, fallen, timed_out, Situation(age=10), Situation(age=700), mean_length=400)
     assert placed.state_of(task, "mean_length").item() == pytest.approx(400 + (100 - 400) / 4 + (1000 - 400) / 4)

@@ -4,15 +4,13 @@ import pytest
 import torch
 import warp
 
-from mpstrain.contract.report.errors import InputError
 from mpstrain.env import Context
-from mpstrain.tasks import rotations
+from mpstrain.robots import rotations
 from mpstrain.tasks.checks import ResultChecks
-from mpstrain.tasks.g1 import robot
 from mpstrain.tasks.loader import build_environment
 from tests.programs import is_clean, mpstrain, summary, training
 
-TASKS = ("g1_walk_flat", "g1_motion_tracking")
+TASKS = ("g1_walk_flat", "g1_motion_tracking", "go1_walk_flat")
 WORLDS = 4
 EVERY = torch.ones(WORLDS, dtype=torch.bool)
 VARIED = {
@@ -27,8 +25,8 @@ VARIED = {
 on_warp = pytest.mark.xdist_group("warp")
 
 
-def build(task, simulator="mujoco", threads=1, worlds=WORLDS, **randomize):
-    options = {f"env.randomize.{name}": value for name, value in randomize.items()}
+def build(task, simulator="mujoco", threads=1, worlds=WORLDS, keys=None, **randomize):
+    options = (keys or {}) | {f"env.randomize.{name}": value for name, value in randomize.items()}
     context = Context(num_envs=worlds, seed=3, device=torch.device("cpu"), simulator=simulator, threads=threads)
     made = build_environment(task, options, context)
     ResultChecks(task, made.spec, worlds).observation(made.reset(torch.ones(worlds, dtype=torch.bool)))
@@ -42,15 +40,20 @@ def actions(steps, worlds=WORLDS):
 def play(environment, moves):
     results = []
     for action in moves:
-        step = environment.step(action)
+        step = environment.step(action[:, : environment.spec.action_dim])
         results.append(torch.cat((step.observation.actor, step.observation.critic, step.reward[:, None]), dim=1))
         environment.reset(step.terminated | step.truncated)
     return torch.stack(results)
 
 
 @on_warp
-@pytest.mark.parametrize("varied", [{}, VARIED], ids=["plain", "varied"])
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize(
+    ("task", "varied"),
+    [
+        *((task, varied) for task in TASKS[:2] for varied in ({}, VARIED)),
+        ("go1_walk_flat", VARIED),
+    ],
+)
 def test_from_one_state_and_action_both_simulators_agree(task, varied):
     warp.set_device("cpu")
     host, device = (build(task, simulator, **varied) for simulator in ("mujoco", "mjwarp"))
@@ -98,12 +101,16 @@ def test_unilabs_command_runs_as_written_and_wraps_the_ring(tmp_path):
     mpstrain(*command.split(), cwd=tmp_path)
     (replay,) = tmp_path.glob("run/checkpoints/*/replay.bin")
     assert is_clean(tmp_path / "run")
-    assert (summary(tmp_path / "run")["total_env_steps"], replay.stat().st_size) == (25 * 32, 16 * 32 * 430 * 4)
+    assert (summary(tmp_path / "run")["total_env_steps"], replay.stat().st_size) == (25 * 32, 16 * 32 * 436 * 4)
 
 
 @pytest.mark.parametrize("task", TASKS)
 def test_a_restored_task_goes_on_bit_for_bit_on_any_number_of_threads(task):
-    first, second, moves = build(task, **VARIED), build(task, threads=2, **VARIED), actions(130)
+    keys = {"env.history": 3, "env.episode_seconds": 2}
+    if "walk" in task:
+        keys |= {"env.terrain": "rough", "env.commands.seconds": [0.2, 0.6]}
+    first, second = (build(task, threads=threads, keys=keys, **VARIED) for threads in (1, 2))
+    moves = actions(130)
     play(first, moves[:40])
     second.load_state_dict({name: tensor.clone() for name, tensor in first.state_dict().items()})
     assert torch.equal(play(first, moves[40:]), play(second, moves[40:]))
@@ -119,20 +126,24 @@ def test_each_randomisation_changes_the_worlds(task, name):
     assert (plain.simulator.state().qpos - varied.simulator.state().qpos).abs().max() > 1e-3
 
 
-def test_the_mirror_of_a_walk_is_the_walk_of_the_mirror():
-    left, right = build("g1_walk_flat"), build("g1_walk_flat")
+@pytest.mark.parametrize("task", ["g1_walk_flat", "go1_walk_flat"])
+def test_the_mirror_of_a_walk_is_the_walk_of_the_mirror(task):
+    left, right = build(task), build(task)
+    joints = left.spec.action_dim
 
     def mirrored(mirror, vector):
         return vector[:, list(mirror.index)] * torch.tensor(mirror.sign)
 
-    symmetry, qpos = left.spec.symmetry, left.simulator.state().qpos + torch.eye(1, 36).roll(2)
+    symmetry, qpos = left.spec.symmetry, left.simulator.state().qpos + torch.eye(1, 7 + joints).roll(2)
     root = qpos[:, :7] * torch.tensor([1, -1, 1, 1, -1, 1, -1])
-    left.simulator.place(EVERY, qpos, torch.zeros(WORLDS, 35))
+    left.simulator.place(EVERY, qpos, torch.zeros(WORLDS, 6 + joints))
     right.simulator.place(
-        EVERY, torch.cat((root, mirrored(robot.JOINT_MIRROR, qpos[:, 7:])), 1), torch.zeros(WORLDS, 35)
+        EVERY, torch.cat((root, mirrored(symmetry.action, qpos[:, 7:])), 1), torch.zeros(WORLDS, 6 + joints)
     )
-    right.state |= {"command": left.state["command"] * torch.tensor([1, -1, -1]), "phase": left.state["phase"].flip(1)}
-    for action in actions(3):
+    # Twins stand side by side in both robots' lists of feet.
+    phase = left.state["phase"].view(WORLDS, -1, 2).flip(2).flatten(1)
+    right.set_state(command=left.state["command"] * torch.tensor([1, -1, -1]), phase=phase)
+    for action in actions(3)[..., :joints]:
         one, other = left.step(action), right.step(mirrored(symmetry.action, action))
     assert torch.allclose(mirrored(symmetry.critic_obs, one.observation.critic), other.observation.critic, atol=5e-3)
     assert torch.allclose(one.reward, other.reward, atol=1e-3)
@@ -140,13 +151,15 @@ def test_the_mirror_of_a_walk_is_the_walk_of_the_mirror():
 
 def test_a_robot_placed_on_the_clip_is_exactly_on_it():
     tracking = build("g1_motion_tracking")
-    found, wanted = tracking._pose(tracking.simulator.state()), tracking._reference(tracking.state["frame"])
+    world, bodies = tracking._look(tracking.simulator.state()), tracking._goal.bodies
+    found = world.body_position(*bodies), world.body_quat(*bodies), *world.body_velocities(*bodies)
+    wanted = tracking._goal.wanted_bodies()
     assert all(torch.allclose(a, b, atol=1e-4) for a, b in zip(found, wanted, strict=True))
 
 
 def test_only_feet_and_hands_may_touch_the_floor():
     tracking, still = build("g1_motion_tracking"), torch.zeros(WORLDS, 29)
-    costs = [tracking.step(still).metrics["reward/contacts"].item() for _ in range(150)]
+    costs = [tracking.step(still).metrics["reward/contacts"].mean().item() for _ in range(150)]
     assert costs[:10] == [0] * 10
     assert min(costs) < 0
 
@@ -171,11 +184,3 @@ def test_rotations_agree_with_mujocos():
     assert np.allclose(rotations.rotate(a, vector), matrix @ vector.numpy())
     assert np.allclose(rotations.gravity(a), -matrix[2])
     assert np.allclose(rotations.two_axes(a), matrix.T[:2].ravel())
-
-
-def test_another_robots_model_is_refused(tmp_path):
-    (tmp_path / "arm.xml").write_text("<mujoco><worldbody><body><joint/><geom size='1'/></body></worldbody></mujoco>")
-    with pytest.raises(InputError, match="lacks left_hip_pitch_joint"):
-        robot.build_model(str(tmp_path / "arm.xml"))
-    with pytest.raises(InputError, match="cannot read env"):
-        robot.build_model(str(tmp_path / "absent.xml"))

@@ -8,24 +8,27 @@ import numpy as np
 import torch
 
 from mpstrain.env import Context
-from mpstrain.tasks.g1 import robot
+from mpstrain.robots import G1
+from mpstrain.robots.rig import Rig
 from mpstrain.tasks.loader import build_environment
 
 STEP_SECONDS, PHYSICS_STEPS = 0.02, 3
-STANDING = np.array(robot.STANDING_POSE)
+STANDING = np.array(Rig(G1).standing_pose)
 JOINTS = len(STANDING)
 X, Y, Z = np.eye(3)
 
 
 def build(name, worlds=1, **options):
     context = Context(num_envs=worlds, seed=0, device=torch.device("cpu"), simulator="mujoco", threads=1)
-    task = build_environment(name, {f"env.{key}": value for key, value in options.items()}, context)
+    task = build_environment(
+        name, {f"env.{key.removeprefix('env.')}": value for key, value in options.items()}, context
+    )
     task.reset(torch.ones(worlds, dtype=torch.bool))
     return task
 
 
 def plain_model():
-    return robot.build_model(None)
+    return Rig(G1).model
 
 
 def state_of(task, name):
@@ -62,7 +65,7 @@ def plain_step(model, qpos, qvel, joint_targets):
 
 def joints(base=STANDING, **changes):
     """`base`, with each change added to the joints whose names hold its key."""
-    return base + [sum(change for word, change in changes.items() if word in name) for name in robot.JOINTS]
+    return base + [sum(change for word, change in changes.items() if word in name) for name in G1.joints]
 
 
 def rotation(axis, angle):
@@ -88,8 +91,8 @@ def qpos_of(position, orientation, angles):
 
 
 def part(step, term):
-    """The term's part in the step's reward."""
-    return step.metrics[f"reward/{term}"].item()
+    """The term's part in the step's reward, as a mean over the worlds."""
+    return step.metrics[f"reward/{term}"].mean().item()
 
 
 def ending(step):

@@ -43,10 +43,13 @@ class Episodic(Environment):
         for name, value in values.items():
             self.state[name].copy_(value)
 
-    def restart(self, mask: Tensor, **fresh: Tensor | float) -> None:
-        for name, value in {"age": 0, **fresh}.items():
+    def set_state_where(self, mask: Tensor, /, **values: Tensor | float) -> None:
+        for name, value in values.items():
             old = self.state[name]
             old.copy_(torch.where(mask.view(-1, *[1] * (old.dim() - 1)), value, old))
+
+    def restart(self, mask: Tensor, /, **fresh: Tensor | float) -> None:
+        self.set_state_where(mask, age=0, **fresh)
 
     def state_dict(self) -> dict[str, Tensor]:
         return dict(self.state)

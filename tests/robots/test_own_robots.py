@@ -1,0 +1,134 @@
+"""The examples of docs/robots.md, and the mistakes that people make in their own."""
+
+import ast
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+
+from mpstrain import robots
+from mpstrain.contract.report.errors import InputError
+from mpstrain.env import Context
+from mpstrain.robots import G1_WALK, GO1, GO1_WALK, Measure, Observed, Reward, Termination, Variable, velocity_task
+from tests.programs import mpstrain, summary, training
+from tests.testbed.cache import REPOSITORY
+
+EXAMPLES = REPOSITORY / "docs/examples/robots"
+
+
+def build(task, worlds=2, **options):
+    made = task(Context(num_envs=worlds, seed=0, device=torch.device("cpu"), simulator="mujoco"), **options)
+    made.reset(torch.ones(worlds, dtype=torch.bool))
+    return made
+
+
+def settings(task, *keys, cwd=EXAMPLES):
+    lines = mpstrain("train", f"--task={task}", "--algo=fastsac", "--dry-run", *keys, cwd=cwd).stdout.splitlines()
+    return dict(line.partition("  #")[0].strip().split("=", 1) for line in lines)
+
+
+@pytest.mark.parametrize(("name", "most_lines"), [("calm_knees.py", 10), ("beetle.py", 40)])
+def test_an_example_is_short_uses_no_private_name_and_stands_in_the_manual(name, most_lines):
+    text = (EXAMPLES / name).read_text()
+    assert len(text.splitlines()) <= most_lines
+    assert text in (REPOSITORY / "docs/robots.md").read_text()
+    for node in ast.walk(ast.parse(text)):
+        assert not (isinstance(node, ast.Attribute) and node.attr.startswith("_"))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("mpstrain"):
+            assert node.module == "mpstrain.robots"
+            assert {alias.name for alias in node.names} <= set(robots.__all__)
+
+
+def test_a_derived_task_has_its_parents_recipe_simulator_and_keys():
+    own = {"task": "calm_knees:task", "env.rewards.knee_speed": "-0.005"}
+    assert settings("calm_knees:task") == settings("g1_walk_flat") | own
+
+
+def test_a_derived_task_that_has_no_mirror_trains_without_one(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "from mpstrain.robots import *\ntask = GO1_WALK.with_terms(Observed('x', lambda world: world.base_position))"
+    )
+    assert settings("go1_walk_flat")["algo.use_symmetry"] == "true"
+    assert settings("own:task", cwd=tmp_path)["algo.use_symmetry"] == "false"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["calm_knees:task", "beetle:task"])
+def test_an_example_trains_resumes_exactly_plays_and_runs_under_sim2sim(tmp_path, task):
+    shutil.copytree(EXAMPLES, project := tmp_path / "project")
+    whole, resumed = tmp_path / "whole", tmp_path / "resumed"
+    keys = {"env.randomize.mass": "[0.8,1.2]", "env.episode_seconds": 0.2, "env.history": 2}
+    finished = {"training.no_play": None, "training.export_onnx": None}
+    mpstrain(*training(whole, keys | finished, task, "fastsac"), cwd=project)
+    mpstrain(*training(resumed, keys | {"algo.max_iterations": 12}, task, "fastsac"), cwd=project)
+    mpstrain("train", "--resume", resumed, "algo.max_iterations=25", cwd=tmp_path)
+    assert summary(resumed)["policy_sha256"] == summary(whole)["policy_sha256"]
+    assert json.loads((whole / "run_config.json").read_text())["simulator"] == "mujoco"
+    assert summary(whole)["task_measures"].keys() == {"velocity_error", "yaw_rate_error", "falls"}
+
+    played = json.loads(mpstrain("play", whole, "--command=0,0,9", "--json", cwd=tmp_path).stdout)
+    assert played["task/yaw_rate_error"] > 1 > 5 * played["task/velocity_error"]
+    (trial,) = json.loads(mpstrain("sim2sim", whole, "--command=-0.3,0,0", "--seconds=0.1", "--json").stdout)
+    assert trial["command"] == [-0.3, 0, 0]
+
+
+def test_each_kind_of_term_takes_part_with_its_keys():
+    task = GO1_WALK.without("gravity", "sway").with_terms(
+        Variable("steps", lambda world, by: world.state["steps"] + by, 1, parameters={"by": 1}),
+        Observed("steps_seen", lambda world: world.state["steps"], scale=10, mirror="same"),
+        Observed("feet", lambda world: world.foot_position[:, 0], critic_only=True),
+        Reward("alive", lambda world: world.foot_contacts.sum(dim=1), weight=-50),
+        Termination("late", lambda world: world.state["steps"][:, 0] >= 6),
+        Measure("ended", lambda world: world.terminated),
+    )
+    made = build(task.with_keys({"env.terms.steps.by": 2}), observations={"steps_seen": 100})
+    steps = [made.step(torch.zeros(2, 12)) for _ in range(3)]
+    assert (made.spec.obs_dim, made.spec.symmetry, steps[-1].observation.actor[0, -1]) == (49 - 3 + 1, None, 600)
+    assert [step.metrics["task/ended"].tolist() for step in steps] == [[0, 0], [0, 0], [1, 1]]
+    assert steps[-1].metrics["reward/alive"].tolist() == [-4, -4]
+    assert "reward/sway" not in steps[-1].metrics
+    start = made.reset(torch.ones(2, dtype=torch.bool))
+    assert start.actor[0, -1] == 0
+    assert torch.allclose(start.critic[:, -3:], made.step(torch.zeros(2, 12)).observation.critic[:, -3:], atol=0.01)
+
+
+def speeds(world):
+    return world.joint_velocity
+
+
+MISTAKES = {
+    r"gave torch.float32 \(2, 12\) for 2 environments.*sum\(dim=1\)": lambda: GO1_WALK.with_terms(
+        Reward("a", speeds, 1)
+    ),
+    r"gave None .* must give a tensor \(2, size\)": lambda: GO1_WALK.with_terms(Observed("a", lambda world: None)),
+    "must give a bool tensor": lambda: GO1_WALK.with_terms(Termination("a", lambda world: world.base_height)),
+    r"must give a tensor \(2, 3\)": lambda: GO1_WALK.with_terms(Variable("a", speeds, 3)),
+    "own state under the name command": lambda: GO1_WALK.with_terms(Variable("command", speeds, 12)),
+    "(?s)the term a raised.*no attribute 'qpos'": lambda: GO1_WALK.with_terms(Reward("a", lambda w: w.qpos, 1)),
+    "no joint matches 'knee'.*FR_calf_joint": lambda: GO1_WALK.with_terms(Reward("a", lambda w: w.joints("knee"), 1)),
+    "has no body head": lambda: GO1_WALK.with_terms(Reward("a", lambda w: w.body_position("head"), 1)),
+    "mirror 'vector' does not fit": lambda: GO1_WALK.with_terms(Observed("a", speeds, mirror="vector")),
+    "is not a term": lambda: GO1_WALK.with_terms(speeds),
+    "'knee speed' cannot be part of a key": lambda: GO1_WALK.with_terms(Reward("knee speed", speeds, 1)),
+    "has no term swa. It has": lambda: GO1_WALK.without("swa"),
+    "Did you mean env.rewards.alive": lambda: G1_WALK.with_keys({"env.rewards.alve": 1}),
+    "no motor for the joint FR_thigh_joint": lambda: velocity_task(replace(GO1, motors={"hip": GO1.motors["hip"]})),
+    "no site or body paw": lambda: velocity_task(replace(GO1, feet=["paw"])),
+    "FR_hip_joint does not mirror FL_hip_joint": lambda: velocity_task(replace(GO1, standing_pose={"hip": 0.1})),
+    "pair up none": lambda: velocity_task(replace(GO1, mirror=("left", "right"), standing_pose={})),
+    "env.gait.offsets has 2 numbers": lambda: GO1_WALK.with_keys({"env.gait.offsets": [0, 0.5]}),
+}
+
+
+@pytest.mark.parametrize("said", MISTAKES)
+def test_a_mistake_is_refused_before_training_with_what_was_found(said):
+    with pytest.raises(InputError, match=said):
+        build(MISTAKES[said]())
+
+
+def test_a_term_that_replaces_another_brings_its_own_weight():
+    assert build(G1_WALK.with_terms(Reward("alive", lambda world: world.base_height * 0 + 1, 50))).step(
+        torch.zeros(2, 29)
+    ).metrics["reward/alive"].tolist() == [1, 1]

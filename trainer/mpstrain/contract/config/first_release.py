@@ -1,0 +1,117 @@
+"""Says what the G1's tasks were in the first release, whose runs recorded only the `env.*` keys that were given.
+
+A stored run takes from here each key that it lacks, so it keeps its task whatever the defaults have become. Never
+change a value. A key that is new gets the value with which it has no effect.
+"""
+
+from mpstrain.contract.config import keys
+
+_COMMON = {
+    "model_file": None,
+    "max_contacts": 128,
+    "max_constraints": 256,
+    "history": 1,
+    "action_limit": 1.0,
+    "penalty_scale": [0.0625, 0.125],
+    "randomize": {
+        "friction": None,
+        "mass": None,
+        "center_of_mass": 0,
+        "gains": None,
+        "push_speed": 0,
+        "action_delay": 0,
+    },
+}
+_WALKING = {
+    "episode_seconds": 20,
+    "action_scale": 1,
+    "terrain": "flat",
+    "terrain_height": 0.05,
+    "commands": {
+        "vx": [-0.6, 1],
+        "vy": [-0.4, 0.4],
+        "yaw_rate": [-0.8, 0.8],
+        "seconds": None,
+        "standing_share": 0,
+        "zero_share": 0,
+        "min_speed": 0.2,
+    },
+    "gait": {"hz": 1.5, "offsets": None, "pauses": False},
+    "observations": {
+        "base_angular_velocity": 0.25,
+        "gravity": 1,
+        "joint_position_minus_standing_pose": 1,
+        "joint_velocity": 0.05,
+        "last_action": 1,
+        "command_vx_vy_yaw_rate": 1,
+        "gait_phase_left_right": 1,
+        "base_linear_velocity": 2,
+        "recent_miss": 0,
+    },
+    "rewards": {
+        "velocity": 2,
+        "yaw_rate": 1.5,
+        "foot_height": 5,
+        "alive": 10,
+        "sway": -1,
+        "tilt": -10,
+        "action_rate": -4,
+        "foot_tilt": -20,
+        "pose": -0.5,
+        "fidget": 0,
+    },
+    "terms": {
+        "miss": {"seconds": 0},
+        "measured_miss": {"seconds": 0.5},
+        "velocity": {"width": 0.5, "power": 2},
+        "yaw_rate": {"width": 0.5, "power": 2},
+        "foot_height": {"width": 0.2, "swing_height": 0.09},
+        "fallen": {"degrees": 65, "height": 0.3},
+    },
+}
+_TRACKING = {
+    "episode_seconds": 10,
+    "action_scale": 2,
+    "motion_file": None,
+    "motion_fps": None,
+    "evaluate_whole_clips": False,
+    "observations": {
+        "reference_joint_position": 1,
+        "reference_joint_velocity": 1,
+        "reference_anchor_position_in_anchor_frame": 1,
+        "reference_anchor_x_and_y_axes_in_anchor_frame": 1,
+        "base_linear_velocity": 1,
+        "base_angular_velocity": 1,
+        "joint_position_minus_standing_pose": 1,
+        "joint_velocity": 1,
+        "last_action": 1,
+        "body_positions": 1,
+        "body_axes": 1,
+        "critic_linear_velocity": 1,
+    },
+    "rewards": {
+        "anchor_position": 1,
+        "anchor_rotation": 0.5,
+        "body_position": 2,
+        "body_rotation": 1,
+        "body_velocity": 1,
+        "body_spin": 1,
+        "action_rate": -0.1,
+        "joint_limits": -2,
+        "contacts": -0.1,
+    },
+    "terms": {
+        "anchor_position": {"width": 0.3},
+        "anchor_rotation": {"width": 0.4},
+        "body_position": {"width": 0.3},
+        "body_rotation": {"width": 0.4},
+        "body_velocity": {"width": 1},
+        "body_spin": {"width": 3.14},
+        "lost": {"height": 0.5, "tilt": 0.8},
+    },
+}
+
+UNRECORDED = {
+    "g1_walk_flat": keys.flatten({"env": _COMMON | _WALKING}),
+    "g1_motion_tracking": keys.flatten({"env": _COMMON | _TRACKING}),
+}

@@ -1,0 +1,3 @@
+"""Holds the release's version."""
+
+VERSION = "0.1.0"

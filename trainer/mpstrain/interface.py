@@ -1,0 +1,147 @@
+"""Trains, probes and loads policies from Python.
+
+`train` and `probe` run the command in a process of its own. The caller's process may have started CUDA outside MPS, and
+must keep its own signal handlers, threads and working directory.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mpstrain.contract.config import keys
+from mpstrain.contract.config.registry import find_task
+from mpstrain.contract.config.settings import TrainRequest
+from mpstrain.contract.report.errors import MpstrainError
+from mpstrain.contract.report.reasons import Reason
+from mpstrain.contract.report.records import Report, Summary
+from mpstrain.results import run_files
+from mpstrain.runtime import run_directory, settling
+
+if TYPE_CHECKING:
+    from mpstrain.results.evaluate import LoadedPolicy
+
+# It has a `reason`, which the troubleshooting page lists, and a `message`.
+Error = MpstrainError
+
+
+def train(
+    task: str, algorithm: str = "sac", simulator: str | None = None, overrides: Mapping[str, object] | None = None
+) -> dict[str, Any]:
+    """Trains as `mpstrain train` does. Returns `run_summary.json`, with the run directory added as `log_dir`.
+
+    `overrides` holds the keys, dotted or nested. The same `training.log_dir` resumes a run. Raises Error if the run is
+    refused or fails. On KeyboardInterrupt it waits for a checkpoint first.
+    """
+    if not isinstance(task, str):
+        raise keys.invalid(
+            "task must be a name, because another process imports it. Save your task in a file, as a notebook does "
+            "with %%writefile my_task.py, and give task='my_task:task'."
+        )
+    request = TrainRequest(task, algorithm, simulator, _plain(overrides))
+    config = settling.check_request(request)
+    directory = run_directory.named_directory(config) or run_directory.new_under_runs(config)
+    request = replace(request, overrides={**request.overrides, "training.log_dir": str(directory)})
+    report = _run(["train", *request.argv()], _folders_of(task))
+    written = run_files.read_if_sound(Summary, directory / run_files.SUMMARY)
+    # The report may have cut its message short, and a run that was refused its directory has left the summary alone.
+    if report.error and written and written.error and written.error.reason == report.error.reason:
+        raise Error(Reason(written.error.reason), written.error.message)
+    _raise_failure(report)
+    return run_files.read(Summary, directory / run_files.SUMMARY).model_dump(mode="json") | {"log_dir": str(directory)}
+
+
+def probe(overrides: Mapping[str, object] | None = None) -> dict[str, Any]:
+    """Tries to prove that two processes here share the GPU through MPS, and returns the evidence.
+
+    `validated` says whether they do. If not, `reason` and `message` say why. `overrides` may choose the GPU.
+    """
+    report = _run(["probe", *(f"{key}={keys.as_text(value)}" for key, value in _plain(overrides).items())])
+    if report.cuda_process_sharing is None:
+        _raise_failure(report)
+    assert report.cuda_process_sharing
+    refusal = {"reason": report.error.reason, "message": report.error.message} if report.error else {}
+    return report.cuda_process_sharing.model_dump(mode="json") | refusal
+
+
+def load_policy(run: str | os.PathLike[str], *, best: bool = False) -> "LoadedPolicy":
+    """Returns a torch module, on the CPU, that maps a batch of raw observations to actions in the task's own units.
+
+    Its `spec` is the task's `EnvSpec`. `run` is a run directory or a checkpoint.
+    """
+    import torch
+
+    from mpstrain.results import snapshot
+    from mpstrain.results.evaluate import LoadedPolicy
+
+    stored = snapshot.find(Path(run).expanduser(), best=best)
+    # Making a network draws its first weights, which must not disturb the caller's random numbers.
+    with torch.random.fork_rng(devices=[]):
+        return LoadedPolicy(stored.policy(), stored.header.spec).eval()
+
+
+def _plain(overrides: Mapping[str, object] | None) -> dict[str, object]:
+    """Turns paths, and NumPy's numbers and arrays, into what the command line can carry."""
+
+    def convert(value: Any) -> object:
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        raise keys.invalid(f"an override cannot be {value!r:.80}. Give a number, a text, a flag, a list or None.")
+
+    return {key: json.loads(json.dumps(value, default=convert)) for key, value in keys.flatten(overrides or {}).items()}
+
+
+def _folders_of(task: str) -> list[str]:
+    """Returns where the caller would find the task's module, which may be in a folder that it added to `sys.path`."""
+    found = find_spec(task.partition(":")[0].partition(".")[0]) if find_task(task).needs_own_code else None
+    places = (found.submodule_search_locations or [found.origin]) if found else []
+    return [str(Path(place).parent) for place in places if place]
+
+
+def _run(words: Sequence[str], python_path: Sequence[str] = ()) -> Report:
+    path = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), *python_path)))
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "report.json")
+        command = sys.executable, "-P", "-m", "mpstrain", *words, f"--report-file={file}"
+        with subprocess.Popen(
+            command,
+            env=os.environ | {"PYTHONPATH": path},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            errors="replace",
+        ) as process:
+            _relay(process)
+        report = run_files.read_if_sound(Report, file)
+    if report is None or report.state not in ("completed", "interrupted", "failed"):
+        raise Error(Reason.LEARNER_FAILED, f"the trainer ended with exit code {process.returncode} and gave no result.")
+    return report
+
+
+def _relay(process: "subprocess.Popen[str]") -> None:
+    """Copies the trainer's messages to `sys.stderr`, which in a notebook is the cell and not the process's own."""
+    assert process.stderr
+    try:
+        for line in process.stderr:
+            print(line, end="", file=sys.stderr, flush=True)
+    except BaseException:
+        process.send_signal(signal.SIGINT)
+        with contextlib.suppress(KeyboardInterrupt):
+            _relay(process)
+        process.wait()
+        raise
+
+
+def _raise_failure(report: Report) -> None:
+    if report.error:
+        raise Error(Reason(report.error.reason), report.error.message)

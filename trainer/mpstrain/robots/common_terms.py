@@ -1,0 +1,53 @@
+"""These terms serve both kinds of task. Each function's docstring is its entry on the keys page."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from mpstrain.robots.world import World
+
+
+def base_angular_velocity(world: World) -> Tensor:
+    """This is the base's angular velocity `w`, in its own frame."""
+    return world.base_angular_velocity
+
+
+def base_linear_velocity(world: World) -> Tensor:
+    """This is the base's velocity `v`, in its own frame."""
+    return world.base_linear_velocity
+
+
+def gravity(world: World) -> Tensor:
+    """This is the unit vector `g` that points down, in the base's frame."""
+    return world.gravity
+
+
+def joint_offset(world: World) -> Tensor:
+    """This is `q - q0`: the joints' angles minus the standing pose."""
+    return world.joint_offset
+
+
+def joint_velocity(world: World) -> Tensor:
+    """These are the joints' speeds."""
+    return world.joint_velocity
+
+
+def last_action(world: World) -> Tensor:
+    """This is the action `a` that the policy sent last."""
+    return world.action
+
+
+def action_rate(world: World) -> Tensor:
+    """This is `|a - a'|^2`, where `a'` is the action before `a`."""
+    return (world.action - world.previous_action).square().sum(dim=1)
+
+
+def other_contacts(world: World) -> Tensor:
+    """This is the number of contacts with the ground that are no foot's and no hand's."""
+    return world.other_contacts
+
+
+def falls(world: World) -> Tensor:
+    """This is the share of episodes that end in a termination."""
+    return torch.where(world.terminated | world.truncated, world.terminated.float(), math.nan)

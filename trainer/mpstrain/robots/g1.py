@@ -1,0 +1,93 @@
+"""Describes Unitree's G1 with 29 joints, and its two tasks."""
+
+import math
+from dataclasses import replace
+
+import mujoco
+import numpy as np
+
+from mpstrain.clips.motion import Motion
+from mpstrain.robots import velocity
+from mpstrain.robots.rig import Rig
+from mpstrain.robots.robot import CONTROL_HZ, Motor, Published, Robot, first_match
+from mpstrain.robots.terms import Reward
+from mpstrain.robots.tracking import tracking_task
+
+_SIDES = ("left", "right")
+_LEG = ("hip_pitch", "hip_roll", "hip_yaw", "knee", "ankle_pitch", "ankle_roll")
+_ARM = ("shoulder_pitch", "shoulder_roll", "shoulder_yaw", "elbow", "wrist_roll", "wrist_pitch", "wrist_yaw")
+
+
+def _motor(kp: float, kv: float, torque: float, action_limit: float) -> Motor:
+    # The gains were chosen for a natural frequency of 10 Hz.
+    return Motor(kp=kp, kv=kv, torque=torque, armature=kp / (math.tau * 10) ** 2, action_limit=action_limit)
+
+
+G1 = Robot(
+    name="unitree_g1",
+    model_file=Published("asset_zoo/robots/unitree_g1/xmls/g1.xml", ("unitree_g1", "g1_mjlab")),
+    joints=(
+        *(f"{side}_{joint}_joint" for side in _SIDES for joint in _LEG),
+        *(f"waist_{axis}_joint" for axis in ("yaw", "roll", "pitch")),
+        *(f"{side}_{joint}_joint" for side in _SIDES for joint in _ARM),
+    ),
+    motors={
+        "hip_pitch": _motor(40.2, 2.56, 88.0, 1.0),
+        "hip_yaw|waist_yaw": _motor(40.2, 2.56, 88.0, 0.5),
+        "hip_roll": _motor(99.1, 6.31, 139.0, 0.5),
+        "knee": _motor(99.1, 6.31, 139.0, 0.8),
+        "ankle_pitch": _motor(28.5, 1.81, 50.0, 1.0),
+        "ankle_roll|waist": _motor(28.5, 1.81, 50.0, 0.5),
+        "wrist_pitch|wrist_yaw": _motor(16.8, 1.07, 5.0, 0.1),
+        "shoulder|elbow|wrist_roll": _motor(14.3, 0.91, 25.0, 0.25),
+    },
+    standing_pose={
+        "hip_pitch": -0.312,
+        "knee": 0.669,
+        "ankle_pitch": -0.363,
+        "shoulder_pitch": 0.2,
+        "left_shoulder_roll": 0.2,
+        "right_shoulder_roll": -0.2,
+        "elbow": 0.6,
+    },
+    standing_height=0.754,
+    feet=tuple(f"{side}_ankle_roll_link" for side in _SIDES),
+    hands=tuple(f"{side}_wrist_yaw_link" for side in _SIDES),
+    torso="torso_link",
+    mirror=_SIDES,
+)
+
+_POSE_COSTS = {"hip_pitch|knee": 0.01, "hip_roll": 1, "hip_yaw|ankle": 5, "waist|shoulder|elbow|wrist": 50}
+G1_WALK = replace(
+    velocity.velocity_task(G1, pose_costs=_POSE_COSTS)
+    .with_terms(Reward("foot_tilt", velocity.foot_tilt, -20, eased=True))
+    .with_keys(
+        {
+            "env.gait.hz": 1.5,
+            "env.rewards.alive": 4,
+            "env.rewards.tilt": -40,
+            "env.rewards.pose": -0.5,
+            "env.terms.foot_height.swing_height": 0.09,
+            "env.terms.fallen.height": 0.3,
+        }
+    ),
+    like="g1_walk_flat",
+)
+
+
+def _squats(rig: Rig) -> Motion:
+    """Makes up two slow squats, with the arms swinging and the feet staying where they stand."""
+    reach = {"hip_pitch": -0.35, "knee": 0.6, "ankle_pitch": -0.25, "shoulder_pitch": -0.9}
+    direction = np.array([first_match(reach, name, 0.0) for name in rig.joints])
+    data, foot, poses = mujoco.MjData(rig.model), rig.feet[0], []
+    planted = foot.stance + np.array([0, 0, rig.standing_height])
+    for depth in np.sin(np.linspace(0, 2 * np.pi, 6 * CONTROL_HZ)) ** 2:
+        data.qpos = 0, 0, 0, 1, 0, 0, 0, *(rig.standing_pose + depth * direction)
+        mujoco.mj_kinematics(rig.model, data)
+        poses.append([*(planted - data.xpos[foot.body]), *data.qpos[3:]])
+    return Motion(np.array(poses), CONTROL_HZ)
+
+
+_LINKS = ("hip_roll", "knee", "shoulder_roll", "elbow")
+_TRACKED = ("pelvis", "torso_link", *(f"{side}_{link}_link" for side in _SIDES for link in _LINKS), *G1.feet, *G1.hands)
+G1_TRACKING = tracking_task(G1, _TRACKED, _squats)

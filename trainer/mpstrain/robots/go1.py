@@ -1,0 +1,23 @@
+"""Describes Unitree's Go1, which has four legs of three joints, and its task."""
+
+from mpstrain.robots.robot import Motor, Published, Robot
+from mpstrain.robots.velocity import velocity_task
+
+_LEGS = ("FR", "FL", "RR", "RL")
+
+GO1 = Robot(
+    name="unitree_go1",
+    model_file=Published("asset_zoo/robots/unitree_go1/xmls/go1.xml", ("unitree_go1", "go1")),
+    joints=tuple(f"{leg}_{joint}_joint" for leg in _LEGS for joint in ("hip", "thigh", "calf")),
+    motors={
+        "hip": Motor(kp=15.9, kv=1.01, torque=23.7, armature=0.00403, action_limit=0.6),
+        "thigh": Motor(kp=15.9, kv=1.01, torque=23.7, armature=0.00403),
+        "calf": Motor(kp=35.8, kv=2.28, torque=35.55, armature=0.00906, action_limit=0.8),
+    },
+    standing_pose={"R_hip": 0.1, "L_hip": -0.1, "thigh": 0.9, "calf": -1.8},
+    feet=_LEGS,
+    mirror=("L", "R"),
+    max_contacts=48,
+    max_constraints=128,
+)
+GO1_WALK = velocity_task(GO1)

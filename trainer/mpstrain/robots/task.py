@@ -1,0 +1,88 @@
+"""A task is a robot, a goal and a list of terms. Its keys, sizes, mirror and metrics all follow from that list."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from mpstrain.contract.config import keys
+from mpstrain.contract.config.keys import Settings
+from mpstrain.contract.config.task_options import RobotOptions, with_defaults
+from mpstrain.env import Context, Environment
+from mpstrain.robots.environment import RobotEnvironment
+from mpstrain.robots.goal import GoalKind
+from mpstrain.robots.robot import Robot, refusal
+from mpstrain.robots.terms import Observed, Reward, Term
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """Start from a built-in task or from `velocity_task`, and change it with the methods. Each returns a new task."""
+
+    robot: Robot
+    terms: tuple[Term, ...]
+    # A run takes the recipe and the simulators of the built-in task of this name.
+    like: str
+    _goal: GoalKind
+    _defaults: Mapping[str, object] = field(default_factory=dict)
+
+    def with_terms(self, *terms: Term) -> Self:
+        """Adds the terms. One that has the kind and the name of an earlier one takes its place."""
+        for term in terms:
+            if not isinstance(term, Term):
+                raise refusal(f"{term!r:.80} is not a term. Wrap a function as in Reward('name', function, 1.0).")
+            for name in (term.name, *term.parameters):
+                if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or hasattr(Settings, name):
+                    raise refusal(f"{name!r:.80} cannot be part of a key. Use another name, of letters, digits and _.")
+        joined = {(type(term), term.name): term for term in (*self.terms, *terms)}
+        return replace(self, terms=tuple(joined.values()), _defaults=self._defaults_apart_from(terms))
+
+    def without(self, *names: str) -> Self:
+        """Removes the terms of these names."""
+        known = dict.fromkeys(term.name for term in self.terms)
+        if unknown := [name for name in names if name not in known]:
+            raise refusal(f"the task has no term {unknown[0]}. It has {', '.join(known)}.")
+        defaults = self._defaults_apart_from([term for term in self.terms if term.name in names])
+        return replace(self, terms=tuple(term for term in self.terms if term.name not in names), _defaults=defaults)
+
+    def with_keys(self, defaults: Mapping[str, object]) -> Self:
+        """Gives `env.*` keys other defaults, as in `{"env.rewards.alive": 5, "env.terrain": "rough"}`."""
+        given = keys.flatten(defaults)
+        checked = keys.flatten({"env": keys.build(options_model(self), given, "env.").model_dump(mode="json")})
+        return replace(self, _defaults={**self._defaults, **{key: checked[key] for key in given}})
+
+    def __call__(self, context: Context, **options: Any) -> Environment:
+        """Builds the environments. `options` are the `env.*` keys, nested as for any task's factory."""
+        checked = keys.build(options_model(self), keys.flatten({"env": options}), "env.")
+        return RobotEnvironment(context, self.robot, self._goal, self.terms, checked)
+
+    def _defaults_apart_from(self, terms: Sequence[Term]) -> dict[str, object]:
+        """A term that comes or goes takes its keys with it."""
+        theirs = {key for term in terms for key in keys_of(term)}
+        groups = tuple(f"env.terms.{term.name}." for term in terms)
+        return {key: value for key, value in self._defaults.items() if key not in theirs and not key.startswith(groups)}
+
+
+def own_defaults(task: Task) -> dict[str, object]:
+    """Returns the keys that the task's robot and terms bring, and those whose defaults it changes."""
+    return {
+        "env.max_contacts": task.robot.max_contacts,
+        "env.max_constraints": task.robot.max_constraints,
+        **{key: float(value) for term in task.terms for key, value in keys_of(term).items()},
+        **task._defaults,
+    }
+
+
+def options_model(task: Task) -> type[RobotOptions]:
+    return with_defaults(task._goal.options, own_defaults(task))
+
+
+def has_mirror(task: Task) -> bool:
+    return bool(task.robot.mirror) and all(term.mirror for term in task.terms if isinstance(term, Observed))
+
+
+def keys_of(term: Term) -> dict[str, float]:
+    own = {f"env.terms.{term.name}.{name}": value for name, value in term.parameters.items()}
+    if isinstance(term, Observed):
+        return {f"env.observations.{term.name}": term.scale} | own
+    return {f"env.rewards.{term.name}": term.weight} | own if isinstance(term, Reward) else own

@@ -1,0 +1,139 @@
+"""In a velocity task, a legged robot follows commands. Each function's docstring is its entry on the keys page."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from mpstrain.contract.config.task_options import VelocityOptions
+from mpstrain.env import Mirror
+from mpstrain.robots import common_terms as common
+from mpstrain.robots import rotations
+from mpstrain.robots.commands import Commands
+from mpstrain.robots.goal import GoalKind
+from mpstrain.robots.robot import Robot
+from mpstrain.robots.task import Task
+from mpstrain.robots.terms import Measure, Observed, Reward, Termination, Variable
+from mpstrain.robots.world import World
+
+_LIKE_A_COMMAND = Mirror([0, 1, 2], [1, -1, -1])
+
+
+def velocity_task(robot: Robot, *, pose_costs: Mapping[str, float] | None = None) -> Task:
+    """Returns the task of following velocity commands, with weights that suit a robot like the Go1.
+
+    `pose_costs` maps regular expressions to what it costs such a joint to leave the standing pose. Others cost 1.
+    """
+    task = Task(robot=robot, terms=(), like="go1_walk_flat", _goal=GoalKind(VelocityOptions, Commands))
+    return task.with_terms(
+        Variable("miss", partial(miss, name="miss"), 3, parameters={"seconds": 0.2}),
+        Variable("measured_miss", partial(miss, name="measured_miss"), 3, parameters={"seconds": 0.5}),
+        Observed("base_angular_velocity", common.base_angular_velocity, scale=0.25, mirror="rotation"),
+        Observed("gravity", common.gravity, mirror="vector"),
+        Observed("joint_position_minus_standing_pose", common.joint_offset, noise=0.01, mirror="joints"),
+        Observed("joint_velocity", common.joint_velocity, scale=0.05, noise=0.1, mirror="joints"),
+        Observed("last_action", common.last_action, mirror="joints"),
+        Observed("command_vx_vy_yaw_rate", command, mirror=_LIKE_A_COMMAND),
+        Observed("gait_phase_left_right", gait_phase, mirror="feet"),
+        Observed("base_linear_velocity", common.base_linear_velocity, scale=2, mirror="vector", critic_only=True),
+        Observed("recent_miss", recent_miss, scale=2, mirror=_LIKE_A_COMMAND, critic_only=True),
+        Reward("velocity", velocity, 5, eased=True, parameters={"width": 0.4, "power": 1}),
+        Reward("yaw_rate", yaw_rate, 3, eased=True, parameters={"width": 0.4, "power": 1}),
+        Reward("foot_height", foot_height, 3, eased=True, parameters={"width": 0.07, "swing_height": 0.07}),
+        Reward("alive", alive, 2, eased=True),
+        Reward("sway", sway, -1, eased=True),
+        Reward("tilt", tilt, -80, eased=True),
+        Reward("action_rate", common.action_rate, -4, eased=True),
+        Reward("pose", partial(pose, costs=dict(pose_costs or {})), -4, eased=True),
+        Reward("fidget", fidget, -8, eased=True),
+        Termination("fallen", fallen, parameters={"degrees": 65, "height": 0.1}),
+        Measure("velocity_error", velocity_error),
+        Measure("yaw_rate_error", yaw_rate_error),
+        Measure("falls", common.falls),
+    )
+
+
+def miss(world: World, seconds: float, name: str) -> Tensor:
+    """This is a running mean, over about `seconds`, of `(vx, vy, wz) - command`. It evens out the sway of each step."""
+    motion = torch.cat((world.base_linear_velocity[:, :2], world.base_angular_velocity[:, 2:]), dim=1)
+    return torch.lerp(world.state[name], motion - world.command, world.dt / max(seconds, world.dt))
+
+
+def command(world: World) -> Tensor:
+    """This is the command: m/s forward, m/s to the left, and rad/s of turn to the left."""
+    return world.command
+
+
+def gait_phase(world: World) -> Tensor:
+    """This is each foot's phase `p`, which rises from -1 to 1 in a cycle of the gait, and is 0 while it pauses."""
+    phase: Tensor = world._goal.phase()
+    return phase
+
+
+def recent_miss(world: World) -> Tensor:
+    """This is the variable `miss`."""
+    return world.state["miss"]
+
+
+def velocity(world: World, width: float, power: float) -> Tensor:
+    """This is `exp(-(|miss_xy| / width)^power)`."""
+    return (world.state["miss"][:, :2].norm(dim=1).pow(power) / -(width**power)).exp()
+
+
+def yaw_rate(world: World, width: float, power: float) -> Tensor:
+    """This is `exp(-(|miss_yaw| / width)^power)`."""
+    return (world.state["miss"][:, 2].abs().pow(power) / -(width**power)).exp()
+
+
+def foot_height(world: World, width: float, swing_height: float) -> Tensor:
+    """This is `exp(-sum((h - swing_height * max(0, sin(pi p))^2)^2) / width^2)`, where `h` is a foot's lift."""
+    swing = swing_height * (math.pi * gait_phase(world)).sin().clamp(min=0).square()
+    return ((world.foot_height - swing).square().sum(dim=1) / -(width**2)).exp()
+
+
+def alive(world: World) -> Tensor:
+    """This is 1."""
+    return torch.ones_like(world.base_position[:, 0])
+
+
+def sway(world: World) -> Tensor:
+    """This is `wx^2 + wy^2`."""
+    return world.base_angular_velocity[:, :2].square().sum(dim=1)
+
+
+def tilt(world: World) -> Tensor:
+    """This is `gx^2 + gy^2`."""
+    return world.gravity[:, :2].square().sum(dim=1)
+
+
+def foot_tilt(world: World) -> Tensor:
+    """This is the sum of `gx^2 + gy^2` in each foot's frame."""
+    return rotations.gravity(world.foot_quat)[..., :2].square().sum(dim=(1, 2))
+
+
+def pose(world: World, costs: Mapping[str, float]) -> Tensor:
+    """This is `sum(c (q - q0)^2)`, where `c` is each joint's cost."""
+    return world.joint_offset.square() @ world.per_joint(costs, 1.0)
+
+
+def fidget(world: World) -> Tensor:
+    """This is `|q - q0|^2` where the command is zero, and 0 elsewhere."""
+    return world.joint_offset.square().sum(dim=1) * ~world.command.any(dim=1)
+
+
+def fallen(world: World, degrees: float, height: float) -> Tensor:
+    """The base leans by more than `degrees`, or is less than `height` metres above the ground."""
+    return (world.gravity[:, 2] > -math.cos(math.radians(degrees))) | (world.base_height < height)
+
+
+def velocity_error(world: World) -> Tensor:
+    """This is `|measured_miss_xy|`, in m/s."""
+    error: Tensor = world.state["measured_miss"][:, :2].norm(dim=1)
+    return error
+
+
+def yaw_rate_error(world: World) -> Tensor:
+    """This is `|measured_miss_yaw|`, in rad/s."""
+    return world.state["measured_miss"][:, 2].abs()

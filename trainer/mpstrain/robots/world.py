@@ -1,0 +1,181 @@
+"""A `World` is what a term's function sees: every environment at one moment."""
+
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from mpstrain.robots import rotations
+from mpstrain.robots.rig import Rig
+from mpstrain.robots.robot import CONTROL_HZ, first_match, refusal
+from mpstrain.simulators.base import State
+
+Value = TypeVar("Value")
+
+
+class Constants:
+    """Keeps a rig's facts on the device. Each is made at its first use, because a CUDA graph can upload nothing."""
+
+    def __init__(self, rig: Rig, device: torch.device) -> None:
+        self.rig, self._device = rig, device
+        self._made: dict[Hashable, Tensor] = {}
+        self.standing_pose = self.tensor(rig.standing_pose)
+        self.foot_bodies = self.tensor([foot.body for foot in rig.feet], torch.long)
+        self.foot_rest_heights = self.tensor([foot.rest_height for foot in rig.feet])
+        offsets = [foot.offset.tolist() for foot in rig.feet]
+        self.foot_offsets = self.tensor(offsets) if any(map(any, offsets)) else None
+        self.joint_limits = self.tensor(rig.model.jnt_range[1:].T.tolist())
+        self._map = None if rig.height_map is None else [self.tensor(part.tolist()) for part in rig.height_map]
+
+    def tensor(self, values: Any, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.tensor(values, dtype=dtype, device=self._device)
+
+    def once(self, key: Hashable, values: Callable[[], Any], dtype: torch.dtype = torch.float32) -> Tensor:
+        if key not in self._made:
+            self._made[key] = self.tensor(values(), dtype)
+        return self._made[key]
+
+    def ground_height(self, points: Tensor) -> Tensor | float:
+        """Returns the ground's height under points of shape (environments, points, 2 or 3)."""
+        if self._map is None:
+            return 0.0
+        heights, low, high = self._map
+        grid = (points[None, ..., :2] - low) / (high - low) * 2 - 1
+        return F.grid_sample(heights[None, None], grid.nan_to_num(), padding_mode="border", align_corners=True)[0, 0]
+
+
+class World:
+    """Each tensor has the environments along its first axis, and is in metres, seconds and radians. Change none.
+
+    A quaternion is w, x, y, z. The base's frame has x forward, y to the left and z up.
+    """
+
+    # A control step lasts this many seconds.
+    dt = 1 / CONTROL_HZ
+    # These two say where the step has ended an episode. Only a `Measure` can read them.
+    terminated: Tensor
+    truncated: Tensor
+
+    def __init__(
+        self, constants: Constants, goal: Any, state: Mapping[str, Tensor], physics: State, previous_action: Tensor
+    ) -> None:
+        self._constants, self._goal, self._physics = constants, goal, physics
+        self._computed: dict[str, Any] = {}
+        # This holds each `Variable`, the episode's `age` in steps and, in a velocity task, the `command`.
+        self.state = state
+        # These are the action that the policy has just sent and the one before it, whatever delay they then meet.
+        self.action, self.previous_action = state["actions"][:, 0], previous_action
+        self.base_position, self.base_quat = physics.qpos[:, :3], physics.qpos[:, 3:7]
+        # This is in the base's frame, as a gyroscope gives it.
+        self.base_angular_velocity = physics.qvel[:, 3:6]
+        self.joint_position, self.joint_velocity = physics.qpos[:, 7:], physics.qvel[:, 6:]
+        # These have no axis for the environments. The limits are two rows: the lowest and the highest angles.
+        self.standing_pose, self.joint_limits = constants.standing_pose, constants.joint_limits
+
+    @property
+    def command(self) -> Tensor:
+        """This is a velocity task's command: the speed forward, the speed to the left, and the rate of turn."""
+        return self.state["command"]
+
+    @property
+    def gravity(self) -> Tensor:
+        """This is the unit vector that points down, in the base's frame."""
+        return self._once("gravity", lambda: rotations.gravity(self.base_quat))
+
+    @property
+    def base_linear_velocity(self) -> Tensor:
+        """This is in the base's frame."""
+        return self._once(
+            "velocity", lambda: rotations.rotate(rotations.inverse(self.base_quat), self._physics.qvel[:, :3])
+        )
+
+    @property
+    def base_height(self) -> Tensor:
+        """This is above the ground."""
+        position = self.base_position[:, None]
+        return (position[..., 2] - self._constants.ground_height(position))[:, 0]
+
+    @property
+    def joint_offset(self) -> Tensor:
+        """This is each joint's position minus its standing pose."""
+        return self._once("joint offset", lambda: self.joint_position - self.standing_pose)
+
+    @property
+    def foot_quat(self) -> Tensor:
+        return self._physics.xquat.index_select(1, self._constants.foot_bodies)
+
+    @property
+    def foot_position(self) -> Tensor:
+        constants = self._constants
+        origins = self._physics.xpos.index_select(1, constants.foot_bodies)
+        offsets = constants.foot_offsets
+        return origins if offsets is None else origins + rotations.rotate(self.foot_quat, offsets)
+
+    @property
+    def foot_height(self) -> Tensor:
+        """This is how far each foot is lifted off the ground."""
+        position = self.foot_position
+        return position[..., 2] - (self._constants.foot_rest_heights + self._constants.ground_height(position))
+
+    @property
+    def foot_contacts(self) -> Tensor:
+        """This is each foot's number of contacts with the ground."""
+        return self._contacts()[:, 1 : 1 + len(self._constants.foot_bodies)]
+
+    @property
+    def other_contacts(self) -> Tensor:
+        """This is the number of contacts with the ground that are no foot's and no hand's."""
+        counts = self._contacts()
+        return counts[:, 0] - counts[:, 1:].sum(dim=1)
+
+    def body_position(self, *names: str) -> Tensor:
+        return self._physics.xpos.index_select(1, self._bodies(names))
+
+    def body_quat(self, *names: str) -> Tensor:
+        return self._physics.xquat.index_select(1, self._bodies(names))
+
+    def body_velocities(self, *names: str) -> tuple[Tensor, Tensor]:
+        """Returns the linear velocity of each body's centre of mass, and its angular velocity, in the world's frame."""
+        physics, bodies, base = self._physics, self._bodies(names), self._constants.rig.base
+        twist = physics.cvel.index_select(1, bodies)
+        # MuJoCo gives each velocity at the whole robot's centre of mass.
+        lever = physics.xipos.index_select(1, bodies) - physics.subtree_com[:, base : base + 1]
+        return twist[..., 3:] + rotations.cross(twist[..., :3], lever), twist[..., :3]
+
+    def joints(self, pattern: str) -> Tensor:
+        """Returns the columns of the joints in whose names this regular expression is found."""
+
+        def matching() -> list[int]:
+            names = self._constants.rig.joints
+            if found := [index for index, name in enumerate(names) if re.search(pattern, name)]:
+                return found
+            raise refusal(f"no joint matches {pattern!r}. The joints are {', '.join(names)}.")
+
+        return self._constants.once(("joints", pattern), matching, torch.long)
+
+    def per_joint(self, values: Mapping[str, float], otherwise: float = 0.0) -> Tensor:
+        """Returns a number for each joint: that of the first regular expression that is found in its name."""
+        return self._constants.once(
+            ("per joint", otherwise, *values.keys(), *values.values()),
+            lambda: [first_match(values, name, otherwise) for name in self._constants.rig.joints],
+        )
+
+    def constant(self, values: Sequence[float]) -> Tensor:
+        """Returns these numbers as a tensor on the device. `torch.tensor` would keep the task out of the CUDA graph."""
+        return self._constants.once(("constant", *values), lambda: values)
+
+    def _bodies(self, names: Sequence[str]) -> Tensor:
+        return self._constants.once(("bodies", *names), lambda: list(map(self._constants.rig.body, names)), torch.long)
+
+    def _contacts(self) -> Tensor:
+        # Before an episode's first step, the sensors still hold the last episode's contacts.
+        return self._physics.sensordata * (self.state["age"][:, None] > 0)
+
+    def _once(self, name: str, compute: Callable[[], Value]) -> Value:
+        if name not in self._computed:
+            self._computed[name] = compute()
+        value: Value = self._computed[name]
+        return value

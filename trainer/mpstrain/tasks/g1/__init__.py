@@ -1,1 +1,0 @@
-"""This private package holds the Unitree G1 tasks, each written once for both simulators."""
