@@ -51,6 +51,7 @@ RECIPES: dict[str, Keys] = {
         "algo.algo_params.actor_layers": [256, 128],
         "algo.algo_params.critic_layers": [384, 192],
         "algo.algo_params.initial_alpha": 0.003,
+        "algo.algo_params.entropy_ratio": 0.25,
     },
     "tracking": {
         "algo.algo_params.actor_layers": [256, 128],
