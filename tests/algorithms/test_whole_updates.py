@@ -113,9 +113,9 @@ class Reference:
             self.divisor = float(max(np.std(self.all_returns), np.abs(self.all_returns).max() / value_range))
 
     def schedule(self, share_done):
-        if self.algorithm in RESIDUAL:
-            for optimizer in (self.actor_optimizer, self.critic_optimizer, self.alpha_optimizer):
-                optimizer.param_groups[0]["lr"] = RATE / 2 + RATE / 2 * (1 + math.cos(math.pi * share_done)) / 2
+        last = RATE * self.params.get("final_rate_share", 0.5 if self.algorithm in RESIDUAL else 1)
+        for optimizer in (self.actor_optimizer, self.critic_optimizer, self.alpha_optimizer):
+            optimizer.param_groups[0]["lr"] = last + (RATE - last) * (1 + math.cos(math.pi * share_done)) / 2
 
     def update(self, batch, noise, with_actor):
         # The borrowed agent has seen no reward, so its own divisor is still 1.
@@ -239,6 +239,7 @@ def rewards_and_goes_on(seed):
         pytest.param("sac", {"entropy_ratio": 1}, id="sac"),
         pytest.param("fastsac", {"entropy_ratio": 0}, id="fastsac"),
         pytest.param("fastsac", {"entropy_ratio": 2, "scale_rewards": True}, id="fastsac-scaled-rewards"),
+        pytest.param("fastsac", {"entropy_ratio": 0, "final_rate_share": 0.1}, id="fastsac-falling-rate"),
         pytest.param("flashsac", {}, id="flashsac"),
         pytest.param("flashsac", {"value_range": 1.5}, id="flashsac-narrow-atoms"),
         pytest.param("warpsac", {}, id="warpsac"),

@@ -21,10 +21,12 @@ from tests import holosoma
 OUTPUT = Path("runs/learning")
 MPSTRAIN = (sys.executable, "-m", "mpstrain")
 EPISODES = 50
+# This is in m/s and in rad/s.
+MAX_ERROR = 0.15
 
 
-def train_and_play(task, algorithm, *settings, seed=1, minutes=15):
-    run = OUTPUT / f"{task.removeprefix('gym:')}-{algorithm}-{seed}"
+def train_and_play(task, algorithm, *settings, seed=1, minutes=15, name=None):
+    run = OUTPUT / f"{name or task.removeprefix('gym:')}-{algorithm}-{seed}"
     shutil.rmtree(run, ignore_errors=True)
     quiet = ("training.no_play=true", "training.export_onnx=false", f"training.log_dir={run}")
     started = time.monotonic()
@@ -41,11 +43,27 @@ def train_and_play(task, algorithm, *settings, seed=1, minutes=15):
     return {"run": run.name, "seconds": seconds, **json.loads(played)}
 
 
+def steered(task, seed):
+    """Trains, and then tries standing, each limit of the commands and each corner of them under `sim2sim`."""
+    result = train_and_play(task, "fastsac", seed=seed, minutes=30)
+    run = OUTPUT / result["run"]
+    subprocess.check_call([*MPSTRAIN, "export", run])
+    trials = json.loads(subprocess.check_output([*MPSTRAIN, "sim2sim", run, "--json"]))
+    return result | {"trials": trials, "share_followed": sum(map(is_followed, trials)) / len(trials)}
+
+
+def is_followed(trial):
+    if trial["fell_at_s"] is not None:
+        return False
+    is_close = max(trial["velocity_error"], trial["yaw_rate_error"]) <= MAX_ERROR
+    return is_close and (any(trial["command"]) or trial["stepping"] == 0)
+
+
 def zero_action(task, options):
     context = Context(num_envs=EPISODES, seed=0, device=torch.device("cpu"), simulator="mujoco")
     environment = build_environment(task, options, context)
     still = torch.zeros(EPISODES, environment.spec.action_dim)
-    return evaluate(environment, lambda _: still, torch.ones(EPISODES, dtype=torch.bool), EPISODES)
+    return evaluate(environment, lambda _: still, torch.ones(EPISODES, dtype=torch.bool), EPISODES).evaluation
 
 
 def pendulum():
@@ -64,8 +82,13 @@ def half_cheetah():
 
 
 def walking():
-    untrained = {"zero_action": zero_action("g1_walk_flat", {}).model_dump()}
-    yield train_and_play("g1_walk_flat", "fastsac", minutes=30) | untrained, "mean_length", 200
+    for seed in (1, 2):
+        yield steered("g1_walk_flat", seed), "share_followed", 1
+
+
+def trotting():
+    for seed in (1, 2):
+        yield steered("go1_walk_flat", seed), "share_followed", 1
 
 
 def walking_with_the_others():
@@ -74,15 +97,28 @@ def walking_with_the_others():
 
 
 def tracking():
+    yield train_and_play("g1_motion_tracking", "fastsac", minutes=30), "task/clips_finished", 0.9
+
+
+def tracking_a_real_clip():
     clip = holosoma.clip()
     still = zero_action("g1_motion_tracking", {"env.motion_file": str(clip)})
-    result = train_and_play("g1_motion_tracking", "fastsac", f"env.motion_file={clip}", minutes=30)
+    result = train_and_play("g1_motion_tracking", "fastsac", f"env.motion_file={clip}", minutes=30, name="real_clip")
     yield result | {"zero_action": still.model_dump()}, "mean_return", still.mean_return
 
 
 GROUPS = {
     group.__name__: group
-    for group in (pendulum, inverted_pendulum, half_cheetah, walking, walking_with_the_others, tracking)
+    for group in (
+        pendulum,
+        inverted_pendulum,
+        half_cheetah,
+        walking,
+        trotting,
+        walking_with_the_others,
+        tracking,
+        tracking_a_real_clip,
+    )
 }
 
 
@@ -92,7 +128,7 @@ def main(names):
     missed = 0
     for name in names or GROUPS:
         for result, figure, target in GROUPS[name]():
-            result |= {"figure": figure, "target": target, "met": result[figure] > target}
+            result |= {"figure": figure, "target": target, "met": result[figure] >= target}
             (OUTPUT / f"{result['run']}.json").write_text(json.dumps(result, indent=1))
             print(json.dumps(result), flush=True)
             missed += not result["met"]

@@ -48,6 +48,14 @@ def test_a_run_of_format_1_which_recorded_no_default_keeps_that_releases_task():
     ]
 
 
+def test_a_parameter_that_is_newer_than_a_run_has_no_effect_on_it_whatever_the_recipe_says():
+    key, request = "algo.algo_params.final_rate_share", TrainRequest("g1_walk_flat", "fastsac")
+    new = settle(request, None, "mujoco", gpu=False)
+    old = run_files.RunConfig(**dict(new) | {"values": {k: v for k, v in new.values.items() if k != key}})
+    assert new.values[key] < 1
+    assert settle(request, old, "mujoco", gpu=False).values[key] == 1
+
+
 @pytest.mark.parametrize("task", UNRECORDED)
 def test_every_key_of_the_g1_has_a_value_for_runs_that_did_not_record_it(task):
     assert UNRECORDED[task].keys() == loader.prepare(task, None).defaults.keys()

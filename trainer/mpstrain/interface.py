@@ -104,7 +104,9 @@ def _plain(overrides: Mapping[str, object] | None) -> dict[str, object]:
 def _folders_of(task: str) -> list[str]:
     """Returns where the caller would find the task's module, which may be in a folder that it added to `sys.path`."""
     found = find_spec(task.partition(":")[0].partition(".")[0]) if find_task(task).needs_own_code else None
-    places = (found.submodule_search_locations or [found.origin]) if found else []
+    if not found:
+        return []
+    places = found.submodule_search_locations or [found.origin or ""]
     return [str(Path(place).parent) for place in places if place]
 
 

@@ -89,6 +89,11 @@ class Agent(nn.Module, ABC, Generic[Params]):
     def schedule(self, progress: float) -> None:
         """The updater calls this before each iteration's updates, with the fraction of the run that is done."""
 
+    def scale_learning_rate(self, share: float) -> None:
+        """Gives every optimiser this share of the run's learning rate."""
+        for optimizer in self.optimizers().values():
+            optimizer.rate.fill_(self.params.learning_rate * share)
+
     def observe(self, rewards: NDArray[np.float32], goes_on: NDArray[np.bool_]) -> None:
         """The learner calls this on the host with each new chunk. Both arrays are [steps, environments]."""
 

@@ -1,5 +1,7 @@
 """Implements FastSAC (arXiv 2512.01996): wide LayerNorm networks, and distributional critics with no minimum."""
 
+import math
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -28,6 +30,9 @@ class FastSacParams(AlgoParams):
     num_atoms: int = Field(101, ge=2, le=4096, description="Atoms of the value distribution.")
     value_range: float = Field(20.0, gt=0, description="The atoms span -this to this.")
     weight_decay: float = Field(1e-3, ge=0, le=1, description="AdamW's decay.")
+    final_rate_share: float = Field(
+        1.0, gt=0, le=1, description="The learning rate falls along a cosine to this share of its first value."
+    )
     scale_rewards: bool = Field(False, description="Scale rewards so that returns fit the atoms.")
 
 
@@ -52,6 +57,7 @@ RECIPES: dict[str, Keys] = {
         "algo.algo_params.critic_layers": [384, 192],
         "algo.algo_params.initial_alpha": 0.003,
         "algo.algo_params.entropy_ratio": 0.25,
+        "algo.algo_params.final_rate_share": 0.05,
     },
     "tracking": {
         "algo.algo_params.actor_layers": [256, 128],
@@ -101,6 +107,11 @@ class FastSac(SoftAgent[FastSacParams]):
     def observe(self, rewards: NDArray[np.float32], goes_on: NDArray[np.bool_]) -> None:
         if self.reward_scale:
             self.reward_scale.observe(rewards, goes_on)
+
+    def schedule(self, progress: float) -> None:
+        final = self.params.final_rate_share
+        if final < 1:
+            self.scale_learning_rate(final + (1 - final) * (1 + math.cos(math.pi * progress)) / 2)
 
     def update(self, batch: Batch, noise: Tensor, with_actor: bool) -> Metrics:
         self.track_observations(batch)

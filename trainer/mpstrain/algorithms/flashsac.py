@@ -93,9 +93,7 @@ class FlashSac(SoftAgent[Params]):
 
     def schedule(self, progress: float) -> None:
         """The learning rate falls along a cosine, to half of its first value."""
-        rate = self.params.learning_rate * (3 + math.cos(math.pi * progress)) / 4
-        for optimizer in self.optimizers().values():
-            optimizer.rate.fill_(rate)
+        self.scale_learning_rate((3 + math.cos(math.pi * progress)) / 4)
 
     def update(self, batch: Batch, noise: Tensor, with_actor: bool) -> Metrics:
         metrics = self.update_critics(batch, noise)

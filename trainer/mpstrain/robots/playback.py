@@ -115,7 +115,7 @@ class Playback(Goal):
         first, steps, second = self._seconds.index_select(0, torch.bucketize(episodes.uniform() + 1, odds[:-1])).T
         # An episode starts up to half a second early, or it would start after the moment that goes wrong.
         frame = (second + episodes.uniform() * 0.75 + 0.25) * CONTROL_HZ
-        return first + frame.abs().long() % steps
+        return torch.add(first, frame.abs().long() % steps)
 
 
 def _motions(options: TrackingOptions, rig: Rig, default: Callable[[Rig], Motion]) -> list[Motion]:

@@ -131,7 +131,8 @@ def lost(world: World, height: float, tilt: float) -> Tensor:
     """The anchor, a foot or a hand is `height` metres too high or low, or the anchor's `gz` is off by over `tilt`."""
     heights = _offsets(world)[..., 2].abs()
     found, wanted = (rotations.gravity(bodies.quat[:, 1])[:, 2] for bodies in (_found(world), _wanted(world)))
-    return (torch.maximum(heights[:, 1], heights[:, _ENDS].amax(dim=1)) > height) | ((wanted - found).abs() > tilt)
+    worst_height = torch.maximum(heights[:, 1], heights[:, _ENDS].amax(dim=1))
+    return torch.logical_or(worst_height > height, (wanted - found).abs() > tilt)
 
 
 def body_error(world: World) -> Tensor:

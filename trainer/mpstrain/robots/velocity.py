@@ -79,12 +79,12 @@ def recent_miss(world: World) -> Tensor:
 
 def velocity(world: World, width: float, power: float) -> Tensor:
     """This is `exp(-(|miss_xy| / width)^power)`."""
-    return (world.state["miss"][:, :2].norm(dim=1).pow(power) / -(width**power)).exp()
+    return _closeness(world.state["miss"][:, :2].norm(dim=1), width, power)
 
 
 def yaw_rate(world: World, width: float, power: float) -> Tensor:
     """This is `exp(-(|miss_yaw| / width)^power)`."""
-    return (world.state["miss"][:, 2].abs().pow(power) / -(width**power)).exp()
+    return _closeness(world.state["miss"][:, 2].abs(), width, power)
 
 
 def foot_height(world: World, width: float, swing_height: float) -> Tensor:
@@ -137,3 +137,7 @@ def velocity_error(world: World) -> Tensor:
 def yaw_rate_error(world: World) -> Tensor:
     """This is `|measured_miss_yaw|`, in rad/s."""
     return world.state["measured_miss"][:, 2].abs()
+
+
+def _closeness(error: Tensor, width: float, power: float) -> Tensor:
+    return torch.exp(error.pow(power) / -(width**power))

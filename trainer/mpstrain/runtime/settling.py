@@ -53,9 +53,15 @@ def inherited(request: TrainRequest, stored: RunConfig | None) -> dict[str, obje
 
     Only the pipeline is chosen again, since it follows from the device and changes nothing but speed.
     """
-    left = stored.not_given() if stored else _left_by_the_source(request.config())
+    left = _left_by(stored) if stored else _left_by_the_source(request.config())
     left.pop("training.replay_pipeline", None)
     return left
+
+
+def _left_by(run: RunConfig) -> dict[str, object]:
+    """An algorithm's parameter that is newer than the run keeps its own default, which has no effect, in any recipe."""
+    parameters = {key: value for key, value in run.config().values().items() if key.startswith("algo.algo_params.")}
+    return {key: value for key, value in parameters.items() if key not in run.values} | run.not_given()
 
 
 def _left_by_the_source(config: TrainConfig) -> dict[str, object]:
@@ -72,7 +78,7 @@ def _left_by_the_source(config: TrainConfig) -> dict[str, object]:
             source = snapshot.find(Path(training.init_from).expanduser()).header.run
             groups = ("env.",) if training.init_weights_only else ("env.", "algo.")
             if (source.task, source.algorithm) == (config.task, config.algorithm):
-                return {key: value for key, value in source.not_given().items() if key.startswith(groups)}
+                return {key: value for key, value in _left_by(source).items() if key.startswith(groups)}
     return {}
 
 

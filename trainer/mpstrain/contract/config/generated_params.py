@@ -25,6 +25,9 @@ class FastSacParams(AlgoParams):
     num_atoms: int = Field(101, ge=2, le=4096, description="Atoms of the value distribution.")
     value_range: float = Field(20.0, gt=0, description="The atoms span -this to this.")
     weight_decay: float = Field(1e-3, ge=0, le=1, description="AdamW's decay.")
+    final_rate_share: float = Field(
+        1.0, gt=0, le=1, description="The learning rate falls along a cosine to this share of its first value."
+    )
     scale_rewards: bool = Field(False, description="Scale rewards so that returns fit the atoms.")
 
 

@@ -110,8 +110,9 @@ def _extended(model: type[Group], tree: Mapping[str, Any]) -> type[Group]:
             fields[name] = (group, group())
         elif known:
             changed = copy.copy(known)
-            changed.default = TypeAdapter(known.annotation).validate_python(default)
-            fields[name] = (known.annotation, changed)
+            annotation: Any = known.annotation
+            changed.default = TypeAdapter(annotation).validate_python(default)
+            fields[name] = (annotation, changed)
         else:
             fields[name] = (float, default)
     return create_model(model.__name__, __base__=model, **fields)

@@ -65,7 +65,7 @@ _ROBOT_ON_CPU: Keys = {
     "algo.algo_params.n_step": 3,
 }
 WALKING = Recipe(
-    "walking", {**_ROBOT_ON_CPU, "algo.use_symmetry": True, "algo.batch_size": 256, "algo.max_iterations": 30000}
+    "walking", {**_ROBOT_ON_CPU, "algo.use_symmetry": True, "algo.batch_size": 256, "algo.max_iterations": 24000}
 )
 TRACKING = Recipe("tracking", _ROBOT_ON_CPU)
 
