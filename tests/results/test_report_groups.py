@@ -279,6 +279,20 @@ def test_final_results_average_completed_runs_and_name_the_others(tmp_path):
     assert "same seed" not in text
 
 
+def test_a_tasks_own_measures_are_averaged_over_seeds_and_drawn_before_the_tables(tmp_path):
+    for seed, error in ((1, 0.1), (2, 0.3)):
+        run = write_run(tmp_path / f"a{seed}", seed, score=5)
+        stored = run_files.read(Summary, run / run_files.SUMMARY)
+        measured = stored.model_copy(update={"task_measures": {"velocity_error": error}})
+        (run / run_files.SUMMARY).write_text(measured.model_dump_json())
+        writer = scalars.ScalarWriter(run, 3)
+        writer.add(3, {"task/velocity_error": error, "env_steps": 300, "time/iterations": 1, "time/iteration_ms": 1})
+        writer.flush(run)
+    text = report(tmp_path)
+    assert "velocity_error 0.200 ± 0.141" in " ".join(table(text, "final-results")[0])
+    assert text.index('alt="task/velocity_error') < text.index("<table")
+
+
 def test_a_seed_that_is_counted_twice_is_pointed_out(tmp_path):
     write_run(tmp_path / "a")
     write_run(tmp_path / "copy")

@@ -11,6 +11,7 @@ import torch
 from mpstrain import robots
 from mpstrain.contract.report.errors import InputError
 from mpstrain.env import Context
+from mpstrain.results import scalars
 from mpstrain.robots import G1_WALK, GO1, GO1_WALK, Measure, Observed, Reward, Termination, Variable, velocity_task
 from tests.programs import mpstrain, summary, training
 from tests.testbed.cache import REPOSITORY
@@ -67,6 +68,8 @@ def test_an_example_trains_resumes_exactly_plays_and_runs_under_sim2sim(tmp_path
     assert summary(resumed)["policy_sha256"] == summary(whole)["policy_sha256"]
     assert json.loads((whole / "run_config.json").read_text())["simulator"] == "mujoco"
     assert summary(whole)["task_measures"].keys() == {"velocity_error", "yaw_rate_error", "falls"}
+    logged = {tag for point in scalars.read_points(whole).values() for tag in point}
+    assert logged >= {"task/velocity_error", "task/yaw_rate_error", "task/falls"}
 
     played = json.loads(mpstrain("play", whole, "--command=0,0,9", "--json", cwd=tmp_path).stdout)
     assert played["task/yaw_rate_error"] > 1 > 5 * played["task/velocity_error"]

@@ -1,4 +1,4 @@
-"""The G1's physics is MuJoCo Warp's, on the CPU. Dynamo and AOTAutograd really trace the step."""
+"""The robots' physics is MuJoCo Warp's, on the CPU. Dynamo and AOTAutograd really trace the step."""
 
 import pytest
 import torch
@@ -7,10 +7,18 @@ import warp
 from mpstrain.replay.layout import ENDED
 from tests.cuda.steppers import rows_of, stepper
 from tests.robots.test_built_in import VARIED
+from tests.testbed.cache import REPOSITORY
 from tests.testbed.drivers import counts
 
 # The simulator, the episode's length, and how many graphs of torch's the physics cuts the step into.
-TASKS = {"pendulum": ("torch", 200, 1), "g1_walk_flat": ("mjwarp", 1000, 2), "g1_motion_tracking": ("mjwarp", 500, 3)}
+TASKS = {
+    "pendulum": ("torch", 200, 1),
+    "g1_walk_flat": ("mjwarp", 1000, 2),
+    "go1_walk_flat": ("mjwarp", 1000, 2),
+    "g1_motion_tracking": ("mjwarp", 500, 3),
+    "calm_knees:task": ("mjwarp", 1000, 2),
+}
+OWN_KEYS = {"go1_walk_flat": {"env.terrain": "rough", "env.history": 3, "env.commands.seconds": [0.02, 0.06]}}
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -19,6 +27,8 @@ def test_a_graphed_step_equals_the_eager_one_with_fresh_random_numbers(task, mon
     warp.set_device("cuda:0")
     simulator, length, graphs = TASKS[task]
     keys = {f"env.randomize.{name}": value for name, value in VARIED.items() if simulator == "mjwarp"}
+    keys |= OWN_KEYS.get(task, {})
+    monkeypatch.syspath_prepend(REPOSITORY / "docs/examples/robots")
     graphed, eager = (stepper(task, fast=fast, simulator=simulator, keys=keys) for fast in (True, False))
     assert {(how.compiled, how.cuda_graph) for _, how in graphed.prepare()} == {(True, True)}
     assert {(how.compiled, how.cuda_graph) for _, how in eager.prepare()} == {(False, False)}

@@ -64,9 +64,7 @@ _ROBOT_ON_CPU: Keys = {
     "algo.algo_params.actor_every": 2,
     "algo.algo_params.n_step": 3,
 }
-WALKING = Recipe(
-    "walking", {**_ROBOT_ON_CPU, "algo.use_symmetry": True, "algo.batch_size": 256, "algo.max_iterations": 24000}
-)
+WALKING = Recipe("walking", {**_ROBOT_ON_CPU, "algo.use_symmetry": True, "algo.batch_size": 256})
 TRACKING = Recipe("tracking", _ROBOT_ON_CPU)
 
 # The replay ring holds only seconds of a GPU's work and takes longer than that to write, so these two recipes save by

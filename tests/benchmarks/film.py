@@ -1,0 +1,40 @@
+"""Makes the README's picture of a walking G1 under `sim2sim`: `MUJOCO_GL=osmesa python -m tests.benchmarks.film RUN`."""
+
+import itertools
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from mpstrain.results import sim2sim
+from mpstrain.robots import G1, model_files
+from mpstrain.robots.camera import Camera
+from mpstrain.robots.rig import Rig
+from tests.testbed.cache import REPOSITORY
+
+COMMANDS = {
+    "forward at 0.8 m/s": (0.8, 0, 0),
+    "turn left at 0.8 rad/s": (0, 0, 0.8),
+    "right at 0.4 m/s": (0, -0.4, 0),
+    "stand still": (0, 0, 0),
+}
+FPS, SECONDS_EACH, SIZE = 10, 2.5, (400, 300)
+
+
+def pictures(run):
+    controller, command, camera = sim2sim.Controller(run / "policy.onnx"), np.zeros(3), Camera(Rig(G1, None))
+    model = sim2sim.build_scene(model_files.load(G1.model_file), controller.facts)
+    frames = itertools.islice(sim2sim.simulate(controller, model, command, 0.01), 0, None, sim2sim.PHYSICS_HZ // FPS)
+    for caption, wanted in COMMANDS.items():
+        command[:] = wanted
+        for data in itertools.islice(frames, round(SECONDS_EACH * FPS)):
+            picture = Image.fromarray(camera.draw(data.qpos)).resize(SIZE, Image.Resampling.LANCZOS)
+            ImageDraw.Draw(picture).text((10, 8), f"Command: {caption}", font_size=16)
+            yield picture.quantize(48)
+    camera.close()
+
+
+if __name__ == "__main__":
+    first, *rest = pictures(Path(sys.argv[1]))
+    first.save(REPOSITORY / "docs/walking.gif", save_all=True, append_images=rest, duration=1000 // FPS, loop=0)
