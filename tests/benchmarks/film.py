@@ -1,4 +1,4 @@
-"""Makes the README's picture of a walking G1 under `sim2sim`: `MUJOCO_GL=osmesa python -m tests.benchmarks.film RUN`."""
+"""Makes the README's picture of a G1 under `sim2sim`: `MUJOCO_GL=osmesa python -m tests.benchmarks.film RUN`."""
 
 import itertools
 import sys
