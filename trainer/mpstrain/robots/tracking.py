@@ -124,7 +124,8 @@ def body_spin(world: World, width: float) -> Tensor:
 def joint_limits(world: World) -> Tensor:
     """This is the sum of how far each joint is outside the middle 90% of its range."""
     low, high = world.joint_limits
-    return ((world.joint_position - (low + high) / 2).abs() - 0.45 * (high - low)).clamp(min=0).sum(dim=1)
+    excess: Tensor = (world.joint_position - (low + high) / 2).abs() - 0.45 * (high - low)
+    return excess.clamp(min=0).sum(dim=1)
 
 
 def lost(world: World, height: float, tilt: float) -> Tensor:
