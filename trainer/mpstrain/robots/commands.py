@@ -77,7 +77,9 @@ class Commands(Goal):
 
     def _draw(self, age: Tensor | float) -> dict[str, Tensor]:
         episodes, commands = self._episodes, self._options.commands
-        command = self._middle + self._reach * episodes.uniform(3)
+        # Even draws all but never reach the range's corners, which are the hardest commands to follow.
+        place_in_range = (episodes.uniform(3) / (1 - commands.limit_share)).clamp(-1, 1)
+        command = self._middle + self._reach * place_in_range
         if commands.zero_share:
             command *= episodes.uniform(3).abs() >= commands.zero_share
         if commands.standing_share:

@@ -33,6 +33,7 @@ _WALKING = {
         "yaw_rate": [-0.8, 0.8],
         "seconds": None,
         "standing_share": 0,
+        "limit_share": 0,
         "zero_share": 0,
         "min_speed": 0.2,
     },

@@ -45,7 +45,10 @@ class Commands(Settings):
         (2.0, 6.0), description="[low, high] of how long a command lasts. null: for the whole episode."
     )
     standing_share: Share = Field(0.1, description="The share of commands that are all zero, which means to stand.")
-    zero_share: Share = Field(0.15, description="The chance that each of a command's three parts is made zero.")
+    limit_share: float = Field(
+        0.5, ge=0, lt=1, description="The chance that each of a command's three parts is at an end of its range."
+    )
+    zero_share: Share = Field(0.15, description="The chance that each of a command's three parts is then made zero.")
     min_speed: float = Field(0, ge=0, description="A command's speed under this many m/s becomes zero.")
 
 
