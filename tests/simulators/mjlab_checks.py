@@ -206,6 +206,6 @@ def test_the_go1_is_filmed(go1_run, monkeypatch):
 
 
 def test_a_built_in_robot_says_that_it_needs_a_newer_mujoco(tmp_path):
-    refused = run(MPSTRAIN, "train", "--task", "g1_walk_flat", "algo.max_iterations=1", cwd=tmp_path, check=False)
+    refused = run(MPSTRAIN, "train", "--task", "g1_walk_flat", "algo.max_iterations=20", cwd=tmp_path, check=False)
     assert refused.returncode == 2
     assert "InvalidTask" in refused.stderr and "MuJoCo 4.2" in refused.stderr
