@@ -17,13 +17,13 @@ FORMATS = REPOSITORY / "tests/formats"
 RATE = "algo.algo_params.learning_rate"
 
 
-def log(directory, returns, *, first=1, ms=1000):
+def log(directory, returns, *, first=1, ms=1000, tag="episode/return"):
     """Logs one attempt's returns, given by iteration. An iteration has 100 steps."""
     writer, previous = scalars.ScalarWriter(directory, first), first - 1
     for iteration, value in returns.items():
         parts = {f"time/{part}_ms": ms / 3 for part in ("learner_train", "learner_wait", "replay", "collector")}
         speed = {"time/iterations": iteration - previous, "time/iteration_ms": ms, "time/steps_per_s": 100_000 / ms}
-        writer.add(iteration, {"episode/return": value, "env_steps": 100 * iteration} | parts | speed)
+        writer.add(iteration, {tag: value, "env_steps": 100 * iteration} | parts | speed)
         previous = iteration
     writer.flush(directory)
 
@@ -285,9 +285,7 @@ def test_a_tasks_own_measures_are_averaged_over_seeds_and_drawn_before_the_table
         stored = run_files.read(Summary, run / run_files.SUMMARY)
         measured = stored.model_copy(update={"task_measures": {"velocity_error": error}})
         (run / run_files.SUMMARY).write_text(measured.model_dump_json())
-        writer = scalars.ScalarWriter(run, 3)
-        writer.add(3, {"task/velocity_error": error, "env_steps": 300, "time/iterations": 1, "time/iteration_ms": 1})
-        writer.flush(run)
+        log(run, {3: error}, first=3, tag="task/velocity_error")
     text = report(tmp_path)
     assert "velocity_error 0.200 ± 0.141" in " ".join(table(text, "final-results")[0])
     assert text.index('alt="task/velocity_error') < text.index("<table")
