@@ -97,8 +97,6 @@ def robot_keys():
 
 
 def term_tables(*names):
-    """The first task has all of the others' terms."""
-
     def values(task, term):
         own = own_defaults(task)
         found = [
@@ -116,7 +114,7 @@ def term_tables(*names):
     tasks = [ROBOT_TASKS[name] for name in names]
     sections = [f"## The terms of {' and '.join(f'`{name}`' for name in names)}"]
     for kind, about in TERM_KINDS.items():
-        terms = [term for term in tasks[0].terms if isinstance(term, kind)]
+        terms = {term.name: term for task in tasks for term in task.terms if isinstance(term, kind)}.values()
         columns = [] if kind is Measure else list(zip(names, tasks, strict=True))
         rows = [(f"`{term.name}`", *(values(task, term) for _, task in columns), formula(term)) for term in terms]
         sections += [about, table(("Term", *(f"`{name}`" for name, _ in columns), "Formula"), rows)] if rows else []

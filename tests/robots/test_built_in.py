@@ -5,7 +5,7 @@ import torch
 import warp
 
 from mpstrain.env import Context
-from mpstrain.robots import rotations
+from mpstrain.robots import GO1_WALK, Observed, rotations
 from mpstrain.tasks.checks import ResultChecks
 from mpstrain.tasks.loader import build_environment
 from tests.programs import is_clean, mpstrain, summary, training
@@ -62,6 +62,18 @@ def test_from_one_state_and_action_both_simulators_agree(task, varied):
         qpos, qvel = host.simulator.state().qpos, host.simulator.state().qvel
         for environment in (host, device):
             environment.simulator.place(EVERY, qpos, qvel)
+
+
+@pytest.mark.parametrize("simulator", ["mujoco", pytest.param("mjwarp", marks=on_warp)])
+def test_contacts_are_seen_in_a_task_that_observes_no_bodys_pose(simulator):
+    warp.set_device("cpu")
+    task = GO1_WALK.with_terms(Observed("touching", lambda world: world.foot_contacts))
+    made = task(Context(num_envs=WORLDS, seed=3, device=torch.device("cpu"), simulator=simulator))
+    at_start = made.reset(EVERY).actor
+    *_, settled = (made.step(torch.zeros(WORLDS, 12)).observation.actor for _ in range(10))
+    assert at_start.shape == settled.shape == (WORLDS, 49 + 4)
+    assert (at_start[:, -4:] == 0).all()
+    assert (settled[:, -4:] == 1).all()
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,15 @@ def test_at_a_command_of_zero_the_clock_pauses_both_feet_belong_down_and_the_pos
     assert part(found, "fidget") == pytest.approx(STEP_SECONDS * 2 * 0.1**2 * stands, rel=0.05)
 
 
+@pytest.mark.parametrize(("lift", "turn", "expected"), [(0.5, 0, 4), (0.5, 0.1, 0), (0, 0, 0)])
+def test_the_go1_pays_for_each_foot_in_the_air_while_it_is_told_to_stand(lift, turn, expected):
+    task = placed.build("go1_walk_flat", **{"rewards.restless": 1})
+    qpos = placed.qpos_of((0, 0, task.rig.standing_height - 0.005 + lift), np.eye(3), task.rig.standing_pose)
+    task.simulator.place(torch.tensor([True]), torch.tensor(qpos[None], dtype=torch.float32), torch.zeros(1, 18))
+    placed.set_state(task, command=(0, 0, turn))
+    assert part(task.step(torch.zeros(1, 12)), "restless") == pytest.approx(STEP_SECONDS * expected)
+
+
 def test_rewards_and_measures_follow_running_means_of_the_miss():
     keys = {
         f"terms.{term}.{name}": v for term in ("velocity", "yaw_rate") for name, v in (("width", 0.4), ("power", 1))

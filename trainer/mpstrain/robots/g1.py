@@ -64,6 +64,8 @@ G1_WALK = replace(
     .with_keys(
         {
             "env.gait.hz": 1.5,
+            "env.rewards.velocity": 5,
+            "env.terms.velocity.width": 0.4,
             "env.rewards.alive": 4,
             "env.rewards.tilt": -40,
             "env.rewards.pose": -0.5,

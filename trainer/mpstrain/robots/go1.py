@@ -1,7 +1,8 @@
 """Describes Unitree's Go1, which has four legs of three joints, and its task."""
 
 from mpstrain.robots.robot import Motor, Published, Robot
-from mpstrain.robots.velocity import velocity_task
+from mpstrain.robots.terms import Reward
+from mpstrain.robots.velocity import restless, velocity_task
 
 _LEGS = ("FR", "FL", "RR", "RL")
 
@@ -20,4 +21,4 @@ GO1 = Robot(
     max_contacts=48,
     max_constraints=128,
 )
-GO1_WALK = velocity_task(GO1)
+GO1_WALK = velocity_task(GO1).with_terms(Reward("restless", restless, -6, eased=True))

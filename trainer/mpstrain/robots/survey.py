@@ -19,7 +19,7 @@ from mpstrain.simulators.base import State
 class Survey(NamedTuple):
     # This gives the width of each observed term.
     sizes: Mapping[str, int]
-    # A simulator spares itself a pass if no term needs the bodies' velocities, or their poses at an episode's start.
+    # A simulator spares itself a pass if no term needs the bodies' velocities, or more than the joints at a reset.
     needs_current_poses: bool
     needs_contacts: bool
 
@@ -56,7 +56,7 @@ def survey(terms: Sequence[Term], rig: Rig, flags: Tensor, look: Callable[[State
         if isinstance(term, Observed):
             sizes[term.name] = value.shape[1]
             observed |= watched.read
-    return Survey(sizes, "cvel" in read or bool(observed & {"xpos", "xquat"}), "sensordata" in read)
+    return Survey(sizes, "cvel" in read or bool(observed - {"qpos", "qvel"}), "sensordata" in read)
 
 
 def _try(term: Term, world: World) -> Tensor:

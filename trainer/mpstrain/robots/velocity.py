@@ -39,7 +39,7 @@ def velocity_task(robot: Robot, *, pose_costs: Mapping[str, float] | None = None
         Observed("gait_phase_left_right", gait_phase, mirror="feet"),
         Observed("base_linear_velocity", common.base_linear_velocity, scale=2, mirror="vector", critic_only=True),
         Observed("recent_miss", recent_miss, scale=2, mirror=_LIKE_A_COMMAND, critic_only=True),
-        Reward("velocity", velocity, 5, eased=True, parameters={"width": 0.4, "power": 1}),
+        Reward("velocity", velocity, 8, eased=True, parameters={"width": 0.5, "power": 1}),
         Reward("yaw_rate", yaw_rate, 3, eased=True, parameters={"width": 0.4, "power": 1}),
         Reward("foot_height", foot_height, 3, eased=True, parameters={"width": 0.07, "swing_height": 0.07}),
         Reward("alive", alive, 2, eased=True),
@@ -121,6 +121,11 @@ def pose(world: World, costs: Mapping[str, float]) -> Tensor:
 def fidget(world: World) -> Tensor:
     """This is `|q - q0|^2` where the command is zero, and 0 elsewhere."""
     return world.joint_offset.square().sum(dim=1) * ~world.command.any(dim=1)
+
+
+def restless(world: World) -> Tensor:
+    """This is the number of feet that are off the ground where the command is zero, and 0 elsewhere."""
+    return (world.foot_contacts == 0).float().sum(dim=1) * ~world.command.any(dim=1)
 
 
 def fallen(world: World, degrees: float, height: float) -> Tensor:

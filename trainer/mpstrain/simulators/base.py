@@ -17,8 +17,8 @@ class Scene(NamedTuple):
     model: mujoco.MjModel
     substeps: int
     variations: Variations
-    # If this is false, `xpos` and `xquat` are one physics step old and mean nothing after `place`, and the fields after
-    # them may be empty. That spares the simulator a pass.
+    # If this is false, `xpos` and `xquat` are one physics step old and mean nothing after `place`, and `xipos`, `cvel`
+    # and `subtree_com` may be empty. That spares the simulator a pass.
     current_poses: bool
     # A simulator that allocates ahead makes room for this many in each world.
     max_contacts: int

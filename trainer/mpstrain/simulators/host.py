@@ -27,8 +27,9 @@ class HostSimulator(Simulator):
             self._batch.expand(name)[:] = values
         if scene.variations:
             self._batch.set_const()
-        self._fields = [self._batch.bind(name) for name in State._fields[: None if scene.current_poses else 4]]
-        self._left_out = [torch.empty(0)] * (len(State._fields) - len(self._fields))
+        left_out = () if scene.current_poses else ("xipos", "cvel", "subtree_com")
+        self._left_out = dict.fromkeys(left_out, torch.empty(0))
+        self._fields = {name: self._batch.bind(name) for name in State._fields if name not in left_out}
         self._qpos, self._qvel, self._ctrl = (self._batch.bind(name) for name in ("qpos", "qvel", "ctrl"))
 
     def step(self, ctrl: Tensor, kick: Tensor | None = None) -> State:
@@ -60,5 +61,5 @@ class HostSimulator(Simulator):
         self._batch.state[:] = saved.numpy()
 
     def state(self) -> State:
-        copies = (torch.from_numpy(field.astype(np.float32)).to(self._device) for field in self._fields)
-        return State(*copies, *self._left_out)
+        copies = {name: torch.from_numpy(field.astype(np.float32)) for name, field in self._fields.items()}
+        return State(**{name: field.to(self._device) for name, field in copies.items()}, **self._left_out)

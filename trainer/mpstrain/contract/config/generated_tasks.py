@@ -50,8 +50,8 @@ DEFAULTS: dict[str, dict[str, object]] = {
         "env.observations.gait_phase_left_right": 1.0,
         "env.observations.base_linear_velocity": 2.0,
         "env.observations.recent_miss": 2.0,
-        "env.rewards.velocity": 5.0,
-        "env.terms.velocity.width": 0.4,
+        "env.rewards.velocity": 8.0,
+        "env.terms.velocity.width": 0.5,
         "env.terms.velocity.power": 1.0,
         "env.rewards.yaw_rate": 3.0,
         "env.terms.yaw_rate.width": 0.4,
@@ -67,6 +67,7 @@ DEFAULTS: dict[str, dict[str, object]] = {
         "env.rewards.fidget": -8.0,
         "env.terms.fallen.degrees": 65.0,
         "env.terms.fallen.height": 0.1,
+        "env.rewards.restless": -6.0,
     },
     "g1_motion_tracking": {
         "env.max_contacts": 128,
