@@ -55,6 +55,16 @@ def test_at_a_command_of_zero_the_clock_pauses_both_feet_belong_down_and_the_pos
     assert part(found, "fidget") == pytest.approx(STEP_SECONDS * 2 * 0.1**2 * stands, rel=0.05)
 
 
+@pytest.mark.parametrize("gap", [0.1, 0.3])
+def test_the_g1_pays_for_what_its_feet_lack_of_the_gap_whichever_way_it_faces(gap):
+    standing = placed.plain_data(placed.plain_model(), Situation().qpos)
+    width = standing.body("left_ankle_roll_link").xpos[1] - standing.body("right_ankle_roll_link").xpos[1]
+    assert 0.1 < width < 0.3
+    task = placed.build("g1_walk_flat", **{"rewards.close_feet": 1, "terms.close_feet.gap": gap})
+    found = step(task, Situation(orientation=placed.rotation(placed.Z, 2)))
+    assert part(found, "close_feet") == pytest.approx(STEP_SECONDS * max(0, gap - width), rel=1e-2)
+
+
 @pytest.mark.parametrize(("lift", "turn", "expected"), [(0.5, 0, 4), (0.5, 0.1, 0), (0, 0, 0)])
 def test_the_go1_pays_for_each_foot_in_the_air_while_it_is_told_to_stand(lift, turn, expected):
     task = placed.build("go1_walk_flat", **{"rewards.restless": 1})

@@ -60,7 +60,11 @@ G1 = Robot(
 _POSE_COSTS = {"hip_pitch|knee": 0.01, "hip_roll": 1, "hip_yaw|ankle": 5, "waist|shoulder|elbow|wrist": 50}
 G1_WALK = replace(
     velocity.velocity_task(G1, pose_costs=_POSE_COSTS)
-    .with_terms(Reward("foot_tilt", velocity.foot_tilt, -20, eased=True))
+    .with_terms(
+        Reward("foot_tilt", velocity.foot_tilt, -20, eased=True),
+        # Without this term the G1 learns so narrow a gait that it trips over its own feet.
+        Reward("close_feet", velocity.close_feet, -250, eased=True, parameters={"gap": 0.18}),
+    )
     .with_keys(
         {
             "env.gait.hz": 1.5,

@@ -113,6 +113,12 @@ def foot_tilt(world: World) -> Tensor:
     return rotations.gravity(world.foot_quat)[..., :2].square().sum(dim=(1, 2))
 
 
+def close_feet(world: World, gap: float) -> Tensor:
+    """This is `max(0, gap - y)`, where the left foot is `y` metres to the left of the right one in the base's frame."""
+    left, right = world.foot_position.unbind(dim=1)
+    return (gap - rotations.rotate(rotations.inverse(world.base_quat), left - right)[:, 1]).clamp(min=0)
+
+
 def pose(world: World, costs: Mapping[str, float]) -> Tensor:
     """This is `sum(c (q - q0)^2)`, where `c` is each joint's cost."""
     return world.joint_offset.square() @ world.per_joint(costs, 1.0)

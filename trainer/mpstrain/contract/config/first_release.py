@@ -60,6 +60,7 @@ _WALKING = {
         "foot_tilt": -20,
         "pose": -0.5,
         "fidget": 0,
+        "close_feet": 0,
     },
     "terms": {
         "miss": {"seconds": 0},
@@ -67,6 +68,7 @@ _WALKING = {
         "velocity": {"width": 0.5, "power": 2},
         "yaw_rate": {"width": 0.5, "power": 2},
         "foot_height": {"width": 0.2, "swing_height": 0.09},
+        "close_feet": {"gap": 0.18},
         "fallen": {"degrees": 65, "height": 0.3},
     },
 }

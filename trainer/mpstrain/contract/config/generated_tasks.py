@@ -34,6 +34,8 @@ DEFAULTS: dict[str, dict[str, object]] = {
         "env.terms.fallen.degrees": 65.0,
         "env.terms.fallen.height": 0.3,
         "env.rewards.foot_tilt": -20.0,
+        "env.rewards.close_feet": -250.0,
+        "env.terms.close_feet.gap": 0.18,
         "env.gait.hz": 1.5,
     },
     "go1_walk_flat": {
