@@ -61,6 +61,8 @@ def test_an_example_trains_resumes_exactly_plays_and_runs_under_sim2sim(tmp_path
     shutil.copytree(EXAMPLES, project := tmp_path / "project")
     whole, resumed = tmp_path / "whole", tmp_path / "resumed"
     keys = {"env.randomize.mass": "[0.8,1.2]", "env.episode_seconds": 0.2, "env.history": 2}
+    # A falling learning rate would follow algo.max_iterations, by which this test stops a run.
+    keys["algo.algo_params.final_rate_share"] = 1
     finished = {"training.no_play": None, "training.export_onnx": None}
     mpstrain(*training(whole, keys | finished, task, "fastsac"), cwd=project)
     mpstrain(*training(resumed, keys | {"algo.max_iterations": 12}, task, "fastsac"), cwd=project)

@@ -65,6 +65,12 @@ def test_the_g1_pays_for_what_its_feet_lack_of_the_gap_whichever_way_it_faces(ga
     assert part(found, "close_feet") == pytest.approx(STEP_SECONDS * max(0, gap - width), rel=1e-2)
 
 
+def test_the_g1_pays_for_the_roll_and_yaw_of_its_hips_and_not_for_their_pitch():
+    task = placed.build("g1_walk_flat", **{"rewards.hip_twist": 1})
+    found = step(task, Situation(angles=placed.joints(hip_roll=0.1, hip_yaw=0.2, hip_pitch=0.3)))
+    assert part(found, "hip_twist") == pytest.approx(STEP_SECONDS * 2 * (0.1**2 + 0.2**2), rel=1e-2)
+
+
 @pytest.mark.parametrize(("lift", "turn", "expected"), [(0.5, 0, 4), (0.5, 0.1, 0), (0, 0, 0)])
 def test_the_go1_pays_for_each_foot_in_the_air_while_it_is_told_to_stand(lift, turn, expected):
     task = placed.build("go1_walk_flat", **{"rewards.restless": 1})

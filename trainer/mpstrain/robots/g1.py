@@ -62,8 +62,9 @@ G1_WALK = replace(
     velocity.velocity_task(G1, pose_costs=_POSE_COSTS)
     .with_terms(
         Reward("foot_tilt", velocity.foot_tilt, -20, eased=True),
-        # Without this term the G1 learns so narrow a gait that it trips over its own feet.
+        # Without the first of these, the G1 trips over its own feet. With it alone, it presses its knees together.
         Reward("close_feet", velocity.close_feet, -250, eased=True, parameters={"gap": 0.18}),
+        Reward("hip_twist", velocity.hip_twist, -50, eased=True),
     )
     .with_keys(
         {

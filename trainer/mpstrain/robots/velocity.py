@@ -119,6 +119,11 @@ def close_feet(world: World, gap: float) -> Tensor:
     return (gap - rotations.rotate(rotations.inverse(world.base_quat), left - right)[:, 1]).clamp(min=0)
 
 
+def hip_twist(world: World) -> Tensor:
+    """This is `sum((q - q0)^2)` over the joints that roll and yaw the hips."""
+    return world.joint_offset[:, world.joints("hip_roll|hip_yaw")].square().sum(dim=1)
+
+
 def pose(world: World, costs: Mapping[str, float]) -> Tensor:
     """This is `sum(c (q - q0)^2)`, where `c` is each joint's cost."""
     return world.joint_offset.square() @ world.per_joint(costs, 1.0)

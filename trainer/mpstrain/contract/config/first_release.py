@@ -61,6 +61,7 @@ _WALKING = {
         "pose": -0.5,
         "fidget": 0,
         "close_feet": 0,
+        "hip_twist": 0,
     },
     "terms": {
         "miss": {"seconds": 0},

@@ -36,6 +36,7 @@ DEFAULTS: dict[str, dict[str, object]] = {
         "env.rewards.foot_tilt": -20.0,
         "env.rewards.close_feet": -250.0,
         "env.terms.close_feet.gap": 0.18,
+        "env.rewards.hip_twist": -50.0,
         "env.gait.hz": 1.5,
     },
     "go1_walk_flat": {
