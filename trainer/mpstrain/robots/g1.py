@@ -68,6 +68,8 @@ G1_WALK = replace(
     )
     .with_keys(
         {
+            "env.history": 1,
+            "env.randomize.action_delay": 0,
             "env.gait.hz": 1.5,
             "env.rewards.velocity": 5,
             "env.terms.velocity.width": 0.4,

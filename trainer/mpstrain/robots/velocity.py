@@ -27,6 +27,8 @@ def velocity_task(robot: Robot, *, pose_costs: Mapping[str, float] | None = None
     `pose_costs` maps regular expressions to what it costs such a joint to leave the standing pose. Others cost 1.
     """
     task = Task(robot=robot, terms=(), like="go1_walk_flat", _goal=GoalKind(VelocityOptions, Commands))
+    # The actor has no sensor for its speed or for the delay, and can tell both from two observations.
+    task = task.with_keys({"env.history": 2, "env.randomize.action_delay": 1})
     return task.with_terms(
         Variable("miss", partial(miss, name="miss"), 3, parameters={"seconds": 0.2}),
         Variable("measured_miss", partial(miss, name="measured_miss"), 3, parameters={"seconds": 0.5}),
@@ -39,7 +41,7 @@ def velocity_task(robot: Robot, *, pose_costs: Mapping[str, float] | None = None
         Observed("gait_phase_left_right", gait_phase, mirror="feet"),
         Observed("base_linear_velocity", common.base_linear_velocity, scale=2, mirror="vector", critic_only=True),
         Observed("recent_miss", recent_miss, scale=2, mirror=_LIKE_A_COMMAND, critic_only=True),
-        Reward("velocity", velocity, 8, eased=True, parameters={"width": 0.5, "power": 1}),
+        Reward("velocity", velocity, 8, eased=True, parameters={"width": 0.35, "power": 1}),
         Reward("yaw_rate", yaw_rate, 3, eased=True, parameters={"width": 0.4, "power": 1}),
         Reward("foot_height", foot_height, 3, eased=True, parameters={"width": 0.07, "swing_height": 0.07}),
         Reward("alive", alive, 2, eased=True),

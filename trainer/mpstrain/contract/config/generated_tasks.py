@@ -37,6 +37,8 @@ DEFAULTS: dict[str, dict[str, object]] = {
         "env.rewards.close_feet": -250.0,
         "env.terms.close_feet.gap": 0.18,
         "env.rewards.hip_twist": -50.0,
+        "env.history": 1,
+        "env.randomize.action_delay": 0,
         "env.gait.hz": 1.5,
     },
     "go1_walk_flat": {
@@ -54,7 +56,7 @@ DEFAULTS: dict[str, dict[str, object]] = {
         "env.observations.base_linear_velocity": 2.0,
         "env.observations.recent_miss": 2.0,
         "env.rewards.velocity": 8.0,
-        "env.terms.velocity.width": 0.5,
+        "env.terms.velocity.width": 0.35,
         "env.terms.velocity.power": 1.0,
         "env.rewards.yaw_rate": 3.0,
         "env.terms.yaw_rate.width": 0.4,
@@ -71,6 +73,8 @@ DEFAULTS: dict[str, dict[str, object]] = {
         "env.terms.fallen.degrees": 65.0,
         "env.terms.fallen.height": 0.1,
         "env.rewards.restless": -6.0,
+        "env.history": 2,
+        "env.randomize.action_delay": 1,
     },
     "g1_motion_tracking": {
         "env.max_contacts": 128,
