@@ -67,7 +67,7 @@ def test_from_one_state_and_action_both_simulators_agree(task, varied):
 @pytest.mark.parametrize("simulator", ["mujoco", pytest.param("mjwarp", marks=on_warp)])
 def test_contacts_are_seen_in_a_task_that_observes_no_bodys_pose(simulator):
     warp.set_device("cpu")
-    task = GO1_WALK.with_terms(Observed("touching", lambda world: world.foot_contacts))
+    task = GO1_WALK.with_terms(Observed("touching", lambda world: world.foot_contacts)).with_keys({"env.history": 1})
     made = task(Context(num_envs=WORLDS, seed=3, device=torch.device("cpu"), simulator=simulator))
     at_start = made.reset(EVERY).actor
     *_, settled = (made.step(torch.zeros(WORLDS, 12)).observation.actor for _ in range(10))

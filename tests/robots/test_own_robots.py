@@ -88,7 +88,7 @@ def test_each_kind_of_term_takes_part_with_its_keys():
         Termination("late", lambda world: world.state["steps"][:, 0] >= 6),
         Measure("ended", lambda world: world.terminated),
     )
-    made = build(task.with_keys({"env.terms.steps.by": 2}), observations={"steps_seen": 100})
+    made = build(task.with_keys({"env.terms.steps.by": 2, "env.history": 1}), observations={"steps_seen": 100})
     steps = [made.step(torch.zeros(2, 12)) for _ in range(3)]
     assert (made.spec.obs_dim, made.spec.symmetry, steps[-1].observation.actor[0, -1]) == (49 - 3 + 1, None, 600)
     assert [step.metrics["task/ended"].tolist() for step in steps] == [[0, 0], [0, 0], [1, 1]]

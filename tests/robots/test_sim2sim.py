@@ -17,7 +17,7 @@ from tests.robots import placed
 
 pytestmark = pytest.mark.xdist_group("sim2sim")
 
-KEYS = {"env.history": 3, "env.action_scale": 0.5}
+KEYS = {"env.history": 3, "env.action_scale": 0.5, "env.randomize.action_delay": 0}
 
 
 @pytest.fixture(scope="module")

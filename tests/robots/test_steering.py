@@ -14,7 +14,7 @@ from tests.robots.test_walk_terms import Situation, step
 
 def test_commands_change_within_an_episode_after_the_given_time_and_a_share_of_them_is_to_stand():
     keys = {"commands.seconds": [0.1, 0.2], "commands.standing_share": 0.3, "commands.zero_share": 0.2}
-    keys["commands.limit_share"] = 0
+    keys |= {"commands.limit_share": 0, "history": 1}
     task, commands = placed.build("go1_walk_flat", 64, **keys, **{"commands.vx": [2, 3]}), []
     for _ in range(60):
         commands.append(task.step(torch.zeros(64, 12)).observation.actor[:, -7:-4].numpy())
@@ -30,7 +30,7 @@ def test_commands_change_within_an_episode_after_the_given_time_and_a_share_of_t
 
 @pytest.mark.parametrize("share", [0, 0.6])
 def test_a_share_of_the_commands_lies_at_each_end_of_the_range_and_none_beyond(share):
-    keys = {"commands.limit_share": share, "commands.standing_share": 0, "commands.zero_share": 0}
+    keys = {"commands.limit_share": share, "commands.standing_share": 0, "commands.zero_share": 0, "history": 1}
     task = placed.build("go1_walk_flat", 64, **keys, **{"commands.vx": [1, 3], "commands.seconds": [0.02, 0.02]})
     speeds = torch.cat([task.step(torch.zeros(64, 12)).observation.actor[:, -7].clone() for _ in range(20)]).numpy()
     assert [(speeds == end).mean() for end in (1, 3)] == pytest.approx([share / 2] * 2, abs=0.05)
