@@ -84,10 +84,34 @@ def test_a_csv_takes_the_given_rate_and_warns_where_it_has_to_assume_one(tmp_pat
     assert "gives its own frame rate, 50" in read(tmp_path, clip_files.unilab(), 60).warnings[0]
 
 
-def test_a_csv_as_a_spreadsheet_saves_it_is_the_same_clip(tmp_path):
+SAVINGS = {
+    "a byte order mark and spaces": lambda text: b"\xef\xbb\xbf" + text.replace(b",", b", ") + b"\r\n",
+    "semicolons": lambda text: text.replace(b",", b";"),
+    "tabs": lambda text: text.replace(b",", b"\t"),
+    "empty cells after the data": lambda text: text.replace(b"\r\n", b",\r\n") + b",,,\r\n  \r\n",
+    "numpy's header": lambda text: b"# x,y,z\n" + text,
+}
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+def test_a_csv_as_people_save_it_is_the_same_clip(tmp_path, saving):
     clean = save(tmp_path, clip_files.lafan1())
-    (saved := tmp_path / "Walk 1.CSV").write_bytes(b"\xef\xbb\xbf" + clean.read_bytes().replace(b",", b", ") + b"\r\n")
+    (saved := tmp_path / "Walk 1.CSV").write_bytes(SAVINGS[saving](clean.read_bytes()))
     assert np.array_equal(read_clip(saved, MODEL).motion.qpos, read_clip(clean, MODEL).motion.qpos)
+
+
+MISREADINGS = {
+    "#N/A": lambda text: b"#N/A" + text[text.index(b",") :],
+    "has 72 columns": lambda text: text.replace(b",", b";").replace(b".", b","),
+}
+
+
+@pytest.mark.parametrize("said", MISREADINGS)
+def test_a_spreadsheets_error_or_decimal_commas_are_refused(tmp_path, said):
+    path = save(tmp_path, clip_files.lafan1())
+    path.write_bytes(MISREADINGS[said](path.read_bytes()))
+    with pytest.raises(InputError, match=said):
+        read_clip(path, MODEL)
 
 
 def changed(rows, columns, change):

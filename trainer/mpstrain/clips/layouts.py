@@ -26,6 +26,8 @@ _ALIASES = {
     "joint_names": ("dof_names",),
     "body_names": (),
 }
+# Spreadsheets also separate cells with semicolons or tabs, and may quote them.
+_AS_PLAIN_CSV = str.maketrans(";\t", ",,", '"')
 _W_FIRST = [3, 0, 1, 2]
 
 
@@ -38,11 +40,13 @@ class Found(NamedTuple):
 
 
 def read_csv(path: Path, model: mujoco.MjModel) -> Found:
-    needed = f"{model.nq} numbers with commas between them: a position, a quaternion as x, y, z, w, and the joints"
+    needed = f"{model.nq} numbers such as 0.5, between commas: a position, a quaternion as x, y, z, w, and the joints"
     try:
         # numpy warns of an empty file, which is refused below.
-        with warnings.catch_warnings(action="ignore"):
-            rows = np.loadtxt(path, delimiter=",", ndmin=2, encoding="utf-8-sig", quotechar='"')
+        with warnings.catch_warnings(action="ignore"), path.open(encoding="utf-8-sig") as file:
+            lines = (line.translate(_AS_PLAIN_CSV).rstrip(", \n") for line in file)
+            # A comment needs the space, or a row that starts with a spreadsheet's #N/A would vanish.
+            rows = np.loadtxt(lines, delimiter=",", comments="# ", ndmin=2)
     except ValueError as error:
         raise Unusable(
             f"cannot be read ({error!s:.200}). Save it as UTF-8, with no header. A row has {needed}."
