@@ -20,8 +20,8 @@ from mpstrain.replay.pipelines import Pipeline, open_pipeline
 from mpstrain.replay.sampler import Sampling
 from mpstrain.runtime.torch_devices import use_device
 
-# These sizes give the rows of g1_walk_flat.
-_SPEC = EnvSpec(obs_dim=98, critic_obs_dim=104, action_low=[-1] * 29, action_high=[1] * 29)
+# These sizes give rows of 430 floats, which is about what a walking humanoid needs.
+_SPEC = EnvSpec(obs_dim=98, critic_obs_dim=101, action_low=[-1] * 29, action_high=[1] * 29)
 _WARM_UP = 5
 
 # A piece of work is called with the number of the tick.
