@@ -156,6 +156,12 @@ def test_a_robot_that_faces_the_worlds_y_axis_is_commanded_in_its_own_frame(walk
     assert part(found, "velocity") == pytest.approx(STEP_SECONDS * 2 * math.exp(-(miss**2) / 0.25), rel=1e-3)
 
 
+def test_lag_costs_in_proportion_to_the_miss_and_is_not_eased():
+    task = placed.build("g1_walk_flat", **{"rewards.lag": -2, "terms.miss.seconds": 0})
+    found = step(task, Situation(command=(0.8, -0.6, 0.5)))
+    assert part(found, "lag") == pytest.approx(STEP_SECONDS * -2 * math.hypot(0.8, 0.6), rel=1e-2)
+
+
 @pytest.mark.parametrize("turn", [0.5, -0.5])
 def test_a_positive_yaw_command_asks_for_a_turn_to_the_left(walk, turn):
     qvel = np.concatenate((np.zeros(3), turn * Z, np.zeros(JOINTS)))

@@ -61,6 +61,9 @@ _POSE_COSTS = {"hip_pitch|knee": 0.01, "hip_roll": 1, "hip_yaw|ankle": 5, "waist
 G1_WALK = replace(
     velocity.velocity_task(G1, pose_costs=_POSE_COSTS)
     .with_terms(
+        # Far from the command `velocity` is flat. With it alone, the G1 may never dare to walk at full speed.
+        # At -5, it learns to follow sooner and to keep its balance much later.
+        Reward("lag", velocity.lag, -2),
         Reward("foot_tilt", velocity.foot_tilt, -20, eased=True),
         # Without the first of these, the G1 trips over its own feet. With it alone, it presses its knees together.
         Reward("close_feet", velocity.close_feet, -250, eased=True, parameters={"gap": 0.18}),
@@ -68,12 +71,10 @@ G1_WALK = replace(
     )
     .with_keys(
         {
-            "env.history": 1,
             "env.randomize.action_delay": 0,
             "env.gait.hz": 1.5,
-            "env.rewards.velocity": 5,
-            "env.terms.velocity.width": 0.4,
-            "env.rewards.alive": 4,
+            "env.rewards.yaw_rate": 4,
+            "env.rewards.alive": 5,
             "env.rewards.tilt": -40,
             "env.rewards.pose": -0.5,
             "env.terms.foot_height.swing_height": 0.09,

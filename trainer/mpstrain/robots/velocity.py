@@ -84,6 +84,12 @@ def velocity(world: World, width: float, power: float) -> Tensor:
     return _closeness(world.state["miss"][:, :2].norm(dim=1), width, power)
 
 
+def lag(world: World) -> Tensor:
+    """This is `|miss_xy|`."""
+    distance: Tensor = world.state["miss"][:, :2].norm(dim=1)
+    return distance
+
+
 def yaw_rate(world: World, width: float, power: float) -> Tensor:
     """This is `exp(-(|miss_yaw| / width)^power)`."""
     return _closeness(world.state["miss"][:, 2].abs(), width, power)

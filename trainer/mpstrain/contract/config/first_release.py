@@ -62,6 +62,7 @@ _WALKING = {
         "fidget": 0,
         "close_feet": 0,
         "hip_twist": 0,
+        "lag": 0,
     },
     "terms": {
         "miss": {"seconds": 0},
