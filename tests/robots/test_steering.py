@@ -48,7 +48,7 @@ def test_a_step_is_paid_by_the_command_that_the_actor_saw_and_not_by_the_next():
 @pytest.mark.parametrize(("command", "stands"), [((0, 0, 0), True), ((0, 0, 0.1), False)])
 def test_at_a_command_of_zero_the_clock_pauses_both_feet_belong_down_and_the_pose_counts(command, stands):
     keys = {"rewards.foot_height": 1, "rewards.fidget": 1, "terms.foot_height.width": 0.1, "gait.hz": 1.5}
-    task = placed.build("g1_walk_flat", history=1, **keys, **{"terms.foot_height.swing_height": 0.1})
+    task = placed.build("g1_walk_flat", **keys, **{"terms.foot_height.swing_height": 0.1})
     found = step(task, Situation(height=0.76, angles=placed.joints(elbow=0.1), command=command, phase=(0.44, -0.56)))
     assert found.observation.actor[0, -2:].tolist() == pytest.approx([0, 0] if stands else [0.5, -0.5], abs=1e-6)
     assert part(found, "foot_height") == pytest.approx(STEP_SECONDS * math.exp(0 if stands else -1), rel=0.05)
@@ -121,7 +121,7 @@ def test_the_history_holds_the_latest_observations_and_only_a_new_episode_loses_
     assert long.spec.symmetry.obs.index[49:98] == [49 + index for index in plain.spec.symmetry.obs.index]
 
 
-def test_the_go1_trots_and_each_observation_of_the_g1_has_98_numbers():
+def test_the_go1_trots_and_the_g1_keeps_its_98_observations():
     phase = placed.state_of(placed.build("go1_walk_flat"), "phase")[0]
     assert (phase - phase[0]).abs().tolist() == pytest.approx([0, 1, 1, 0], abs=1e-6)
     layout = placed.build("g1_walk_flat").spec.deployment["observation"]

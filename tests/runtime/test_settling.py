@@ -153,7 +153,7 @@ def test_a_dry_run_says_where_each_setting_comes_from_and_writes_nothing(tmp_pat
         "task=g1_walk_flat": "the resource",
         "algo.tau=0.5": "the command line",
         "algo.replay_buffer_n=512": "the recipe",
-        "env.rewards.alive=4.0": "the task's default",
+        "env.rewards.alive=5.0": "the task's default",
         "training.keep_checkpoints=2": "the default",
     }
     assert {setting: found.get(setting) for setting in expected} == expected

@@ -71,6 +71,8 @@ G1_WALK = replace(
     )
     .with_keys(
         {
+            # Controllers on real robots are written for these 98 observations.
+            "env.history": 1,
             "env.randomize.action_delay": 0,
             "env.gait.hz": 1.5,
             "env.rewards.yaw_rate": 4,

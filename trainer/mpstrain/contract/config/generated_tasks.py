@@ -38,7 +38,7 @@ DEFAULTS: dict[str, dict[str, object]] = {
         "env.rewards.close_feet": -250.0,
         "env.terms.close_feet.gap": 0.18,
         "env.rewards.hip_twist": -50.0,
-        "env.history": 2,
+        "env.history": 1,
         "env.randomize.action_delay": 0,
         "env.gait.hz": 1.5,
     },
