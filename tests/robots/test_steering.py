@@ -124,8 +124,9 @@ def test_the_history_holds_the_latest_observations_and_only_a_new_episode_loses_
 def test_the_go1_trots_and_the_g1_keeps_its_98_observations():
     phase = placed.state_of(placed.build("go1_walk_flat"), "phase")[0]
     assert (phase - phase[0]).abs().tolist() == pytest.approx([0, 1, 1, 0], abs=1e-6)
-    layout = placed.build("g1_walk_flat").spec.deployment["observation"]
-    assert [(term["size"], term["scale"]) for term in layout] == [
+    spec = placed.build("g1_walk_flat").spec
+    assert spec.obs_dim == 98
+    assert [(term["size"], term["scale"]) for term in spec.deployment["observation"]] == [
         (3, 0.25),
         (3, 1),
         (29, 1),
