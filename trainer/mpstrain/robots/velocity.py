@@ -81,7 +81,7 @@ def recent_miss(world: World) -> Tensor:
 
 def velocity(world: World, width: float, power: float) -> Tensor:
     """This is `exp(-(|miss_xy| / width)^power)`."""
-    return _closeness(world.state["miss"][:, :2].norm(dim=1), width, power)
+    return _closeness(lag(world), width, power)
 
 
 def lag(world: World) -> Tensor:
