@@ -99,8 +99,7 @@ def scale():
     with lifecycle.running() as cluster, fresh_lab(cluster) as (lab, operators):
 
         def measure(label, count, batches=1):
-            process = psutil.Process(operators.keep(1)[0].pid)
-            operators.wait_until_ready()
+            process = psutil.Process(operators.keep_until_ready(1)[0].pid)
             settle(process)
             spent = median(seconds_until_each_has_its_job(lab, count) for _ in range(batches))
             settle(process)
@@ -114,8 +113,7 @@ def scale():
 
         measure("100", 100)
         measure("1,000", 900)
-        operators.running[0].kill()
-        wait_until(lambda: not operators.running, "the operator to end")
+        operators.kill(*operators.running)
         create_at_once(lab, (FINISHED | {"metadata": {"name": f"finished-{i}"}} for i in range(10_000)))
         measure("100 more, beside 10,000 finished", 100, batches=3)
     return metrics

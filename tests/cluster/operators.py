@@ -50,20 +50,29 @@ class Operators:
         return [process for process in self.ports if process.poll() is None]
 
     def keep(self, count):
-        """Starts as many as are missing, as a kubelet would."""
-        while len(self.running) < count:
+        """Starts as many as are missing, as a kubelet would.
+
+        An operator may be missing although no test killed it: it exits by design when its watches fail.
+        """
+        while len(running := self.running) < count:
             port = _FIRST_PORT + len(self.ports)
             words = "-m", "mpstrain_operator", f"--settings={self.folder / 'settings.json'}", f"--port={port}"
             self.ports[self.start(*words)] = port
-        return self.running
+        return running
 
-    def wait_until_ready(self):
+    def kill(self, *processes):
+        """Returns once they have ended, so that `keep` does not count them."""
+        for process in processes:
+            process.kill()
+            process.wait()
+
+    def keep_until_ready(self, count):
         def ready(process):
             url = f"http://127.0.0.1:{self.ports[process]}/readyz"
             return run(*self._cluster.inside("--net"), sys.executable, "-c", _READY, url, check=False).returncode == 0
 
-        count = len(self.running)
         wait_until(lambda: all(map(ready, self.keep(count))), "the operators to be ready", explain=self.logs)
+        return self.running
 
     def logs(self):
         return (self.folder / "operators.log").read_text()[-6000:]

@@ -66,7 +66,7 @@ def test_fifty_runs_each_get_one_job_and_their_fault_free_end(lab, tmp_path):
             if wave in (3, 7):
                 lab.cluster.restart_api_server()
             else:
-                dice.choice(operators.running).kill()
+                operators.kill(dice.choice(operators.keep(2)))
 
         restored_finished = {name for name, found in restored.items() if is_final(found)}
         assert restored_finished and restored.keys() - restored_finished
@@ -81,11 +81,8 @@ def test_fifty_runs_each_get_one_job_and_their_fault_free_end(lab, tmp_path):
 
         wait_until(settled, "every run to end, and half of the Jobs to expire", 600, 2, operators.logs)
         quiet_from = len(lab.cluster.audit(lab.namespace))
-        for process in operators.running:
-            process.kill()
-            process.wait()
-        operators.keep(2)
-        operators.wait_until_ready()
+        operators.kill(*operators.running)
+        operators.keep_until_ready(2)
         time.sleep(2)
 
     audit = lab.cluster.audit(lab.namespace)
@@ -131,3 +128,16 @@ def test_an_operator_whose_watches_hang_goes_on_by_listing_and_then_exits(lab, t
         lab.until("after", lambda status: "job" in status)
         assert operator.wait(120) == 1
         assert "WatchStalled" in operators.logs()
+
+
+def test_an_operator_that_is_stopped_in_the_middle_of_its_work_logs_no_failure(lab, tmp_path):
+    with Operators(lab, tmp_path, relayed=False) as operators:
+        lab.apply(*(refused(f"waits-{i}", suspend=True) for i in range(200)))
+        (operator,) = operators.keep(1)
+        wait_until(lambda: "JobCreated" in operators.logs(), "the first Job", 60, 0.02)
+        operator.terminate()
+        assert operator.wait(60) == 0
+        assert len(lab.items("jobs")) < 200, "it had no work left"
+    log = (tmp_path / "operators.log").read_text()
+    assert "this pass failed" not in log
+    assert "Traceback" not in log

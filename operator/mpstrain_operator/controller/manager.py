@@ -5,6 +5,7 @@ An operator that had lost its watches or its workers would look alive and do not
 
 import asyncio
 import logging
+from collections.abc import Coroutine
 from datetime import UTC, datetime
 
 import aiohttp
@@ -39,11 +40,23 @@ async def operate(settings: Settings, kubeconfig: str | None, host: str, port: i
         reconciler = Reconciler(api, cache, reports, events, settings, lambda: datetime.now(UTC))
         parts = [informer.keep_listing(), events.keep_posting()]
         parts += [keep_working(queue, reconciler) for _ in range(settings.workers)]
-        # The watches start last, because kopf takes every task that is younger than itself for its own.
-        parts.append(Watches(api, informer, settings.namespaces).watch(stop))
-        ended, _ = await asyncio.wait(map(asyncio.create_task, parts), return_when=asyncio.FIRST_COMPLETED)
+        errors = await _run_together(parts, Watches(api, informer, settings.namespaces), stop)
     await api.close()
-    errors = [error for task in ended if (error := task.exception())]
     for error in errors:
         log.error("stopping, to be started afresh: %r", error)
     return 1 if errors else 0
+
+
+async def _run_together(
+    parts: list[Coroutine[None, None, None]], watches: Watches, stop: asyncio.Event
+) -> list[Exception]:
+    """Runs until `stop` is set or anything ends. Once everything has ended, it returns what went wrong."""
+    tasks = [asyncio.create_task(part) for part in (*parts, stop.wait())]
+    # The watches start last, because kopf takes every task that is younger than itself for its own.
+    watching = asyncio.create_task(watches.watch(stop))
+    await asyncio.wait([*tasks, watching], return_when=asyncio.FIRST_COMPLETED)
+    stop.set()
+    for task in tasks:
+        task.cancel()
+    results = await asyncio.gather(*tasks, watching, return_exceptions=True)
+    return [result for result in results if isinstance(result, Exception)]

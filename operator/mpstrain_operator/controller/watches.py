@@ -27,7 +27,15 @@ class Watches:
         self._api, self._informer, self._namespaces = api, informer, namespaces
 
     async def watch(self, stop: asyncio.Event) -> None:
-        """Runs until `stop` is set, or until a watch fails for good."""
+        """Runs until `stop` is set, a signal comes, or a watch fails for good.
+
+        kopf takes over the signals, and may linger for seconds after its watches have ended. So `stop` is set as soon
+        as they have, whatever the cause.
+        """
+
+        async def announce_end(**_: Any) -> None:
+            stop.set()
+
         registry, options = kopf.OperatorRegistry(), kopf.OperatorSettings()
         options.peering.standalone = options.scanning.disabled = True
         options.posting.enabled = False
@@ -36,6 +44,7 @@ class Watches:
         options.persistence.diffbase_storage = _NoDiffs()
         options.queueing.idle_timeout = 0.5
         kopf.on.login(registry=registry)(self._login)
+        kopf.on.cleanup(registry=registry)(announce_end)
         for kind, selector in LABEL_SELECTORS.items():
             group, _, version = kind.api_version.rpartition("/")
             kopf.on.event(group, version, kind.plural, param=kind, registry=registry)(self._on_event)
