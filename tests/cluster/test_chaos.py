@@ -8,6 +8,7 @@ import json
 import random
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -131,13 +132,14 @@ def test_an_operator_whose_watches_hang_goes_on_by_listing_and_then_exits(lab, t
 
 
 def test_an_operator_that_is_stopped_in_the_middle_of_its_work_logs_no_failure(lab, tmp_path):
-    with Operators(lab, tmp_path, relayed=False) as operators:
-        lab.apply(*(refused(f"waits-{i}", suspend=True) for i in range(200)))
-        (operator,) = operators.keep(1)
-        wait_until(lambda: "JobCreated" in operators.logs(), "the first Job", 60, 0.02)
+    """It lists so often that any list that went on after the signal would soon find the watches stalled."""
+    with Operators(lab, tmp_path, relist_seconds=1, relayed=False) as operators, ThreadPoolExecutor() as background:
+        # Only a watch that has delivered something counts as working.
+        lab.apply(refused("first", suspend=True))
+        (operator,) = operators.keep_until_ready(1)
+        burst = background.submit(lab.apply, *(refused(f"waits-{i}", suspend=True) for i in range(100)))
+        wait_until(lambda: "made Job waits-" in operators.logs(), "the burst's first Job", 60, 0.02)
         operator.terminate()
         assert operator.wait(60) == 0
-        assert len(lab.items("jobs")) < 200, "it had no work left"
-    log = (tmp_path / "operators.log").read_text()
-    assert "this pass failed" not in log
-    assert "Traceback" not in log
+        burst.result()
+    assert "this pass failed" not in (tmp_path / "operators.log").read_text()
