@@ -66,6 +66,11 @@ class Trainer:
             time.sleep(0.2)
         return EventAccumulator(str(self.run)).Reload().Scalars("learner/critic")[0].wall_time - started
 
+    def start_times(self, task):
+        """The first start fills the kernel caches."""
+        cold, *warm = (self.seconds_to_first_update(task) for _ in range(1 + _ROUNDS))
+        return {"cold": cold, "warm": median(warm), "each_warm": warm}
+
     def steady_state(self, task, *keys):
         """Once the ring is full, and with no checkpoint."""
         keys = "algo.max_iterations=20000", "algo.save_interval=0", *keys
@@ -100,10 +105,7 @@ def _iteration_costs(task):
         shutil.unpack_archive(folder / "release.tar", folder)
         release = Trainer(machine, folder / "trainer", folder / "release")
         ours = Trainer(machine, REPOSITORY / "trainer", folder / "ours")
-        starts = {
-            name: {caches: trainer.seconds_to_first_update(task) for caches in ("cold", "warm")}
-            for name, trainer in (("release", release), ("ours", ours))
-        }
+        starts = {"release": release.start_times(task), "ours": ours.start_times(task)}
         figures = {"release": release.steady_state(task)}
         # The two sides of the speed target take turns.
         rounds = [
