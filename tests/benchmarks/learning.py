@@ -9,11 +9,13 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from statistics import mean
 
 import torch
 
 from mpstrain.contract.config.registry import ALGORITHMS
 from mpstrain.env import Context
+from mpstrain.results import scalars
 from mpstrain.results.evaluate import evaluate
 from mpstrain.tasks.loader import build_environment
 from tests import holosoma
@@ -23,6 +25,7 @@ MPSTRAIN = (sys.executable, "-m", "mpstrain")
 EPISODES = 50
 # This is in m/s and in rad/s.
 MAX_ERROR = 0.15
+_LAST_POINTS = 10
 
 
 def train_and_play(task, algorithm, *settings, seed=1, minutes=15, name=None):
@@ -97,7 +100,15 @@ def walking_with_the_others():
 
 
 def tracking():
-    yield train_and_play("g1_motion_tracking", "fastsac", minutes=30), "task/clips_finished", 0.9
+    """Judges the last episodes of training too, which start anywhere in the clip. Those of `play` are all alike."""
+    result, share = train_and_play("g1_motion_tracking", "fastsac", minutes=30), "task/clips_finished"
+    logged = [point[share] for point in scalars.read_points(OUTPUT / result["run"]).values() if share in point]
+    in_training = mean(logged[-_LAST_POINTS:])
+    yield (
+        result | {"in_training": in_training, "share_finished": min(in_training, result[share])},
+        "share_finished",
+        0.9,
+    )
 
 
 def tracking_a_real_clip():
