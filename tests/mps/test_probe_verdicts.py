@@ -106,3 +106,12 @@ def test_anything_short_of_proof_for_both_processes_is_refused_and_ends_the_coll
     evidence = refusal.value.evidence
     assert (refusal.value.reason, evidence.checks[check], evidence.validated) == (reason, "failed", False)
     assert stand_ins.collector.closed
+
+
+@pytest.mark.parametrize("differs", ["st_uid", "st_dev", "st_ino", "st_mtime_ns"])
+def test_sockets_that_differ_in_one_respect_are_of_different_daemons(monkeypatch, differs):
+    """Two pods that start together make their sockets in one tick of the clock, each as inode 6 of its own tmpfs."""
+    first = {"st_uid": 65532, "st_dev": 71, "st_ino": 6, "st_mtime_ns": 1798552874834909979}
+    stand_in_sockets = {"first": first, "second": first | {differs: first[differs] + 1}}
+    monkeypatch.setattr(pipes, "_examine", lambda socket: SimpleNamespace(**stand_in_sockets[socket.name]))
+    assert pipes.identity(Path("first")) != pipes.identity(Path("second"))

@@ -48,8 +48,9 @@ def find_daemon(gpu_uuid: str) -> Daemon:
 
 
 def identity(socket: Path) -> str:
+    """Names the socket by its device too, because each pod's own file system hands out the same inode numbers."""
     found = _examine(socket)
-    return f"uid {found.st_uid}, socket {found.st_ino} made at {found.st_mtime_ns}"
+    return f"uid {found.st_uid}, socket {found.st_dev}:{found.st_ino} made at {found.st_mtime_ns}"
 
 
 def _examine(socket: Path) -> os.stat_result:
