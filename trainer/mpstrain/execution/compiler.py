@@ -4,11 +4,15 @@ import contextlib
 import importlib
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
 import torch
+
+from mpstrain.contract.report.errors import InputError
+from mpstrain.devices import toolchain
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -31,6 +35,16 @@ def preload() -> None:
 def compile_whole(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Returns a function that compiles at its first call. If it cannot, it raises before any of `function` has run."""
     return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def missing_tools() -> InputError | None:
+    """Says what this machine lacks to compile anything. Torch's own error names only a command that failed."""
+    try:
+        if sys.platform == "linux":
+            toolchain.check(cuda=torch.cuda.is_initialized())
+    except InputError as error:
+        return error
+    return None
 
 
 @contextlib.contextmanager

@@ -33,13 +33,18 @@ def accelerate(
     """
     problems = []
 
-    def succeeds(what: str, attempt: Callable[[], object]) -> bool:
+    def succeeds(
+        what: str, attempt: Callable[[], object], explain: Callable[[], Exception | None] | None = None
+    ) -> bool:
         try:
             attempt()
         except Exception as error:
+            cause = explain() if explain else None
             if required:
+                if cause:
+                    raise cause from None
                 raise
-            problems.append(f"{what} failed{_place(error)} with {_summary(error)}.")
+            problems.append(str(cause) if cause else f"{what} failed{_place(error)} with {_summary(error)}.")
             return False
         return True
 
@@ -59,7 +64,7 @@ def accelerate(
         functions[:] = graphs.record(functions)
 
     with graphs.side_stream() if graphed else contextlib.nullcontext(), compiler.quietly():
-        compiled = compiled and succeeds("Compiling", lambda: warm_up(True))
+        compiled = compiled and succeeds("Compiling", lambda: warm_up(True), compiler.missing_tools)
         if not compiled:
             warm_up(False)
         graphed = graphed and succeeds("Capturing", look_for_waits)

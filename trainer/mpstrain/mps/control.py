@@ -43,6 +43,13 @@ class Control:
     def clients(self, server: int) -> list[int]:
         return _pids(self.ask(f"get_client_list {server}"))
 
+    def has_faulted(self, server: int) -> bool:
+        """Returns whether a client's fatal fault has hit the server, which then takes no new one until all have left.
+
+        Driver 535 cannot say.
+        """
+        return self.ask(f"get_server_status {server}") == "FAULT"
+
     def ask(self, command: str) -> str:
         """Returns the reply to a command that is safe to repeat. The daemon's own errors come back as replies."""
         # The daemon serves one caller at a time and may give a second an empty reply. Other tools do not

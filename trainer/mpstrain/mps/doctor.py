@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from mpstrain.contract.report.errors import MpstrainError
 from mpstrain.contract.report.reasons import Reason
-from mpstrain.devices import libcuda, nvml
+from mpstrain.devices import libcuda, nvml, toolchain
 from mpstrain.devices.torch_build import torch_build
 from mpstrain.mps import pipes
 from mpstrain.mps.control import CONTROL_PROGRAM, SERVER_PROGRAM, find_program
@@ -38,6 +38,7 @@ def examine(gpu_name: str | None) -> list[Finding]:
     check("platform", _platform)
     check("programs", lambda: ", ".join(map(find_program, (CONTROL_PROGRAM, SERVER_PROGRAM))))
     check("torch", _torch)
+    check("compiler", lambda: f"{toolchain.check(cuda=True)} builds with Python.h", needs="platform")
     check("gpu", lambda: _gpu(gpu_name), needs="platform")
     check("driver", _driver, needs="gpu")
     check("daemon", lambda: daemon().control.directory, needs="gpu")
@@ -68,9 +69,14 @@ def _driver() -> str:
 
 
 def _server(daemon: pipes.Daemon) -> str:
-    if servers := daemon.control.servers():
-        return f"PID {servers[0]}"
-    raise MpstrainError(
-        Reason.SERVER_UNAVAILABLE,
-        "the daemon has no server yet. `mpstrain probe` starts one, or says why not.",
-    )
+    server = next(iter(daemon.control.servers()), None)
+    if server is None:
+        complaint = "the daemon has no server yet. `mpstrain probe` starts one, or says why not."
+    elif daemon.control.has_faulted(server):
+        complaint = (
+            f"a client's GPU fault hit the server (PID {server}), which takes no new client until the old ones have "
+            f"left. End the processes {daemon.control.clients(server)}."
+        )
+    else:
+        return f"PID {server}"
+    raise MpstrainError(Reason.SERVER_UNAVAILABLE, complaint)

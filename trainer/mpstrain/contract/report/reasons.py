@@ -11,6 +11,7 @@ class Reason(StrEnum):
     RUN_DIRECTORY_BUSY = "RunDirectoryBusy"
     CONFIG_MISMATCH = "ConfigMismatch"
     CHECKPOINT_UNREADABLE = "CheckpointUnreadable"
+    COMPILER_MISSING = "CompilerMissing"
 
     # The probe gives these, in the order of its checks.
     UNSUPPORTED_TOPOLOGY = "UnsupportedTopology"
