@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 
 from mpstrain.contract.config.settings import Training
-from mpstrain.contract.report.errors import ProbeRefused
+from mpstrain.contract.report.errors import MpstrainError, ProbeRefused
 from mpstrain.contract.report.reasons import Reason
 from mpstrain.devices import libcuda, nvml
 from mpstrain.mps import pipes, probe
@@ -53,12 +53,12 @@ def stand_ins(monkeypatch):
     """`prove` runs the probe on a machine as described, and leaves its `collector` here."""
     machine = SimpleNamespace()
 
-    def prove(clients, *, same_namespace=True, under_mps=(True, True), gpus=(GPU, GPU)):
+    def prove(clients, *, same_namespace=True, under_mps=(True, True), gpus=(GPU, GPU), learner_error=None):
         learner, collector = map(libcuda.Context, (LEARNER, COLLECTOR), gpus, under_mps)
         machine.collector = StandInCollector(collector)
         monkeypatch.setattr(nvml, "list_gpus", lambda: [nvml.Gpu(GPU, "stand-in")])
         monkeypatch.setattr(libcuda, "driver_version", lambda: (99, 0))
-        monkeypatch.setattr(libcuda, "open_context", lambda _: learner)
+        monkeypatch.setattr(libcuda, "open_context", lambda _: learner_error or learner)
         monkeypatch.setattr(pipes, "find_daemon", lambda _: pipes.Daemon(StandInControl(clients), "stand-in", {}))
         monkeypatch.setattr(probe, "server_process", lambda _: object() if same_namespace else None)
         with mock.patch.dict(os.environ, clear=True):
@@ -76,6 +76,12 @@ def test_the_server_that_lists_both_processes_is_the_one_that_is_proved(stand_in
 def test_across_pid_namespaces_the_attribute_and_a_count_of_two_clients_are_enough(stand_ins):
     evidence = stand_ins.prove({SERVER: [7, 8]}, same_namespace=False)
     assert (evidence.validated, evidence.checks["clients"]) == (True, "unavailable")
+
+
+def test_a_server_that_is_not_ready_for_the_learner_alone_is_worth_another_attempt(stand_ins):
+    with pytest.raises(MpstrainError) as raised:
+        stand_ins.prove({SERVER: [COLLECTOR]}, learner_error=libcuda.CudaError(807, "not ready"))
+    assert (raised.value.reason, raised.value.exit_code, stand_ins.collector.closed) == (Reason.MPS_LOST, 1, True)
 
 
 BOTH = {SERVER: [LEARNER, COLLECTOR]}

@@ -127,7 +127,9 @@ def test_members_do_not_outlive_a_pack_that_is_killed(project):
     assert summary(project / "pack/seed-1")["status"] == "interrupted"
 
 
-def test_a_lost_server_stops_every_member_with_a_checkpoint_and_starts_no_other(gpu, tmp_path):
+# SIGUSR1 puts the stand-in server at fault.
+@pytest.mark.parametrize("mishap", [signal.SIGKILL, signal.SIGUSR1], ids=["killed", "faulted"])
+def test_a_lost_server_stops_every_member_with_a_checkpoint_and_starts_no_other(gpu, tmp_path, mishap):
     gpu.start()
     report, pack = tmp_path / "report", tmp_path / "pack"
     settings = {
@@ -139,7 +141,7 @@ def test_a_lost_server_stops_every_member_with_a_checkpoint_and_starts_no_other(
     trainer = gpu.started(*words, stderr=subprocess.PIPE)
     wait_until(lambda: sum(bool(member.progress) for member in members(report).values()) == 2, "training", 400)
     (server,) = {members(report)[name].cuda_process_sharing.server_pid for name in ("seed-1", "seed-2")}
-    os.kill(server, signal.SIGKILL)
+    os.kill(server, mishap)
     assert "seed-3: was not started" in trainer.communicate()[1]
     assert (trainer.returncode, run_files.read(Report, report).error.reason) == (1, "MpsLost")
     assert all(run_files.checkpoints(pack / name) for name in ("seed-1", "seed-2"))

@@ -11,6 +11,7 @@ from mpstrain.devices import uuids
 
 NO_DEVICE = 100
 INVALID_DEVICE = 101
+SERVER_NOT_READY = 807
 
 _LIBRARY = "libcuda.so.1"
 _NOT_INITIALIZED = 3

@@ -27,6 +27,7 @@ from mpstrain.host.stop_signals import stop_signals
 T = TypeVar("T")
 
 _POLL_S = 0.2
+_START_S = 120.0
 
 
 class WorkerDied(Exception):
@@ -94,6 +95,10 @@ class Worker:
             raise value
         return value
 
+    def if_orphaned(self, function: Callable[[], object]) -> None:
+        """Has the process call this, on a thread of its own, before it kills itself because its parent has gone."""
+        self.call(_add_last_act, function, timeout=_START_S)
+
     def close(self, timeout: float = 10, before_kill: Callable[[int], object] | None = None) -> bool:
         """Lets the process finish its work and exit. Kills it after `timeout`, and then returns False.
 
@@ -133,10 +138,21 @@ def preload(module: str) -> None:
     importlib.import_module(module)
 
 
+_last_acts: list[Callable[[], object]] = []
+
+
+def _add_last_act(function: Callable[[], object]) -> None:
+    _last_acts.append(function)
+
+
 def _exit_with(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(_POLL_S)
-    os.killpg(0, signal.SIGKILL)
+    try:
+        for function in _last_acts:
+            function()
+    finally:
+        os.killpg(0, signal.SIGKILL)
 
 
 def _leave_signals_to_the_parent() -> None:
@@ -151,12 +167,16 @@ def _leave_signals_to_the_parent() -> None:
 def _serve(descriptor: int, parent: int) -> None:
     _leave_signals_to_the_parent()
     sys.stdout, sys.stderr = console.lossy(sys.stdout), console.lossy(sys.stderr)
-    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    guard = threading.Thread(target=_exit_with, args=(parent,), daemon=True)
+    guard.start()
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             connection.send(_attempt(*connection.recv()))
+    if os.getppid() != parent:
+        # Leaving now would cut the last acts short, and spare the processes that this one has started.
+        guard.join()
     # Python's last garbage collection takes seconds in a process that has loaded torch, and the parent is waiting.
     gc.freeze()
 

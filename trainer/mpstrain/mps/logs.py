@@ -8,7 +8,8 @@ LOG_FILE = "control.log"
 
 _PREFIX = re.compile(r"^\[[^\]]*\]\s*")
 _ECHO = re.compile(
-    r"Accepting connection|NEW UI|UI closed|Cmd:get_|[\d.\s]*$|ACTIVE$|Server \d+ not found|User did not send valid"
+    r"Accepting connection|NEW UI|UI closed|Cmd:get_|[\d.\s]*$|(ACTIVE|INITIALIZING)$|Server \d+ not found"
+    r'|Unknown command "get_|User did not send valid'
 )
 _TAIL_BYTES = 65536
 

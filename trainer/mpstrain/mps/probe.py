@@ -5,10 +5,14 @@ little, so the last three steps ask the two processes themselves, and then the d
 """
 
 import contextlib
+import itertools
+import logging
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import psutil
@@ -25,8 +29,13 @@ from mpstrain.mps import logs, pipes
 from mpstrain.mps.control import server_process
 from mpstrain.mps.watch import DaemonWatch, Watch
 
+log = logging.getLogger(__name__)
+
 # The first client waits for the server to start, which on a cold GPU takes seconds.
 _CONTEXT_S = 60.0
+# After a fault the server waits for its old clients, and one of ours that hangs leaves within 90 s.
+_NOT_READY_S = 120.0
+_RETRY_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -53,10 +62,11 @@ def prove(training: Training, simulator: str | None, spawn: Callable[[], Worker]
     # The daemon renumbers devices for its clients, so only a UUID keeps its meaning.
     os.environ.update(daemon.variables | {visibility.VISIBLE: uuids.display(gpu.uuid)})
     with contextlib.ExitStack() as on_refusal:
-        collector = spawn()
-        on_refusal.callback(collector.close, 1)
         with seen.check("context"):
-            contexts = _open_contexts(collector, daemon, gpu, seen)
+            collector, context = _first_client(spawn)
+            on_refusal.callback(collector.close, 1)
+            contexts = {"collector": _accept("collector", context, daemon, gpu, seen)}
+            contexts["learner"] = _accept("learner", _own_context(), daemon, gpu, seen)
         with seen.check("attribute"):
             _check_attribute(contexts, seen)
         with seen.check("clients"):
@@ -79,7 +89,7 @@ class _Findings:
         try:
             yield
         except MpstrainError as error:
-            if error.reason == Reason.INVALID_CONFIG:
+            if error.reason in (Reason.INVALID_CONFIG, Reason.MPS_LOST):
                 raise
             self.checks[name] = "failed"
             raise ProbeRefused(error.reason, error.message, self.evidence()) from None
@@ -131,36 +141,60 @@ def _check_topology(training: Training, simulator: str | None) -> None:
         raise MpstrainError(Reason.UNSUPPORTED_TOPOLOGY, f"{obstacle}, or unset training.cuda_process_sharing.")
 
 
-def _open_contexts(
-    collector: Worker, daemon: pipes.Daemon, gpu: nvml.Gpu, seen: _Findings
-) -> dict[str, libcuda.Context]:
-    openers: dict[str, Callable[[], libcuda.Context | libcuda.CudaError]] = {
-        "learner": lambda: within(_CONTEXT_S, lambda: libcuda.open_context(0)),
-        "collector": lambda: collector.call(libcuda.open_context, 0, timeout=_CONTEXT_S),
-    }
-    contexts = {}
-    for role, opener in openers.items():
-        try:
-            context = opener()
-        except TimeoutError:
-            context = libcuda.CudaError(None, f"CUDA did not start in {_CONTEXT_S:g} s")
-        except (WorkerDied, WorkerFailed) as error:
-            context = libcuda.CudaError(None, f"its process {error}")
-        if isinstance(context, libcuda.CudaError):
-            raise _no_context(role, context, daemon, gpu)
-        contexts[role] = context
-        seen.values |= {
-            f"{role}_pid": context.pid,
-            f"{role}_gpu_uuid": context.uuid,
-            f"{role}_device": "cuda:0",
-        }
-        if context.uuid != gpu.uuid:
-            raise MpstrainError(
-                Reason.GPU_MISMATCH,
-                f"the {role} got {uuids.display(context.uuid)}, and the run is for {gpu}. "
-                "Start the daemon and the trainer on the same GPU.",
-            )
-    return contexts
+def _first_client(spawn: Callable[[], Worker]) -> tuple[Worker, libcuda.Context | libcuda.CudaError]:
+    """Starts the collector, and another in its place for as long as the server is not ready.
+
+    A process keeps the result of its first `cuInit`, and the learner's cannot be replaced. So the collector goes first.
+    """
+    deadline = time.monotonic() + _NOT_READY_S
+    for attempt in itertools.count():
+        collector = spawn()
+        context = _try(partial(collector.call, libcuda.open_context, 0, timeout=_CONTEXT_S))
+        if not _is_not_ready(context) or time.monotonic() > deadline:
+            break
+        collector.close(1)
+        if attempt == 0:
+            log.info("the MPS server is starting or recovering. Waiting up to %g s for it.", _NOT_READY_S)
+        time.sleep(_RETRY_S)
+    return collector, context
+
+
+def _own_context() -> libcuda.Context | libcuda.CudaError:
+    context = _try(lambda: within(_CONTEXT_S, lambda: libcuda.open_context(0)))
+    if _is_not_ready(context):
+        # Unlike a refusal, this has an exit code on which a Job starts a new process.
+        raise MpstrainError(
+            Reason.MPS_LOST, "the MPS server took the collector, and then was not ready for the learner. Run again."
+        )
+    return context
+
+
+def _try(opener: Callable[[], libcuda.Context | libcuda.CudaError]) -> libcuda.Context | libcuda.CudaError:
+    try:
+        return opener()
+    except TimeoutError:
+        return libcuda.CudaError(None, f"CUDA did not start in {_CONTEXT_S:g} s")
+    except (WorkerDied, WorkerFailed) as error:
+        return libcuda.CudaError(None, f"its process {error}")
+
+
+def _is_not_ready(context: libcuda.Context | libcuda.CudaError) -> bool:
+    return isinstance(context, libcuda.CudaError) and context.code == libcuda.SERVER_NOT_READY
+
+
+def _accept(
+    role: str, context: libcuda.Context | libcuda.CudaError, daemon: pipes.Daemon, gpu: nvml.Gpu, seen: _Findings
+) -> libcuda.Context:
+    if isinstance(context, libcuda.CudaError):
+        raise _no_context(role, context, daemon, gpu)
+    seen.values |= {f"{role}_pid": context.pid, f"{role}_gpu_uuid": context.uuid, f"{role}_device": "cuda:0"}
+    if context.uuid != gpu.uuid:
+        raise MpstrainError(
+            Reason.GPU_MISMATCH,
+            f"the {role} got {uuids.display(context.uuid)}, and the run is for {gpu}. "
+            "Start the daemon and the trainer on the same GPU.",
+        )
+    return context
 
 
 def _no_context(role: str, error: libcuda.CudaError, daemon: pipes.Daemon, gpu: nvml.Gpu) -> MpstrainError:
@@ -169,6 +203,12 @@ def _no_context(role: str, error: libcuda.CudaError, daemon: pipes.Daemon, gpu: 
             Reason.GPU_MISMATCH,
             f"the daemon at {daemon.control.directory} serves {_served_gpus(daemon)}, and the run is for {gpu}. "
             "Start the daemon and the trainer on the same GPU.",
+        )
+    if error.code == libcuda.SERVER_NOT_READY:
+        return MpstrainError(
+            Reason.SERVER_UNAVAILABLE,
+            f"the MPS server took no new client in {_NOT_READY_S:g} s: {error.text}. After a GPU fault it waits until "
+            "all its clients have left. End those that `mpstrain mps status` lists, or restart the daemon.",
         )
     cause = logs.logged_server_failure(daemon.log_directory)
     advice = f'The server said: "{cause}".' if cause else "The daemon's log has the cause."

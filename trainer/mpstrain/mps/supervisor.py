@@ -1,4 +1,4 @@
-"""Runs one control daemon on one GPU, and counts as ready only while it has a live server."""
+"""Runs one control daemon on one GPU, and counts as ready only while it has a sound server."""
 
 import collections
 import contextlib
@@ -39,6 +39,9 @@ _SETTLE_S = 3.0
 # A server may stay INITIALIZING until its first client, and in a pod no client starts before we are ready.
 # One that is still alive by then counts as ready. The trainer's probe has the last word.
 _INITIALIZING_S = 15.0
+# After a fault the server recovers once its clients have left. One of ours that hangs leaves within 90 s.
+_RECOVER_S = 120.0
+_STATUS_S = 5.0
 _QUIT_S = 5
 _MAX_LOG_BYTES = 2**20
 # A supervisor that is killed cannot clean up. Its end closes this program's input, which then ends the daemon's group.
@@ -58,6 +61,8 @@ class Supervisor:
         self._log_file = log_directory / logs.LOG_FILE
         self._lines: collections.deque[str] = collections.deque(maxlen=50)
         self._listening = threading.Event()
+        self._next_status = 0.0
+        self._faulted_at: float | None = None
 
     def __enter__(self) -> Self:
         check_path_length(self.control.directory, Reason.DAEMON_FAILED)
@@ -135,10 +140,33 @@ class Supervisor:
         log.info("MPS server %d is ready on %s, at %s", self.server, self.gpu, self.control.directory)
 
     def check(self) -> None:
-        """Raises MpstrainError if the daemon or its server has ended."""
+        """Raises MpstrainError if the daemon or its server has ended, or a fault of the server lasts."""
         self._check_daemon()
         if not (server_process(self.server) if self._server_is_visible else self.server in self.control.servers()):
             raise self._failure(Reason.SERVER_UNAVAILABLE, f"the MPS server (PID {self.server}) ended")
+        if time.monotonic() >= self._next_status:
+            self._check_status()
+            self._next_status = time.monotonic() + _STATUS_S
+
+    def _check_status(self) -> None:
+        try:
+            faulted = self.control.has_faulted(self.server)
+        except MpstrainError:
+            # A daemon that is busy is no reason to end its clients.
+            return
+        if not faulted:
+            if self._faulted_at is not None:
+                log.info("MPS server %d has recovered", self.server)
+            self._faulted_at = None
+        elif self._faulted_at is None:
+            log.warning("a client's GPU fault hit MPS server %d. It recovers once its clients have left.", self.server)
+            self._faulted_at = time.monotonic()
+        elif time.monotonic() - self._faulted_at > _RECOVER_S:
+            raise MpstrainError(
+                Reason.SERVER_UNAVAILABLE,
+                f"the MPS server (PID {self.server}) did not recover from a GPU fault in {_RECOVER_S:g} s. "
+                f"End its clients {self.control.clients(self.server)}, and start the daemon again.",
+            )
 
     def _wait(self, complaint: str, done: Callable[[], bool], reason: Reason = Reason.DAEMON_FAILED) -> None:
         deadline = time.monotonic() + START_S
@@ -191,9 +219,10 @@ class Supervisor:
 
 
 def ready_server(pipe_directory: Path) -> int | None:
-    """Returns the PID of the server that a supervisor has declared ready there, if the daemon still lists it."""
+    """Returns the PID of the server that a supervisor has declared ready there, if it is still there and sound."""
     try:
         server: int = json.loads((pipe_directory / _READY_FILE).read_text())["server_pid"]
-        return server if server in Control(pipe_directory).servers() else None
+        control = Control(pipe_directory)
+        return server if server in control.servers() and not control.has_faulted(server) else None
     except (OSError, ValueError, MpstrainError):
         return None

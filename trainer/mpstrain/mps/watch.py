@@ -1,17 +1,22 @@
-"""Checks that the probe's result stays true for the whole run: the daemon and the server must stay the same."""
+"""Checks that the probe's result stays true for the whole run: the daemon and the server stay the same, and sound."""
 
 import contextlib
 import itertools
 import threading
+from functools import partial
 
 from mpstrain.contract.report.errors import MpstrainError
+from mpstrain.contract.report.reasons import Reason
+from mpstrain.devices.deadline import within
+from mpstrain.host.worker import Worker
 from mpstrain.mps import pipes
-from mpstrain.mps.control import server_process
+from mpstrain.mps.control import Control, server_process
 
 _LOOK_S = 0.25
 _LOOKS_PER_QUERY = 20
 # A daemon that is busy with another caller is not lost.
 _QUERY_ATTEMPTS = 3
+_EVICT_S = 10.0
 
 
 class Watch:
@@ -30,8 +35,18 @@ class Watch:
         """Checks right now, and returns `lost`."""
         return self.lost
 
-    def evict(self, client: int) -> None:
-        """Takes a client off the server before it is killed, since its kernels in flight could corrupt the other's."""
+    def loss(self) -> MpstrainError | None:
+        """Checks right now, and returns the error with which the run must end, if MPS is lost."""
+        if how := self.verify():
+            advice = "Once MPS is back, run again to resume from the last checkpoint."
+            return MpstrainError(Reason.MPS_LOST, f"{how} during training. {advice}")
+        return None
+
+    def evict(self, *clients: int) -> None:
+        """Takes clients off the server before they are killed, since their kernels in flight could corrupt others'."""
+
+    def evict_if_orphaned(self, worker: Worker) -> None:
+        """Has the worker evict itself if this process is killed."""
 
 
 class DaemonWatch(Watch):
@@ -52,11 +67,11 @@ class DaemonWatch(Watch):
         self.lost = self.lost or self._look() or self._query()
         return self.lost
 
-    def evict(self, client: int) -> None:
-        with contextlib.suppress(MpstrainError):
-            # To a daemon in another PID namespace, our number means another process, perhaps a stranger's run.
-            if self._server_is_visible and client in self._daemon.control.clients(self._server):
-                self._daemon.control.send(f"terminate_client {self._server} {client}", timeout=10)
+    def evict(self, *clients: int) -> None:
+        _evict(self._daemon.control, self._server, *clients)
+
+    def evict_if_orphaned(self, worker: Worker) -> None:
+        worker.if_orphaned(partial(_evict, self._daemon.control, self._server, worker.pid))
 
     def _keep_looking(self) -> None:
         for look in itertools.count(1):
@@ -78,8 +93,22 @@ class DaemonWatch(Watch):
         for _ in range(_QUERY_ATTEMPTS):
             try:
                 if self._server in self._daemon.control.servers():
-                    return None
+                    faulted = self._daemon.control.has_faulted(self._server)
+                    return f"a client's GPU fault hit the MPS server (PID {self._server})" if faulted else None
                 found = f"the MPS daemon no longer lists its server (PID {self._server})"
             except MpstrainError:
                 found = "the MPS daemon stopped answering"
         return found
+
+
+def _evict(control: Control, server: int, *clients: int) -> None:
+    def terminate() -> None:
+        listed = control.clients(server)
+        for client in clients:
+            if client in listed:
+                control.send(f"terminate_client {server} {client}", timeout=_EVICT_S)
+
+    # To a daemon in another PID namespace, our numbers mean other processes, perhaps a stranger's run.
+    if server_process(server):
+        with contextlib.suppress(MpstrainError, TimeoutError):
+            within(_EVICT_S, terminate)

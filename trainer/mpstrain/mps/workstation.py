@@ -44,10 +44,10 @@ def start(gpu: Gpu, name: str | None) -> DaemonRecord:
             if record.state() != "live":
                 _forget(record)
             elif record.gpu_uuid == gpu.uuid and name in (None, record.name):
-                if describe(record)["state"] == "live":
+                if (state := describe(record)["state"]) == "live":
                     record.save()
                     return record
-                log.info("%s does not answer at %s, so it is replaced.", record.name, record.pipe_directory)
+                log.info("%s is %s at %s, so it is replaced.", record.name, state, record.pipe_directory)
                 stop(record, force=True)
             elif record.name == name:
                 raise invalid(f"{name} already serves {uuids.display(record.gpu_uuid)}. Choose another name.")
@@ -90,9 +90,10 @@ def describe(record: DaemonRecord) -> dict[str, object]:
             control = Control(record.pipe_directory)
             if server := next(iter(control.servers()), None):
                 clients = control.clients(server)
+                state = "faulted" if control.has_faulted(server) else "live"
         except MpstrainError:
             server = None
-        state = "live" if server else "unreachable"
+        state = state if server else "unreachable"
     return record.model_dump(mode="json") | {"state": state, "server_pid": server, "client_pids": clients}
 
 

@@ -36,6 +36,7 @@ def start_processes(config: TrainConfig, spawn: Callable[[], Worker]) -> Process
     proof = None
     if config.training.cuda_process_sharing == "mps":
         proof = probe.prove(config.training, config.simulator_for(cuda=True), spawn)
+        proof.watch.evict_if_orphaned(proof.collector)
     collector = proof.collector if proof else spawn()
     collector.submit(preload, "mpstrain.runtime.collector.server")
     from mpstrain.execution import compiler
@@ -51,7 +52,7 @@ def start_processes(config: TrainConfig, spawn: Callable[[], Worker]) -> Process
         torch_devices.use_device(route.learner_device, threads=threads)
     except MpstrainError as error:
         if proof:
-            raise ProbeRefused(error.reason, error.message, proof.evidence) from None
+            raise proof.watch.loss() or ProbeRefused(error.reason, error.message, proof.evidence) from None
         raise
     collector.call(routing.bind, route, timeout=START_UP_S)
     if proof:

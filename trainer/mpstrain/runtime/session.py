@@ -3,6 +3,7 @@
 import faulthandler
 import logging
 import os
+import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -49,6 +50,8 @@ def train(
         log.info("run directory: %s", directory.path)
         outcome = Outcome(directory, reporter, ProcessSharing(configured=config.training.cuda_process_sharing))
         descriptor = shared_memory.create()
+        # The main thread and the watchdog may both come to publish the outcome. The first keeps this lock.
+        last_word = threading.Lock()
         with outcome.recording(stop), _named_errors():
             earlier_work.set_summary_aside(directory.path)
             processes = _start(config, descriptor, collector_output, outcome)
@@ -56,7 +59,8 @@ def train(
                 stored = resumed or earlier_work.stored_config(directory.path)
                 run_config, processes = _settle(request, stored, processes)
                 outcome.evidence = processes.evidence
-                _train(run_config, processes, descriptor, outcome, stop, admit)
+                _train(run_config, processes, descriptor, outcome, stop, admit, last_word)
+        last_word.acquire()
         return outcome.publish()
 
 
@@ -99,6 +103,7 @@ def _train(
     outcome: Outcome,
     stop: StopRequest,
     admit: Admission | None,
+    last_word: threading.Lock,
 ) -> None:
     """Runs the other phases: start-up, the iterations, and the evaluation and export."""
     from mpstrain.runtime.training import Training
@@ -108,8 +113,12 @@ def _train(
     def abandon(error: MpstrainError) -> None:
         # This runs on the watchdog's thread. The collector exits when it sees that this process has.
         faulthandler.dump_traceback()
-        outcome.error = _mps_lost(watch) or error
-        os._exit(outcome.publish())
+        last_word.acquire()
+        outcome.error = watch.loss() or error
+        code = outcome.publish()
+        # This comes last, because it wakes the main thread with a CUDA error.
+        watch.evict(processes.collector.pid, os.getpid())
+        os._exit(code)
 
     def should_stop() -> bool:
         # From the first iteration on there is work to lose, so a signal waits for a checkpoint.
@@ -122,7 +131,7 @@ def _train(
     outcome.on_exit(watchdog.stop)
     training = Training(run_config, processes, descriptor, outcome, admit)
     training.train(should_stop, watchdog.allow)
-    if lost := _mps_lost(watch):
+    if lost := watch.loss():
         raise lost
     stop.deferred = False
     if stop.signal:
@@ -153,12 +162,4 @@ def _blaming(watch: Watch) -> Iterator[None]:
     try:
         yield
     except MpstrainError as error:
-        raise _mps_lost(watch) or error from None
-
-
-def _mps_lost(watch: Watch) -> MpstrainError | None:
-    if how := watch.verify():
-        return MpstrainError(
-            Reason.MPS_LOST, f"{how} during training. Once MPS is back, run again to resume from the last checkpoint."
-        )
-    return None
+        raise watch.loss() or error from None

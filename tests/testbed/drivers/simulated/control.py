@@ -32,6 +32,7 @@ class Daemon:
         self.gpus = b""
         self.clients = {}
         self.initializing = "server-waits-for-a-client" in FAULTS
+        self.faulted = False
         self.status = 0
         self.quitting = False
 
@@ -58,6 +59,7 @@ class Daemon:
 
     def drop(self, connection):
         del self.clients[connection]
+        self.faulted = self.faulted and bool(self.clients)
         connection.close()
 
     def answer(self, words):
@@ -79,7 +81,7 @@ class Daemon:
             case ["get_client_list", _]:
                 return [str(pid) for pid in self.clients.values()]
             case ["get_server_status", _]:
-                return ["INITIALIZING" if self.initializing else "ACTIVE"]
+                return ["FAULT" if self.faulted else "INITIALIZING" if self.initializing else "ACTIVE"]
             case ["terminate_client", pid, _] if pid != server:
                 return [f"Server {pid} not found", f"Server {pid} not found!", "1"]
             case ["terminate_client", _, client]:
@@ -97,7 +99,10 @@ class Daemon:
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         pid, uid, _ = struct.unpack("3i", credentials)
         request = connection.recv(4096).decode()
-        if request == "client" and os.getuid() in (0, uid):
+        if request == "client" and self.faulted:
+            log(f"Client {pid} refused: the server is not ready")
+            connection.send(b"not ready")
+        elif request == "client" and os.getuid() in (0, uid):
             log(f"NEW CLIENT {pid} from user {uid}")
             self.start_server(uid)
             if self.server:
@@ -118,7 +123,10 @@ class Daemon:
         while not self.quitting:
             server = [self.server.stdout] if self.server else []
             ready = select.select([*server, *self.clients, listener], [], [])[0][0]
-            if ready in server:
+            if ready in server and ready.readline():
+                # The fault hits every client, and the server recovers once all of them have left.
+                self.faulted = bool(self.clients)
+            elif ready in server:
                 self.server_ended()
             elif ready is not listener:
                 self.drop(ready)

@@ -7,7 +7,7 @@
 #include "gpus.h"
 
 enum { OK = 0, INVALID_VALUE = 1, NOT_INITIALIZED = 3, NO_DEVICE = 100, INVALID_DEVICE = 101 };
-enum { NOT_SUPPORTED = 801, CONNECTION_FAILED = 805, MPS_ENABLED = 133 };
+enum { NOT_SUPPORTED = 801, CONNECTION_FAILED = 805, SERVER_NOT_READY = 807, MPS_ENABLED = 133 };
 
 /* An H100's, by their numbers in CUdevice_attribute. */
 static const int ATTRIBUTES[256] = {
@@ -64,6 +64,7 @@ static int initialise(void) {
         char reply[MAX_GPUS * UUID_TEXT] = {0};
         send(fd, "client", 6, MSG_NOSIGNAL);
         if (recv(fd, reply, sizeof reply - 1, 0) <= 0) return CONNECTION_FAILED;
+        if (!strcmp(reply, "not ready")) return SERVER_NOT_READY;
         all = split(reply);
         attached = 1;
     }

@@ -1,7 +1,11 @@
 #!/usr/bin/env -S python3 -IS
-"""A stand-in for nvidia-cuda-mps-server: it names its GPUs and lives as long as its daemon."""
+"""A stand-in for nvidia-cuda-mps-server: it names its GPUs and lives as long as its daemon.
+
+SIGUSR1 stands for a fatal fault in a client's kernel.
+"""
 
 import os
+import signal
 import sys
 
 
@@ -18,5 +22,6 @@ if not visible():
     sys.exit("no CUDA-capable device is detected")
 if "server-exits" in os.environ.get("SIMULATED_FAULTS", ""):
     sys.exit("CUDA-capable device(s) is/are busy or unavailable")
+signal.signal(signal.SIGUSR1, lambda *_: print("fault", flush=True))
 print(",".join(visible()), flush=True)
 sys.stdin.read()
