@@ -18,6 +18,8 @@ def test_a_pack_that_cannot_fit_says_where_and_how_many_would():
         admission.refuse_what_does_not_fit(wishes, Needs(100, 100))
     with pytest.raises(InputError, match=r"40 bytes .* of host memory.* 2 of them would fit"):
         admission.refuse_what_does_not_fit(wishes, Needs(25, 120))
+    with pytest.raises(InputError, match=r"at least 200 bytes .* on the GPU, and 100 are free. 2 of them would fit"):
+        admission.refuse_what_does_not_fit(wishes, Needs(100, 20), held_on_device=80)
     with pytest.raises(InputError, match="At most 3 of them would fit"):
         admission.refuse_too_many_processes(8, 2**30)
 

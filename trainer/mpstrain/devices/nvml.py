@@ -69,6 +69,21 @@ def processes_on(gpu: Gpu) -> set[int] | None:
         return None
 
 
+def free_memory() -> dict[str, int]:
+    """Returns each GPU's free bytes by its UUID. A GPU of which NVML cannot say that is left out."""
+    found = {}
+
+    def look() -> None:
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with contextlib.suppress(pynvml.NVMLError):
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                found[uuids.canonical(pynvml.nvmlDeviceGetUUID(handle))] = pynvml.nvmlDeviceGetMemoryInfo(handle).free
+
+    with contextlib.suppress(pynvml.NVMLError, TimeoutError):
+        _ask(look)
+    return found
+
+
 def _ask(question: Callable[[], Answer]) -> Answer:
     def session() -> Answer:
         pynvml.nvmlInit()

@@ -13,7 +13,10 @@ class Needs(NamedTuple):
 
 
 class Wish(NamedTuple):
-    """A member tells its pack this once it knows its task's sizes, and before it allocates its replay."""
+    """A member tells its pack this once its task is built, and before it allocates its replay.
+
+    It counts what is still to come. What the member holds already shows in the free memory.
+    """
 
     least: Needs
     # This is what it would take to keep the replay on the device, if that is a choice.

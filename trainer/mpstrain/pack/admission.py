@@ -17,8 +17,10 @@ def refuse_too_many_processes(count: int, free_on_host: int) -> None:
         raise _refusal(count, needed, free_on_host, "of host memory just to start", f"At most {fitting}")
 
 
-def refuse_what_does_not_fit(wishes: Sequence[Wish], free: Needs) -> None:
-    least = [wish.least for wish in wishes]
+def refuse_what_does_not_fit(wishes: Sequence[Wish], free: Needs, held_on_device: int = 0) -> None:
+    """`held_on_device` is what these members have taken so far, of which fewer members would leave their share free."""
+    share = Needs(0, held_on_device // len(wishes))
+    least, free = [total([wish.least, share]) for wish in wishes], total([free, *[share] * len(wishes)])
     needed = total(least)
     if needed.fit_in(free):
         return
@@ -40,5 +42,6 @@ def _refusal(count: int, needed: int, free: int, where: str, fitting: str) -> In
     return InputError(
         Reason.INSUFFICIENT_MEMORY,
         f"{count} members need at least {needed:,} bytes ({needed / 2**30:,.2f} GiB) {where}, and {free:,} are free. "
-        f"{fitting} of them would fit. Run fewer at once, or lower algo.replay_buffer_n.",
+        f"{fitting} of them would fit. Run fewer at once, "
+        "or lower algo.replay_buffer_n, algo.num_envs or algo.batch_size.",
     )

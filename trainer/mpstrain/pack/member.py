@@ -37,6 +37,11 @@ class Member:
     def awaits_its_start(self) -> bool:
         return self.connection is None and self.exit_code is None
 
+    @property
+    def has_allocated(self) -> bool:
+        """Its start-up is over, so it holds the GPU memory that it was granted, or as much of that as it needs."""
+        return self.report.first_iteration is not None
+
     def start(self) -> None:
         ours, theirs = socket.socketpair()
         with theirs:

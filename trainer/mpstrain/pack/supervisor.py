@@ -14,6 +14,7 @@ from mpstrain.contract.report.errors import ExitCode, InputError
 from mpstrain.contract.report.evidence import Shutdown
 from mpstrain.contract.report.reasons import Reason
 from mpstrain.contract.report.records import Failure
+from mpstrain.devices import nvml
 from mpstrain.host import limits
 from mpstrain.host.budget import Needs, total
 from mpstrain.pack import admission, directory
@@ -44,17 +45,18 @@ def train(requests: Mapping[str, TrainRequest], parallel: int, reporter: Reporte
             members = directory.prepare(claimed.path, requests, max(1, limits.cpu_count() // parallel))
             to_start = sum(member.awaits_its_start for member in members)
             admission.refuse_too_many_processes(min(parallel, to_start), limits.free_memory())
-            pack = _Pack(members, parallel, reporter)
+            pack = _Pack(members, parallel, reporter, {} if config.training.device == "cpu" else nvml.free_memory())
             stop.deferred = True
             pack.run(stop)
             return pack.conclude(claimed.path, stop.signal)
 
 
 class _Pack:
-    def __init__(self, members: list[Member], parallel: int, reporter: Reporter) -> None:
+    def __init__(self, members: list[Member], parallel: int, reporter: Reporter, free_on_gpus: dict[str, int]) -> None:
         self._members, self._parallel, self._reporter = members, parallel, reporter
+        self._free_at_first = free_on_gpus
         self._is_stopping = False
-        # This is what was free when the first members had built their tasks, and had allocated no replay.
+        # This is what would be free if the members had built their tasks, and had allocated no replay.
         self._free: Needs | None = None
         self._refusal: InputError | None = None
 
@@ -118,15 +120,24 @@ class _Pack:
         waiting = {member: member.wish for member in self._running if member.wish and not member.granted}
         if not waiting or (self._free is None and len(waiting) < len(self._running)):
             return
+        sharing = next(iter(waiting)).report.cuda_process_sharing
+        gpu = (sharing and sharing.learner_gpu_uuid) or ""
+        # Unlike the members' own figures, this is of one moment, with every context and simulator in it.
+        free_now = nvml.free_memory().get(gpu) if gpu in self._free_at_first else None
         if self._free is None:
-            self._free = Needs(limits.free_memory(), min(wish.free_on_device or 0 for wish in waiting.values()))
+            on_device = min(wish.free_on_device or 0 for wish in waiting.values()) if free_now is None else free_now
+            self._free = Needs(limits.free_memory(), on_device)
+            held = max(0, self._free_at_first.get(gpu, 0) - on_device)
             try:
-                admission.refuse_what_does_not_fit(list(waiting.values()), self._free)
+                admission.refuse_what_does_not_fit(list(waiting.values()), self._free, held)
             except InputError as refusal:
                 self._refusal, self._is_stopping = refusal, True
                 for member in waiting:
                     member.send(Decision(refusal=refusal))
                 return
+        elif free_now is not None:
+            allocated = total(member.granted for member in self._running if member.granted and member.has_allocated)
+            self._free = Needs(self._free.host, free_now + allocated.device)
         for member, wish in waiting.items():
             taken = total(other.granted for other in self._running if other.granted)
             promised = total(theirs.least for other, theirs in waiting.items() if other != member and not other.granted)

@@ -19,6 +19,8 @@ from mpstrain.replay.layout import RowLayout
 _HEADROOM_BYTES = 128 * 2**20
 # A run with the G1's GPU recipes may still allocate this much on the GPU once its replay is there.
 _ROOM_TO_TRAIN_BYTES = 4 * 2**30
+# A member has measured all else. This is for the code of its kernels and graphs, which is loaded later.
+_KERNELS_BYTES = 256 * 2**20
 _MANY_ENVIRONMENTS = 4096
 
 
@@ -70,12 +72,12 @@ def wish(shape: Shape, device: torch.device, update_bytes: int, *, resident: boo
     """Returns what a member asks of its pack. With `may_choose`, it can do without the resident pipeline."""
     free = streams.free_bytes(device)
 
-    def with_room(needs: Needs, on_device: int = _HEADROOM_BYTES) -> Needs:
-        return Needs(needs.host + _HEADROOM_BYTES, 0 if free is None else needs.device + on_device)
+    def with_room(*, resident: bool) -> Needs:
+        needs = _needs(shape, device, update_bytes, resident=resident)
+        return Needs(needs.host + _HEADROOM_BYTES, 0 if free is None else needs.device + _KERNELS_BYTES)
 
-    least = with_room(_needs(shape, device, update_bytes, resident=resident and not may_choose))
-    preferred = with_room(_needs(shape, device, 0, resident=True), _ROOM_TO_TRAIN_BYTES)
-    return Wish(least, preferred if may_choose and free is not None else None, free)
+    preferred = with_room(resident=True) if may_choose and free is not None else None
+    return Wish(with_room(resident=resident and not may_choose), preferred, free)
 
 
 def refuse_what_does_not_fit(shape: Shape, device: torch.device, update_bytes: int, *, resident: bool) -> None:

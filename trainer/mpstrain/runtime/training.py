@@ -59,6 +59,9 @@ class Training:
         spec = building.result()
         for warning in self._collector.submit(Collector.try_a_restore).result():
             log.warning("%s", warning)
+        if admit:
+            # The pack measures what is free on the GPU, so the simulator must hold all that it will need.
+            self._collector.submit(Collector.rehearse).result()
         learner = self._learner = Learner(run_config, spec, device, descriptor, directory, admit)
         outcome.on_exit(learner.pipeline.close)
         self._saver = Saver(

@@ -1,5 +1,6 @@
-/* A stand-in for NVML that shows the GPUs listed in SIMULATED_GPUS. */
+/* A stand-in for NVML that shows the GPUs listed in SIMULATED_GPUS, with SIMULATED_MEMORY_MIB each. */
 #include <dirent.h>
+#include <fcntl.h>
 #include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -14,6 +15,13 @@ typedef struct {
     unsigned long long used_bytes;
     unsigned gpu_instance, compute_instance;
 } Process;
+
+typedef struct {
+    unsigned long long total, free, used;
+} Memory;
+
+/* The second is the place of device_bytes among the Counts of device.h. */
+enum { CONTEXT_BYTES = 300 << 20, DEVICE_BYTES_FIELD = 6 };
 
 static Gpus gpus;
 
@@ -85,4 +93,23 @@ int nvmlDeviceGetComputeRunningProcesses_v3(uintptr_t handle, unsigned *count, P
     }
     closedir(folder);
     return *count > room ? INSUFFICIENT_SIZE : OK;
+}
+
+/* Each process takes a context and what it has allocated. Only NVML knows this limit: no allocation fails. */
+int nvmlDeviceGetMemoryInfo(uintptr_t handle, Memory *memory) {
+    Process processes[256];
+    unsigned count = 256;
+    if (nvmlDeviceGetComputeRunningProcesses_v3(handle, &count, processes)) return NOT_SUPPORTED;
+    const char *mebibytes = getenv("SIMULATED_MEMORY_MIB");
+    *memory = (Memory){.total = (mebibytes ? atoll(mebibytes) : 80 << 10) << 20};
+    for (unsigned i = 0; i < count; i++) {
+        char path[4096];
+        snprintf(path, sizeof path, "%s/%u", getenv("SIMULATED_STATE"), processes[i].pid);
+        long bytes = 0;
+        int file = open(path, O_RDONLY);
+        if (pread(file, &bytes, sizeof bytes, DEVICE_BYTES_FIELD * sizeof bytes) > 0) memory->used += CONTEXT_BYTES + bytes;
+        close(file);
+    }
+    memory->free = memory->total > memory->used ? memory->total - memory->used : 0;
+    return OK;
 }

@@ -98,6 +98,9 @@ class Collector:
             ]
         return self._warnings
 
+    def rehearse(self) -> None:
+        self._stepper.rehearse()
+
     def prepare(self) -> CollectorExecution:
         return self._stepper.prepare()
 

@@ -70,6 +70,16 @@ class Stepper:
             obstacle = f"Each step changes {', '.join(changed[:5])} in Python. Keep state in tensors, changed in place."
         return CollectorExecution(actor=self._prepare_actor(), task=HowItRan(fallback=obstacle))
 
+    def rehearse(self) -> None:
+        """Takes the GPU memory that steps need, and leaves the environments as they were."""
+        if self._device.type == "cuda" and self._environment.capturable:
+            undo = self._keep_state()
+            # A simulator's own graph is captured in the first step, and gets its memory in the second.
+            self.step()
+            self.step()
+            undo()
+            torch.cuda.synchronize()
+
     def seed(self, chunk: int) -> None:
         """Seeds the generators for a chunk. A replayed graph reads its generator afresh, so this reaches it too."""
         seed = self._config.algo.seed

@@ -1,5 +1,6 @@
 """The learner owns the agent and its replay, and takes them into and out of a checkpoint."""
 
+import gc
 import logging
 import math
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from mpstrain.algorithms.building import make_agent
 from mpstrain.algorithms.updater import Updater, least_update_bytes
+from mpstrain.contract.config.settings import TrainConfig
 from mpstrain.contract.report.errors import InputError, MpstrainError
 from mpstrain.contract.report.evidence import ReplayIngress
 from mpstrain.contract.report.reasons import Reason
@@ -76,7 +78,9 @@ class Learner:
         self.refilled = False
         agent = make_agent(config, spec, device)
         shape = Shape.of(config, spec)
-        self.run_config = _with_a_pipeline_that_fits(run_config, shape, device, least_update_bytes(agent), admit)
+        measures = admit and device.type == "cuda"
+        update_bytes = _measure_an_update(config, spec, shape, device) if measures else least_update_bytes(agent)
+        self.run_config = _with_a_pipeline_that_fits(run_config, shape, device, update_bytes, admit)
         pipeline = self.run_config.values[_PIPELINE_KEY]
         self.pipeline = open_pipeline(pipeline, shape, agent.sampling(), algo.seed, device, least_update_bytes(agent))
         self.updater = Updater(agent, spec, device)
@@ -224,6 +228,28 @@ class Learner:
     def _publish_both(self) -> None:
         for slot in range(2):
             self.channel.publish_weights(slot)
+
+
+def _measure_an_update(config: TrainConfig, spec: EnvSpec, shape: Shape, device: torch.device) -> int:
+    """Returns the GPU memory that an iteration's eager updates take at their peak, as their graph's pool will.
+
+    They train a spare agent, which stands for the copy of the real one that is kept during the capture.
+    """
+    try:
+        rows = torch.zeros(shape.batch_rows, shape.layout.width, device=device)
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_reserved(device)
+        Updater(make_agent(config, spec, device), spec, device).train(rows.detach, 1)
+    except torch.OutOfMemoryError:
+        raise InputError(
+            Reason.INSUFFICIENT_MEMORY,
+            f"{device} has no room for this member's update. Run fewer at once, or lower algo.batch_size.",
+        ) from None
+    peak = torch.cuda.max_memory_reserved(device)
+    del rows
+    gc.collect()
+    torch.cuda.empty_cache()
+    return peak - before
 
 
 def _with_a_pipeline_that_fits(
