@@ -1,5 +1,6 @@
 """Gives two processes shared memory with no name, so a kill leaves nothing behind and /dev/shm's size is no limit."""
 
+import ctypes
 import mmap
 import os
 import sys
@@ -8,11 +9,17 @@ import tempfile
 from mpstrain.contract.report.errors import InputError
 from mpstrain.contract.report.reasons import Reason
 
+_MFD_CLOEXEC = 1
+
 
 def create() -> int:
     """Returns an empty region, as a descriptor that a child can inherit before the size is known."""
     if sys.platform == "linux":
-        return os.memfd_create("mpstrain")
+        # Conda's Pythons are built for an older C library, and so have no `os.memfd_create`.
+        descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"mpstrain", _MFD_CLOEXEC)
+        if descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return descriptor
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 
