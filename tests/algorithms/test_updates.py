@@ -85,6 +85,16 @@ def test_symmetry_adds_the_mirror_of_each_row():
     assert torch.equal(seen[0].reward[ROWS:], plain.reward)
 
 
+def test_each_update_gets_the_mirror_of_its_own_rows():
+    made, seen = updater("sac", algo={"use_symmetry": True, "updates_per_step": 3}), []
+    made.agent.update = lambda batch, *_: seen.append(batch) or {}
+    made.train(lambda: rows(3 * ROWS), 1)
+    for batch, own in zip(seen, rows(3 * ROWS).split(ROWS), strict=True):
+        plain = LAYOUT.unpack(own, 0.99)
+        assert torch.equal(batch.action, torch.cat((plain.action, -plain.action.flip(1))))
+        assert torch.equal(batch.discount, plain.discount.repeat(2))
+
+
 def test_warpsac_is_flashsac_with_its_own_sampling_order_and_switches():
     variants = {
         "flashsac": updater("flashsac"),

@@ -22,14 +22,13 @@ class Atoms(nn.Module):
         `probabilities` is [..., rows, atoms]; the others are [rows].
         """
         last = len(self.values) - 1
-        moved = torch.addcmul(offset[:, None], discount[:, None], self.values)
+        moved = torch.addcmul(offset[:, None, None], discount[:, None, None], self.values)
         # A NaN would become an index out of range. It shows in the other losses instead.
         position = ((moved.nan_to_num() + self._reach) * (last / (2 * self._reach))).clamp(0, last)
-        below = position.floor().clamp(max=last - 1)
-        upper_mass = probabilities * (position - below)
-        index = below.long().expand_as(probabilities)
-        lower = torch.zeros_like(probabilities).scatter_add(-1, index, probabilities - upper_mass)
-        return lower.scatter_add(-1, index + 1, upper_mass)
+        # These are [rows, 2, atoms], for the neighbours below and above, so that one scatter serves both.
+        neighbours = position.floor().clamp(max=last - 1) + torch.arange(2, device=position.device)[:, None]
+        masses = (probabilities.unsqueeze(-2) * (1 - (position - neighbours).abs())).flatten(-2)
+        return torch.zeros_like(probabilities).scatter_add_(-1, neighbours.long().flatten(1).expand_as(masses), masses)
 
 
 def probabilities(logits: Tensor) -> Tensor:

@@ -45,7 +45,13 @@ class EnsembleLinear(nn.Module):
         if self.weight.shape[-1] == 1:
             # This is faster than a matmul with one column, and autocast leaves it in float32, as a scalar Q needs.
             return (x * self.weight.mT).sum(dim=-1, keepdim=True) + self.bias
-        return torch.baddbmm(self.bias, x.expand(len(self.weight), -1, -1), self.weight)
+        if not torch.compiler.is_compiling():
+            return torch.baddbmm(self.bias, x.expand(len(self.weight), -1, -1), self.weight)
+        # Autocast would cast a shared input once for each member, and baddbmm would first copy the bias into each row.
+        # Added afterwards, the bias joins the next kernel.
+        if torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        return torch.bmm(x.expand(len(self.weight), -1, -1), self.weight) + self.bias.to(x.dtype)
 
 
 class EnsembleLayerNorm(nn.Module):

@@ -15,9 +15,9 @@ from mpstrain.env import EnvSpec
 from mpstrain.execution.fast_path import accelerate
 from mpstrain.execution.optimizer import Metrics
 from mpstrain.execution.precision import choose_matmul_kernels, has_bfloat16
-from mpstrain.execution.stages import StageRunner
+from mpstrain.execution.stages import StageRunner, compiler_options
 from mpstrain.host.seeds import derive
-from mpstrain.replay.layout import RowLayout
+from mpstrain.replay.layout import Batch, RowLayout
 from mpstrain.replay.pipelines import Gather
 
 # This says, for each update of an iteration, whether the actor is trained too.
@@ -49,6 +49,7 @@ class Updater:
         self._bfloat16 = has_bfloat16(device) if precision == "auto" else precision == "bfloat16"
         # The multiplications in one pass through the critics are a measure of how large the update's matmuls are.
         self._multiplications = rows * sum(parameter.numel() for parameter in agent.critics.parameters())
+        self._compiler_options = compiler_options(device, rows)
         self._run_stages(compiled=False)
 
     def prepare(self, gathers: Sequence[Gather]) -> None:
@@ -100,23 +101,29 @@ class Updater:
         return tuple((count + update) % every == 0 for update in range(self._algo.updates_per_step))
 
     def _run_stages(self, *, compiled: bool) -> None:
-        self.agent.stage_runner = StageRunner(compiled=compiled, bfloat16_on=self._device if self._bfloat16 else None)
+        self.agent.stage_runner = StageRunner(
+            compiled=compiled, options=self._compiler_options, bfloat16_on=self._device if self._bfloat16 else None
+        )
 
     def _iterate(self, gather: Gather, turns: ActorTurns) -> Metrics:
         metrics: Metrics = {}
-        for rows, noise, with_actor in zip(gather().split(self._algo.batch_size), self._noise, turns, strict=True):
-            metrics |= self._update(rows, noise, with_actor)
+        for batch, noise, with_actor in zip(self._batches(gather()), self._noise, turns, strict=True):
+            metrics |= self.agent.update(batch, noise, with_actor)
         # The metrics are copied out of the graphs' shared memory, where the next kind of iteration would overwrite
         # them.
         for name in metrics.keys() - self._metric_buffers.keys():
             self._metric_buffers[name] = torch.empty_like(metrics[name])
         return {name: self._metric_buffers[name].copy_(metric) for name, metric in metrics.items()}
 
-    def _update(self, rows: Tensor, noise: Tensor, with_actor: bool) -> Metrics:
+    def _batches(self, rows: Tensor) -> list[Batch]:
+        """Makes all the updates' batches at once, which takes no more kernels than one would."""
+        updates = self._algo.updates_per_step
         if self._mirror:
             index, sign = self._mirror
-            rows = torch.cat((rows, rows.gather(1, index.expand_as(rows)) * sign))
-        return self.agent.update(self._layout.unpack(rows, self._algo.gamma), noise, with_actor)
+            rows = rows.unflatten(0, (updates, -1))
+            rows = torch.cat((rows, rows.gather(2, index.expand_as(rows)).mul_(sign)), dim=1).flatten(0, 1)
+        columns = self._layout.unpack(rows, self._algo.gamma)
+        return [Batch(*parts) for parts in zip(*(column.chunk(updates) for column in columns), strict=True)]
 
     def _mirror_for(self, spec: EnvSpec) -> tuple[Tensor, Tensor]:
         if spec.symmetry is None:

@@ -7,7 +7,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
@@ -32,9 +32,11 @@ def preload() -> None:
         importlib.import_module("torch._inductor.compile_fx")
 
 
-def compile_whole(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def compile_whole(
+    function: Callable[Parameters, Result], options: dict[str, Any] | None = None
+) -> Callable[Parameters, Result]:
     """Returns a function that compiles at its first call. If it cannot, it raises before any of `function` has run."""
-    return torch.compile(function, fullgraph=True, dynamic=False)
+    return torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
 
 def missing_tools() -> InputError | None:
