@@ -6,9 +6,11 @@ once its libcuda is preloaded and Python imports its `python/`. Variables tell b
 
     SIMULATED_GPUS      comma-separated `GPU-...` UUIDs
     SIMULATED_KERNELS   values, the default: results are computed on the CPU
+                        interpreted: so are those of the kernels that Inductor generates
                         null: launches are only checked and counted, and results are zero
     SIMULATED_COMPILER  nvrtc: with null kernels, Warp really compiles
                         trace: with values, torch.compile really traces
+    SIMULATED_ARCHITECTURE  75, 80, 89 or 120: what torch and Warp take the GPU for, in place of sm_90
     SIMULATED_STATE     a folder where each process with a context keeps its counts
     SIMULATED_FAULTS    mig, unlike-gpus, old-gpu, first-gpu-lost, nvml-hangs             NVML
                         cuda-12.2, cuda-hangs, bypasses-mps, ignores-visibility           libcuda

@@ -53,6 +53,8 @@ State &state = *new State;
 
 // Set while torch runs an operation whose result Python supplies. See python/simulated_gpu/values.py.
 thread_local bool muted;
+// Set while Inductor reads back a constant that it has uploaded. See python/simulated_gpu/constants.py.
+thread_local bool reads_memory;
 
 Counts *open_counts() {
     const char *folder = getenv("SIMULATED_STATE");
@@ -212,6 +214,11 @@ cudaError_t copy(void *target, const void *source, size_t bytes, cudaStream_t st
     if (to != cudaMemoryTypeDevice) counts().downloaded_bytes += bytes;
     // The host may touch pageable memory as soon as the call returns.
     if (pageable) run_up_to(end_of(stream));
+    // A compiler's constants make this round trip even with no values.
+    if (!has_values() && pageable && bytes < SMALL_BYTES && (to == cudaMemoryTypeDevice || reads_memory)) {
+        memmove(target, source, bytes);
+        return cudaSuccess;
+    }
     // With no values, the host reads zeros. Large transfers stay free, as a copy engine's are for the host.
     if ((muted || !has_values()) && to != cudaMemoryTypeDevice && (pageable || bytes < SMALL_BYTES))
         memset(target, 0, bytes);
@@ -311,6 +318,7 @@ extern "C" void simulated_open_context() { device::counts(); }
 
 // For python/simulated_gpu/.
 EXPORT void simulated_mute(bool muted) { device::muted = muted; }
+EXPORT void simulated_read_memory(bool reads) { device::reads_memory = reads; }
 EXPORT int simulated_launch(cudaStream_t stream) { return device::launch(stream); }
 EXPORT void *simulated_allocate(size_t bytes) { return device::allocate(bytes, cudaMemoryTypeDevice); }
 EXPORT void simulated_release(void *start) { device::release(start); }

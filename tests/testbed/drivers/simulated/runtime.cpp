@@ -1,6 +1,7 @@
 // The CUDA runtime's functions that torch calls. Preloaded, they take the place of libcudart's.
 #include <dlfcn.h>
 
+#include <cstdlib>
 #include <cstring>
 #include <utility>
 
@@ -36,7 +37,26 @@ cudaError_t give(Target *target, Value value) {
     return cudaSuccess;
 }
 
+// What Inductor's choices depend on, for the cards that SIMULATED_ARCHITECTURE can name besides the driver's H100.
+constexpr struct {
+    int architecture, multiprocessors, threads_of_each, shared_kib_of_a_block;
+} OTHER_CARDS[] = {
+    {75, 40, 1024, 64},    // T4
+    {80, 108, 2048, 163},  // A100
+    {89, 58, 1536, 99},    // L4
+    {120, 170, 1536, 99},  // RTX 5090
+};
+
 int attribute(cudaDeviceAttr name) {
+    static const int wanted = atoi(getenv("SIMULATED_ARCHITECTURE") ?: "0");
+    for (auto card : OTHER_CARDS) {
+        if (card.architecture != wanted) continue;
+        if (name == cudaDevAttrComputeCapabilityMajor) return card.architecture / 10;
+        if (name == cudaDevAttrComputeCapabilityMinor) return card.architecture % 10;
+        if (name == cudaDevAttrMultiProcessorCount) return card.multiprocessors;
+        if (name == cudaDevAttrMaxThreadsPerMultiProcessor) return card.threads_of_each;
+        if (name == cudaDevAttrMaxSharedMemoryPerBlockOptin) return card.shared_kib_of_a_block << 10;
+    }
     int value = 0;
     cuDeviceGetAttribute(&value, name, 0);
     return value;
@@ -81,6 +101,7 @@ RUNTIME(cudaGetDeviceProperties, cudaDeviceProp *gpu, int ordinal) {
     strcpy(gpu->name, "Simulated GPU");
     gpu->totalGlobalMem = device::TOTAL_BYTES;
     gpu->major = attribute(cudaDevAttrComputeCapabilityMajor);
+    gpu->minor = attribute(cudaDevAttrComputeCapabilityMinor);
     gpu->multiProcessorCount = attribute(cudaDevAttrMultiProcessorCount);
     gpu->warpSize = attribute(cudaDevAttrWarpSize);
     gpu->maxThreadsPerBlock = attribute(cudaDevAttrMaxThreadsPerBlock);

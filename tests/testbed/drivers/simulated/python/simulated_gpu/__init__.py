@@ -5,19 +5,24 @@ import importlib.machinery
 import os
 import sys
 
-if os.environ.get("SIMULATED_KERNELS") == "null":
-    _STAND_INS = {"warp": "warp_null"}
-else:
-    _STAND_INS = {"torch": "values", "warp": "warp_values"}
+_KERNELS = os.environ.get("SIMULATED_KERNELS") or "values"
+_STAND_INS = {
+    "values": {"torch": "values", "warp": "warp_values"},
+    "interpreted": {"torch": "interpreted", "torch._inductor.compile_fx": "constants", "warp": "warp_values"},
+    "null": {"torch._inductor.compile_fx": "constants", "warp": "warp_null"},
+}[_KERNELS]
+if _KERNELS == "interpreted":
+    # Triton reads this as it is imported.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 class _AfterImport:
     """Imports a library's stand-in as soon as the library itself has been imported."""
 
-    def find_spec(self, name, *_):
+    def find_spec(self, name, path, *_):
         if name not in _STAND_INS:
             return None
-        spec = importlib.machinery.PathFinder.find_spec(name)
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
         if spec:
             execute = spec.loader.exec_module
 

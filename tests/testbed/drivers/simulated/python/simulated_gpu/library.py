@@ -17,6 +17,7 @@ def _function(name, *parameters, result=c_int):
 
 
 mute = _function("simulated_mute", c_bool)
+read_memory = _function("simulated_read_memory", c_bool)
 launch = _function("simulated_launch", c_void_p)
 allocate = _function("simulated_allocate", c_size_t, result=c_void_p)
 release = _function("simulated_release", c_void_p)

@@ -5,7 +5,7 @@ nothing. Then its twin on the CPU is queued on the stream. The GPU's memory is t
 views of the same addresses, and holds no tensor alive: a graph reads whatever lies there when it is replayed.
 
 Triton's kernels have no twin, so `torch.compile` changes nothing here. With SIMULATED_COMPILER=trace it does
-everything but generate code.
+everything but generate code, and `interpreted` executes that code too.
 """
 
 import collections
@@ -46,7 +46,7 @@ def alias(tensor, device):
     return empty.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def _on_cpu(value):
+def on_cpu(value):
     if isinstance(value, torch.Tensor) and value.is_cuda:
         return alias(value, "cpu")
     if isinstance(value, torch.device) and value.type == "cuda":
@@ -77,7 +77,7 @@ def _take_seed(generator):
 class _Twin:
     def __init__(self, op, args, kwargs, outputs):
         self._op = op
-        self._args, self._kwargs, self._outputs = tree_map(_on_cpu, (args, kwargs, tree_leaves(outputs)))
+        self._args, self._kwargs, self._outputs = tree_map(on_cpu, (args, kwargs, tree_leaves(outputs)))
         if "generator" in kwargs:
             self._kwargs["generator"] = None
         # One for each time that it is still to run.
@@ -100,7 +100,7 @@ class _Twin:
             return self.results()
 
 
-class _Values(TorchDispatchMode):
+class Values(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls):
         # Otherwise each process would spend seconds on importing Dynamo.
@@ -194,7 +194,7 @@ def _compile(compile_for_real, function, **options):
 
     def interpret(graph, _):
         def run(inputs):
-            with _Values():
+            with Values():
                 return torch.fx.Interpreter(graph).boxed_run(inputs)
 
         run._boxed_call = True
@@ -233,7 +233,8 @@ def _after_all_work(empty_cache):
     return wait_and_empty
 
 
-def install():
+def give_results(mode):
+    """From now on, torch's operations go through this mode."""
     torch.cuda.empty_cache = _after_all_work(torch.cuda.empty_cache)
     torch.tensor, torch.as_tensor = map(_by_way_of_the_host, (torch.tensor, torch.as_tensor))
     torch.cuda.CUDAGraph = _Graph
@@ -242,5 +243,9 @@ def install():
     torch._tensor_str._str = lambda tensor, **options: show(tensor.cpu() if tensor.is_cuda else tensor, **options)
     # cuDNN's operators have no twin on the CPU.
     torch.backends.cudnn.enabled = False
+    mode.__enter__()
+
+
+def install():
     torch.compile = functools.partial(_compile, torch.compile)
-    _Values().__enter__()
+    give_results(Values())

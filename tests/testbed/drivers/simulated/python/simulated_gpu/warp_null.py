@@ -1,7 +1,7 @@
 """Puts Warp on the simulated GPU, with null kernels.
 
 Warp links CUDA's runtime statically, so no preloaded library can take its place. Instead, its native functions
-are replaced where Python calls them. With SIMULATED_COMPILER=nvrtc, its kernels are really compiled for sm_90.
+are replaced where Python calls them. With SIMULATED_COMPILER=nvrtc, its kernels are really compiled.
 """
 
 import ctypes
@@ -21,7 +21,7 @@ _ANSWERS = {
     "wp_cuda_driver_version": 13000,
     "wp_cuda_device_get_count": 1,
     "wp_cuda_device_get_name": b"Simulated GPU",
-    "wp_cuda_device_get_arch": 90,
+    "wp_cuda_device_get_arch": int(os.environ.get("SIMULATED_ARCHITECTURE", 90)),
     "wp_cuda_device_get_sm_count": 132,
     "wp_cuda_device_get_max_shared_memory": 232448,
     "wp_cuda_device_is_uva": True,
