@@ -12,6 +12,7 @@ once its libcuda is preloaded and Python imports its `python/`. Variables tell b
                         trace: with values, torch.compile really traces
     SIMULATED_ARCHITECTURE  75, 80, 89 or 120: what torch and Warp take the GPU for, in place of sm_90
     SIMULATED_STATE     a folder where each process with a context keeps its counts
+    SIMULATED_MEMORY_MIB  each GPU's memory, as NVML reports it
     SIMULATED_FAULTS    mig, unlike-gpus, old-gpu, first-gpu-lost, nvml-hangs             NVML
                         cuda-12.2, cuda-hangs, bypasses-mps, ignores-visibility           libcuda
                         server-exits, server-waits-for-a-client, server-never-logs-ready  the MPS server

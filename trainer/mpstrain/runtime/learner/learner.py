@@ -231,9 +231,10 @@ class Learner:
 
 
 def _measure_an_update(config: TrainConfig, spec: EnvSpec, shape: Shape, device: torch.device) -> int:
-    """Returns the GPU memory that an iteration's eager updates take at their peak, as their graph's pool will.
+    """Returns the GPU memory that an iteration's eager updates take at their peak.
 
-    They train a spare agent, which stands for the copy of the real one that is kept during the capture.
+    Compiled ones take less, but compiling may fail, and comes only after the replay is allocated.
+    These train a spare agent, which stands for the copy of the real one that is kept during the capture.
     """
     try:
         rows = torch.zeros(shape.batch_rows, shape.layout.width, device=device)
