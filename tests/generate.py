@@ -188,9 +188,12 @@ PARAMS: dict[str, type[AlgoParams]] = {{
 
 
 def tasks_module():
+    def literal(value):
+        return json.dumps(value) if isinstance(value, str) else repr(value)
+
     entries = "".join(
         f'    "{name}": {{\n'
-        + "".join(f'        "{key}": {value!r},\n' for key, value in own_defaults(task).items())
+        + "".join(f'        "{key}": {literal(value)},\n' for key, value in own_defaults(task).items())
         + "    },\n"
         for name, task in ROBOT_TASKS.items()
     )

@@ -92,14 +92,13 @@ spec:
           spec:
             properties:
               algorithm:
-                description: The learning algorithm.
                 enum:
                 - sac
                 - fastsac
                 - flashsac
                 - warpsac
                 type: string
-                default: sac
+                description: 'The learning algorithm. Unset: the task''s default.'
               task:
                 maxLength: 253
                 minLength: 1

@@ -6,7 +6,6 @@ metadata:
   labels:
     kueue.x-k8s.io/queue-name: robotics
 spec:
-  algorithm: fastsac
   task: g1_motion_tracking
   overrides:
     env.motion_file: /clips/dance.npz

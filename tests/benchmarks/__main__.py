@@ -17,6 +17,7 @@ BENCHMARKS = {
         limits.replay_tick,
         memory.footprint,
         memory.checkpoint,
+        null_gpu.null_gpu_default,
         null_gpu.null_gpu_walking,
         null_gpu.null_gpu_tracking,
         null_gpu.member_cost,

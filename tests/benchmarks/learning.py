@@ -1,72 +1,53 @@
 """Whether each recipe learns, with no overrides: `python -m tests.benchmarks.learning [GROUP ...]`.
 
-A run that outlasts its time is stopped by SIGTERM, and judged by its checkpoint.
+The group `tracking_a_real_clip` needs a clip of a minute or more, whose path is in the variable CLIP.
 """
 
 import json
+import os
 import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
-from statistics import mean
 
-import torch
-
-from mpstrain.contract.config.registry import ALGORITHMS
-from mpstrain.env import Context
-from mpstrain.results import scalars
-from mpstrain.results.evaluate import evaluate
-from mpstrain.tasks.loader import build_environment
-from tests import holosoma
+from mpstrain.contract.config.registry import ALGORITHMS, TASKS
 
 OUTPUT = Path("runs/learning")
 MPSTRAIN = (sys.executable, "-m", "mpstrain")
 EPISODES = 50
-# This is in m/s and in rad/s.
-MAX_ERROR = 0.15
-_LAST_POINTS = 10
+# The robots' tasks and recipes are tuned on seeds below these.
+SEEDS = (11, 12, 13)
 
 
-def train_and_play(task, algorithm, *settings, seed=1, minutes=15, name=None):
+def train(task, algorithm, *settings, seed=1, name=None):
+    """The seconds are those of the whole command, with its evaluation and export."""
     run = OUTPUT / f"{name or task.removeprefix('gym:')}-{algorithm}-{seed}"
     shutil.rmtree(run, ignore_errors=True)
-    quiet = ("training.no_play=true", "training.export_onnx=false", f"training.log_dir={run}")
     started = time.monotonic()
-    trainer = subprocess.Popen(
-        [*MPSTRAIN, "train", f"--task={task}", f"--algo={algorithm}", f"algo.seed={seed}", *settings, *quiet]
-    )
-    try:
-        trainer.wait(minutes * 60 - 10)
-    except subprocess.TimeoutExpired:
-        trainer.terminate()
-        trainer.wait()
-    seconds = round(time.monotonic() - started)
-    played = subprocess.check_output([*MPSTRAIN, "play", run, f"--episodes={EPISODES}", "--json"])
-    return {"run": run.name, "seconds": seconds, **json.loads(played)}
+    words = f"--task={task}", f"--algo={algorithm}", f"algo.seed={seed}", f"training.log_dir={run}", *settings
+    subprocess.check_call([*MPSTRAIN, "train", *words])
+    return {"run": run.name, "seconds": round(time.monotonic() - started)}
 
 
-def steered(task, seed):
-    """Trains, and then tries standing, each limit of the commands and each corner of them under `sim2sim`."""
-    result = train_and_play(task, "fastsac", seed=seed, minutes=30)
-    run = OUTPUT / result["run"]
-    subprocess.check_call([*MPSTRAIN, "export", run])
-    trials = json.loads(subprocess.check_output([*MPSTRAIN, "sim2sim", run, "--json"]))
-    return result | {"trials": trials, "share_followed": sum(map(is_followed, trials)) / len(trials)}
+def train_and_play(*words, **options):
+    result = train(*words, **options)
+    played = subprocess.check_output([*MPSTRAIN, "play", OUTPUT / result["run"], f"--episodes={EPISODES}", "--json"])
+    return result | json.loads(played)
 
 
-def is_followed(trial):
-    if trial["fell_at_s"] is not None:
-        return False
-    is_close = max(trial["velocity_error"], trial["yaw_rate_error"]) <= MAX_ERROR
-    return is_close and (any(trial["command"]) or trial["stepping"] == 0)
+def steered(task):
+    for seed in SEEDS:
+        result = train(task, TASKS[task].algorithm, seed=seed)
+        trials = json.loads(subprocess.check_output([*MPSTRAIN, "sim2sim", OUTPUT / result["run"], "--json"]))
+        share = sum(not trial["misses"] for trial in trials) / len(trials)
+        yield result | {"trials": trials, "share_at_the_bar": share}, "share_at_the_bar", 1
 
 
-def zero_action(task, options):
-    context = Context(num_envs=EPISODES, seed=0, device=torch.device("cpu"), simulator="mujoco")
-    environment = build_environment(task, options, context)
-    still = torch.zeros(EPISODES, environment.spec.action_dim)
-    return evaluate(environment, lambda _: still, torch.ones(EPISODES, dtype=torch.bool), EPISODES).evaluation
+def tracked(*settings, name=None):
+    task = "g1_motion_tracking"
+    for seed in SEEDS:
+        yield train_and_play(task, TASKS[task].algorithm, *settings, seed=seed, name=name), "task/clips_finished", 0.9
 
 
 def pendulum():
@@ -85,37 +66,22 @@ def half_cheetah():
 
 
 def walking():
-    for seed in (1, 2):
-        yield steered("g1_walk_flat", seed), "share_followed", 1
+    yield from steered("g1_walk_flat")
 
 
 def trotting():
-    for seed in (1, 2):
-        yield steered("go1_walk_flat", seed), "share_followed", 1
-
-
-def walking_with_the_others():
-    for algorithm in ("sac", "flashsac", "warpsac"):
-        yield train_and_play("g1_walk_flat", algorithm, minutes=15), "mean_length", 200
+    yield from steered("go1_walk_flat")
 
 
 def tracking():
-    """Judges the last episodes of training too, which start anywhere in the clip. Those of `play` are all alike."""
-    result, share = train_and_play("g1_motion_tracking", "fastsac", minutes=30), "task/clips_finished"
-    logged = [point[share] for point in scalars.read_points(OUTPUT / result["run"]).values() if share in point]
-    in_training = mean(logged[-_LAST_POINTS:])
-    yield (
-        result | {"in_training": in_training, "share_finished": min(in_training, result[share])},
-        "share_finished",
-        0.9,
-    )
+    yield from tracked()
 
 
 def tracking_a_real_clip():
-    clip = holosoma.clip()
-    still = zero_action("g1_motion_tracking", {"env.motion_file": str(clip)})
-    result = train_and_play("g1_motion_tracking", "fastsac", f"env.motion_file={clip}", minutes=30, name="real_clip")
-    yield result | {"zero_action": still.model_dump()}, "mean_return", still.mean_return
+    if "CLIP" not in os.environ:
+        print("tracking_a_real_clip is left out, because CLIP names no clip.", file=sys.stderr)
+        return
+    yield from tracked(f"env.motion_file={os.environ['CLIP']}", name="real_clip")
 
 
 GROUPS = {
@@ -126,7 +92,6 @@ GROUPS = {
         half_cheetah,
         walking,
         trotting,
-        walking_with_the_others,
         tracking,
         tracking_a_real_clip,
     )

@@ -1,4 +1,4 @@
-"""What the G1's GPU recipes cost the host, on the simulated GPU with null kernels, beside the first release.
+"""What the G1's default recipe and the published workloads cost the host, on the simulated GPU with null kernels.
 
 These are counts and ceilings. Kernels and copies take no time here, so no figure is a GPU's speed.
 """
@@ -9,45 +9,47 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from statistics import mean, median
 
 import psutil
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from mpstrain.bench.workloads import WORKLOADS
+from mpstrain.contract.config.keys import parse_assignments
+from mpstrain.contract.config.settings import TrainRequest
 from mpstrain.mps.serving import new_pipe_directory
 from mpstrain.results import scalars
 from tests.mps.machine import Machine, kernel_caches
 from tests.programs import last_report, summary
 from tests.testbed import drivers
-from tests.testbed.cache import REPOSITORY
-from tests.testbed.commands import run, wait_until
+from tests.testbed.commands import wait_until
 from tests.testbed.drivers import counts
 
-RELEASE = "a18e71d"
-WORK = {"g1_walk_flat": "fastsac", "g1_motion_tracking": "flashsac"}
+WORK = {"default": TrainRequest("g1_walk_flat")} | {
+    name: work.request(None, None, {}) for name, work in WORKLOADS.items()
+}
 _FIRST_UPDATE = 11
 _ROUNDS = 3
 
 
 class Trainer:
-    """One version of the source. If `cold`, it has empty kernel caches of its own, and Warp really compiles."""
+    """If `cold`, it has empty kernel caches of its own, and Warp really compiles."""
 
-    def __init__(self, machine, source, folder, *, cold=True):
-        self.machine, self.run, self._source = machine, folder / "run", source
-        self._env = {"PYTHONPATH": f"{source}:{machine.env['PYTHONPATH']}"}
-        if cold:
-            self._env |= kernel_caches(folder) | {"SIMULATED_COMPILER": "nvrtc"}
+    def __init__(self, machine, folder, *, cold=True):
+        self.machine, self.run = machine, folder / "run"
+        self._env = kernel_caches(folder) | {"SIMULATED_COMPILER": "nvrtc"} if cold else {}
 
     @contextlib.contextmanager
-    def training(self, task, *keys, **options):
+    def training(self, work, *keys, flags=(), **options):
         shutil.rmtree(self.run, ignore_errors=True)
         self.run.mkdir(parents=True)
         counts.clear(self.machine.state)
-        own = f"training.log_dir={self.run}", "training.cuda_process_sharing=mps", f"--report-file={self.run}/report"
-        words = "train", f"--task={task}", f"--algo={WORK[task]}", *own, *keys
-        # Python looks in the working directory first, so no other version can stand in for this one.
-        trainer = self.machine.started(*words, env=self._env, cwd=self._source, stderr=subprocess.DEVNULL, **options)
+        own = parse_assignments((f"training.log_dir={self.run}", "training.cuda_process_sharing=mps", *keys))
+        request = replace(WORK[work], overrides={**WORK[work].overrides, **own})
+        words = "train", *flags, f"--report-file={self.run}/report", *request.argv()
+        trainer = self.machine.started(*words, env=self._env, stderr=subprocess.DEVNULL, **options)
         yield trainer
         trainer.kill()
         trainer.wait()
@@ -58,23 +60,23 @@ class Trainer:
     def saved_iteration(self):
         return int(last_report(self.run / "report").get("last_checkpoint", "0")[-9:])
 
-    def seconds_to_first_update(self, task):
+    def seconds_to_first_update(self, work):
         started = time.time()
         # So short a run logs every iteration, each with its time.
-        with self.training(task, "algo.max_iterations=500") as trainer:
+        with self.training(work, "algo.max_iterations=500") as trainer:
             wait_until(lambda: self.iteration() >= _FIRST_UPDATE or trainer.poll() is not None, "an update", 1800)
             time.sleep(0.2)
         return EventAccumulator(str(self.run)).Reload().Scalars("learner/critic")[0].wall_time - started
 
-    def start_times(self, task):
+    def start_times(self, work):
         """The first start fills the kernel caches."""
-        cold, *warm = (self.seconds_to_first_update(task) for _ in range(1 + _ROUNDS))
+        cold, *warm = (self.seconds_to_first_update(work) for _ in range(1 + _ROUNDS))
         return {"cold": cold, "warm": median(warm), "each_warm": warm}
 
-    def steady_state(self, task, *keys):
+    def steady_state(self, work, *keys):
         """Once the ring is full, and with no checkpoint."""
         keys = "algo.max_iterations=20000", "algo.save_interval=0", *keys
-        with self.training(task, *keys):
+        with self.training(work, *keys):
             wait_until(lambda: self.iteration() > 100, "training", 600)
             first, before = self.next_report()
             wait_until(lambda: self.iteration() > max(first + 200, 700), "a full ring", 600)
@@ -99,34 +101,24 @@ def _machine():
     shutil.rmtree(machine.home)
 
 
-def _iteration_costs(task):
+def _iteration_costs(work):
     with _machine() as (machine, folder):
-        run("git", "archive", f"--output={folder}/release.tar", RELEASE, "trainer", cwd=REPOSITORY)
-        shutil.unpack_archive(folder / "release.tar", folder)
-        release = Trainer(machine, folder / "trainer", folder / "release")
-        ours = Trainer(machine, REPOSITORY / "trainer", folder / "ours")
-        starts = {"release": release.start_times(task), "ours": ours.start_times(task)}
-        figures = {"release": release.steady_state(task)}
-        # The two sides of the speed target take turns.
-        rounds = [
-            (release.steady_state(task, "training.replay_pipeline=gpu_resident"), ours.steady_state(task))
-            for _ in range(_ROUNDS)
-        ]
-    for name, side in zip(("release_resident", "ours"), zip(*rounds, strict=True), strict=True):
-        figures[name] = {key: median(found[key] for found in side) for key in side[0]}
-    return figures | {
-        "seconds_to_first_update": starts,
-        "speed_over_release_resident": figures["ours"]["steps_per_s"] / figures["release_resident"]["steps_per_s"],
-        "warm_start_over_release_cold": starts["ours"]["warm"] / starts["release"]["cold"],
-    }
+        trainer = Trainer(machine, folder)
+        starts = trainer.start_times(work)
+        rounds = [trainer.steady_state(work) for _ in range(_ROUNDS)]
+    return {key: median(found[key] for found in rounds) for key in rounds[0]} | {"seconds_to_first_update": starts}
+
+
+def null_gpu_default():
+    return _iteration_costs("default")
 
 
 def null_gpu_walking():
-    return _iteration_costs("g1_walk_flat")
+    return _iteration_costs("walking")
 
 
 def null_gpu_tracking():
-    return _iteration_costs("g1_motion_tracking")
+    return _iteration_costs("tracking")
 
 
 def _cpu_seconds(trainer):
@@ -142,7 +134,7 @@ def _cpu_ms_an_iteration(commands, *words, members=1):
     """Runs each of `commands` at once, with `members` training in each, and counts all their processes."""
     keys = "algo.max_iterations=1000000", "algo.save_interval=0", "algo.replay_buffer_n=256", "training.threads=2"
     with contextlib.ExitStack() as running:
-        trainers = {ours: running.enter_context(ours.training("g1_walk_flat", *keys, *words)) for ours in commands}
+        trainers = {ours: running.enter_context(ours.training("walking", *keys, flags=words)) for ours in commands}
 
         def totals():
             marks = [(ours.next_report()[0], _cpu_seconds(trainer)) for ours, trainer in trainers.items()]
@@ -165,7 +157,7 @@ def member_cost():
     members, so one and two at a time are both measured.
     """
     with _machine() as (machine, folder):
-        one, other = (Trainer(machine, REPOSITORY / "trainer", folder / name, cold=False) for name in ("a", "b"))
+        one, other = (Trainer(machine, folder / name, cold=False) for name in ("a", "b"))
         rounds = [
             {
                 "one_run": _cpu_ms_an_iteration([one]),
@@ -189,13 +181,13 @@ def slow_disk():
     """Tracking, with its 3.6 GiB ring, on a stand-in for a disk of 125 MB/s.
 
     One run goes through a checkpoint and a stop. Its period is 20 s in place of 300, which changes no checkpoint's
-    cost. The other is the whole recipe as it is.
+    cost. The other is the whole workload.
     """
     program = sys.executable, "-m", "tests.runtime.slow_disk", 125e6
     with _machine() as (machine, folder):
-        ours = Trainer(machine, REPOSITORY / "trainer", folder, cold=False)
+        ours = Trainer(machine, folder, cold=False)
         keys = "algo.max_iterations=1000000", "algo.save_interval_s=20"
-        with ours.training("g1_motion_tracking", *keys, program=program) as trainer:
+        with ours.training("tracking", *keys, program=program) as trainer:
             wait_until(lambda: ours.iteration() > 1000, "a full ring", 900)
             first, begun = ours.next_report()[0], time.monotonic()
             # The start-up may use up the first period, and that checkpoint's ring is nearly empty.
@@ -213,7 +205,7 @@ def slow_disk():
         # The saver lengthens its period to a hundred times the pause that it saw.
         paused_s = summary(ours.run)["wall_clock"]["checkpoint_seconds"] - replay_s
         period_s = max(300, 100 * paused_s)
-        with ours.training("g1_motion_tracking", program=program) as trainer:
+        with ours.training("tracking", "algo.max_iterations=20000", program=program) as trainer:
             trainer.wait()
         return {
             "seconds_lost_to_a_checkpoint": lost_s,

@@ -57,7 +57,7 @@ def test_the_demos_three_runs(lab, capsys):
 
 def test_the_g1_example_survives_an_eviction_on_null_kernels_and_compiles_only_once(lab):
     walk = yaml.safe_load((demo.EXAMPLES / "g1-walk.yaml").read_text())
-    walk["spec"]["overrides"]["algo.replay_buffer_n"] = 32
+    assert "overrides" not in walk["spec"]
     walk["spec"]["pod"] = {"env": [{"name": "SIMULATED_KERNELS", "value": "null"}], "resources": {"limits": {"cpu": 2}}}
     lab.apply(walk)
     running = lab.until("g1-walk", lambda status: status.get("progress", {}).get("iteration"), timeout=900)

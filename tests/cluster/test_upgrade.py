@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from mpstrain.contract.resource.spec import RECORD_ANNOTATION
-from tests import first_release
+from tests import releases
 from tests.cluster.lab import has_checkpoint, tiny
 from tests.cluster.operators import Operators
 from tests.programs import summary
@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.cluster, pytest.mark.history]
 
 @pytest.fixture
 def release(tmp_path):
-    return first_release.unpack(tmp_path)
+    return releases.unpack(tmp_path, releases.FIRST)
 
 
 def test_a_run_of_the_first_release_survives_the_upgrade_in_mid_training(release, reinstalled, lab, tmp_path):

@@ -16,7 +16,7 @@ from tests.testbed.drivers import counts
 pytestmark = pytest.mark.slow
 
 MPS = {"training.cuda_process_sharing": "mps"}
-OUR_LINES = ("run directory:", "MPS is in effect", "fastsac on", "sac on", "iteration ", "completed ", "the last check")
+OUR_LINES = ("run directory:", "MPS is in effect", "fastsac on", "iteration ", "completed ", "the last check")
 
 
 def test_graphs_the_pipeline_and_a_kill_after_a_checkpoint_by_the_clock_change_nothing(gpu, tmp_path):
@@ -47,7 +47,7 @@ def test_a_task_on_the_host_runs_eagerly_beside_a_graphed_actor_with_no_warning(
     assert (found["warnings"], is_clean(tmp_path)) == ([], True)
 
 
-@pytest.mark.parametrize(("task", "algorithm"), [("g1_walk_flat", "fastsac"), ("g1_motion_tracking", "sac")])
+@pytest.mark.parametrize(("task", "algorithm"), [("g1_walk_flat", "fastsac"), ("g1_motion_tracking", "fastsac")])
 def test_the_g1_compiles_in_silence_and_an_iteration_is_a_few_launches(null_gpu, tmp_path, task, algorithm):
     null_gpu.start()
     report = tmp_path / "report"
@@ -84,9 +84,9 @@ def test_the_g1_compiles_in_silence_and_an_iteration_is_a_few_launches(null_gpu,
     assert (
         found["runtime_manifest"]["replay_ingress"]["pipeline"] == values["training.replay_pipeline"] == "gpu_resident"
     )
-    iterations, row_bytes = used["graph_launches"] / graphs, 4 * {"g1_walk_flat": 436, "g1_motion_tracking": 930}[task]
+    iterations, row_bytes = used["graph_launches"] / graphs, 4 * {"g1_walk_flat": 650, "g1_motion_tracking": 1222}[task]
     assert used["launches"] / iterations < 20
-    assert used["uploaded_bytes"] / iterations < 2048 * row_bytes + 2 * 2**20
+    assert used["uploaded_bytes"] / iterations < values["algo.num_envs"] * row_bytes + 2 * 2**20
 
 
 LEAVES_A_PROCESS = """

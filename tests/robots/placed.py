@@ -7,7 +7,10 @@ import mujoco
 import numpy as np
 import torch
 
+from mpstrain.contract.config.keys import flatten
+from mpstrain.contract.config.task_options import Randomize
 from mpstrain.env import Context
+from mpstrain.results import migrations
 from mpstrain.robots import G1
 from mpstrain.robots.rig import Rig
 from mpstrain.tasks.loader import build_environment
@@ -16,13 +19,19 @@ STEP_SECONDS, PHYSICS_STEPS = 0.02, 3
 STANDING = np.array(Rig(G1).standing_pose)
 JOINTS = len(STANDING)
 X, Y, Z = np.eye(3)
+UNVARIED = flatten({"env.randomize": Randomize(enabled=False).in_effect().model_dump()})
+
+
+def first_release_keys(task):
+    """The keys of a run that the first release stored with no key given, as they are read today."""
+    return migrations.upgraded({"schema_version": 1, "task": task, "values": {}})["values"]
 
 
 def build(name, worlds=1, **options):
+    """Nothing is randomised but what `options` ask for."""
     context = Context(num_envs=worlds, seed=0, device=torch.device("cpu"), simulator="mujoco", threads=1)
-    task = build_environment(
-        name, {f"env.{key.removeprefix('env.')}": value for key, value in options.items()}, context
-    )
+    keys = UNVARIED | {f"env.{key.removeprefix('env.')}": value for key, value in options.items()}
+    task = build_environment(name, keys, context)
     task.reset(torch.ones(worlds, dtype=torch.bool))
     return task
 

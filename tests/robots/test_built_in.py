@@ -9,6 +9,7 @@ from mpstrain.robots import GO1_WALK, Observed, rotations
 from mpstrain.tasks.checks import ResultChecks
 from mpstrain.tasks.loader import build_environment
 from tests.programs import is_clean, mpstrain, summary, training
+from tests.robots.placed import UNVARIED
 
 TASKS = ("g1_walk_flat", "g1_motion_tracking", "go1_walk_flat")
 WORLDS = 4
@@ -19,6 +20,7 @@ VARIED = {
     "center_of_mass": 0.05,
     "gains": [0.8, 1.2],
     "push_speed": 1,
+    "start_pose": 0.05,
     "action_delay": 2,
 }
 # One worker takes all that needs Warp's kernels, so that they are compiled once.
@@ -26,7 +28,7 @@ on_warp = pytest.mark.xdist_group("warp")
 
 
 def build(task, simulator="mujoco", threads=1, worlds=WORLDS, keys=None, **randomize):
-    options = (keys or {}) | {f"env.randomize.{name}": value for name, value in randomize.items()}
+    options = UNVARIED | (keys or {}) | {f"env.randomize.{name}": value for name, value in randomize.items()}
     context = Context(num_envs=worlds, seed=3, device=torch.device("cpu"), simulator=simulator, threads=threads)
     made = build_environment(task, options, context)
     ResultChecks(task, made.spec, worlds).observation(made.reset(torch.ones(worlds, dtype=torch.bool)))
@@ -71,7 +73,7 @@ def test_contacts_are_seen_in_a_task_that_observes_no_bodys_pose(simulator):
     made = task(Context(num_envs=WORLDS, seed=3, device=torch.device("cpu"), simulator=simulator))
     at_start = made.reset(EVERY).actor
     *_, settled = (made.step(torch.zeros(WORLDS, 12)).observation.actor for _ in range(10))
-    assert at_start.shape == settled.shape == (WORLDS, 49 + 4)
+    assert at_start.shape == settled.shape == (WORLDS, 47 + 4)
     assert (at_start[:, -4:] == 0).all()
     assert (settled[:, -4:] == 1).all()
 
@@ -113,7 +115,7 @@ def test_unilabs_command_runs_as_written_and_wraps_the_ring(tmp_path):
     mpstrain(*command.split(), cwd=tmp_path)
     (replay,) = tmp_path.glob("run/checkpoints/*/replay.bin")
     assert is_clean(tmp_path / "run")
-    assert (summary(tmp_path / "run")["total_env_steps"], replay.stat().st_size) == (25 * 32, 16 * 32 * 436 * 4)
+    assert (summary(tmp_path / "run")["total_env_steps"], replay.stat().st_size) == (25 * 32, 16 * 32 * 650 * 4)
 
 
 @pytest.mark.parametrize("task", TASKS)

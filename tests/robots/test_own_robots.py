@@ -14,6 +14,7 @@ from mpstrain.env import Context
 from mpstrain.results import scalars
 from mpstrain.robots import G1_WALK, GO1, GO1_WALK, Measure, Observed, Reward, Termination, Variable, velocity_task
 from tests.programs import mpstrain, summary, training
+from tests.robots.placed import UNVARIED
 from tests.testbed.cache import REPOSITORY
 
 EXAMPLES = REPOSITORY / "docs/examples/robots"
@@ -26,7 +27,7 @@ def build(task, worlds=2, **options):
 
 
 def settings(task, *keys, cwd=EXAMPLES):
-    lines = mpstrain("train", f"--task={task}", "--algo=fastsac", "--dry-run", *keys, cwd=cwd).stdout.splitlines()
+    lines = mpstrain("train", f"--task={task}", "--dry-run", *keys, cwd=cwd).stdout.splitlines()
     return dict(line.partition("  #")[0].strip().split("=", 1) for line in lines)
 
 
@@ -42,7 +43,7 @@ def test_an_example_is_short_uses_no_private_name_and_stands_in_the_manual(name,
             assert {alias.name for alias in node.names} <= set(robots.__all__)
 
 
-def test_a_derived_task_has_its_parents_recipe_simulator_and_keys():
+def test_a_derived_task_has_its_parents_algorithm_recipe_simulator_and_keys():
     own = {"task": "calm_knees:task", "env.rewards.knee_speed": "-0.005"}
     assert settings("calm_knees:task") == settings("g1_walk_flat") | own
 
@@ -69,7 +70,13 @@ def test_an_example_trains_resumes_exactly_plays_and_runs_under_sim2sim(tmp_path
     mpstrain("train", "--resume", resumed, "algo.max_iterations=25", cwd=tmp_path)
     assert summary(resumed)["policy_sha256"] == summary(whole)["policy_sha256"]
     assert json.loads((whole / "run_config.json").read_text())["simulator"] == "mujoco"
-    assert summary(whole)["task_measures"].keys() == {"velocity_error", "yaw_rate_error", "falls"}
+    assert summary(whole)["task_measures"].keys() == {
+        "velocity_error",
+        "yaw_rate_error",
+        "slip",
+        "stray_contact",
+        "falls",
+    }
     logged = {tag for point in scalars.read_points(whole).values() for tag in point}
     assert logged >= {"task/velocity_error", "task/yaw_rate_error", "task/falls"}
 
@@ -88,9 +95,11 @@ def test_each_kind_of_term_takes_part_with_its_keys():
         Termination("late", lambda world: world.state["steps"][:, 0] >= 6),
         Measure("ended", lambda world: world.terminated),
     )
-    made = build(task.with_keys({"env.terms.steps.by": 2, "env.history": 1}), observations={"steps_seen": 100})
+    made = build(
+        task.with_keys({"env.terms.steps.by": 2, "env.history": 1} | UNVARIED), observations={"steps_seen": 100}
+    )
     steps = [made.step(torch.zeros(2, 12)) for _ in range(3)]
-    assert (made.spec.obs_dim, made.spec.symmetry, steps[-1].observation.actor[0, -1]) == (49 - 3 + 1, None, 600)
+    assert (made.spec.obs_dim, made.spec.symmetry, steps[-1].observation.actor[0, -1]) == (47 - 3 + 1, None, 600)
     assert [step.metrics["task/ended"].tolist() for step in steps] == [[0, 0], [0, 0], [1, 1]]
     assert steps[-1].metrics["reward/alive"].tolist() == [-4, -4]
     assert "reward/sway" not in steps[-1].metrics

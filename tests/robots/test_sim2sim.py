@@ -78,6 +78,7 @@ def test_the_real_motion_is_measured_in_the_bases_frame_and_a_fall_is_timed(run,
         """Stands in for the physics: the robot faces the world's y axis, and tips over at 2.5 s if told to turn."""
         data = mujoco.MjData(model)
         data.qpos[:7], data.qvel[:6] = (0, 0, 1, 0.5**0.5, 0, 0, 0.5**0.5), (-0.1, 0.7, 0, 0, 0, 0.25)
+        mujoco.mj_kinematics(model, data)
         yield from [data] * 1249
         data.qpos[3:7] = (0, 1, 0, 0) if command[2] else data.qpos[3:7]
         yield from itertools.repeat(data)
@@ -86,14 +87,40 @@ def test_the_real_motion_is_measured_in_the_bases_frame_and_a_fall_is_timed(run,
     upright, fallen = trials.try_commands(run / "policy.onnx", [(0.4, 0.5, 0), (0, 0, 1)], 1, 0, None)
     assert upright.motion == pytest.approx([0.7, 0.1, 0.25])
     assert (upright.velocity_error, upright.yaw_rate_error, upright.stepping) == pytest.approx((0.5, 0.25, 1))
-    assert (fallen.motion, fallen.fell_at_s) == (None, 2.5)
+    assert (fallen.motion, fallen.fell_at_s, fallen.misses) == (None, 2.5, ["fall"])
+    assert upright.misses[:2] == ["velocity_error", "yaw_rate_error"]
+
+
+@pytest.mark.parametrize(("falls_from_s", "expected"), [(0.02, 0.01), (0.03, None)])
+def test_each_command_is_tried_again_with_20_ms_of_delay(run, monkeypatch, falls_from_s, expected):
+    def standing(_, model, command, delay_s):
+        """Stands in for the physics: the robot is upside down if the delay is long enough."""
+        data = mujoco.MjData(model)
+        data.qpos[3:7] = (0, 1, 0, 0) if delay_s >= falls_from_s else (1, 0, 0, 0)
+        mujoco.mj_kinematics(model, data)
+        return itertools.repeat(data)
+
+    monkeypatch.setattr(sim2sim, "simulate", standing)
+    (trial,) = trials.try_commands(run / "policy.onnx", [(0, 0, 0)], 0.1, 0.01, None)
+    assert (trial.fell_at_s, trial.fell_late_at_s) == (None, expected)
+    assert ("fall_when_late" in trial.misses) == bool(expected)
+
+
+def test_a_small_command_from_a_joystick_means_to_stand(run):
+    def targets(*command):
+        sensed = np.zeros(3), np.array([0, 0, -1.0]), np.zeros(12), np.zeros(12)
+        return sim2sim.Controller(run / "policy.onnx").step(np.array(command), *sensed).tolist()
+
+    assert targets(0.05, -0.05, 0.05) == targets(0, 0, 0) != targets(0.06, -0.06, 0.06)
 
 
 def test_the_command_tries_the_trained_limits_and_needs_only_the_two_exported_files(run, tmp_path):
     for name in ("policy.onnx", "policy.json"):
         (tmp_path / name).write_bytes((run / name).read_bytes())
-    _, *rows = mpstrain("sim2sim", tmp_path / "policy.onnx", "--seconds=0.1").stdout.splitlines()
-    assert (len(rows), rows[0].split()[:3], rows[-1].split()[:3]) == (15, ["0.00"] * 3, ["1.00", "0.40", "0.80"])
+    _, *rows, verdict = mpstrain("sim2sim", tmp_path / "policy.onnx", "--seconds=0.1").stdout.splitlines()
+    commands = [rows[at].split()[:3] for at in (0, 14, -1)]
+    assert (len(rows), commands) == (29, [["0.00"] * 3, ["1.00", "0.40", "0.80"], ["0.50", "0.20", "0.40"]])
+    assert verdict in ("0 of 29 commands meet the bar.", "1 of 29 commands meet the bar."), "it can at best stand"
     assert "as in 0.5,0,0" in mpstrain("sim2sim", tmp_path, "--command=1,0", code=2).stderr
 
 

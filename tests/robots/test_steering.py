@@ -14,10 +14,10 @@ from tests.robots.test_walk_terms import Situation, step
 
 def test_commands_change_within_an_episode_after_the_given_time_and_a_share_of_them_is_to_stand():
     keys = {"commands.seconds": [0.1, 0.2], "commands.standing_share": 0.3, "commands.zero_share": 0.2}
-    keys |= {"commands.limit_share": 0, "history": 1}
+    keys |= {"commands.limit_share": 0, "commands.dead_band": 0, "history": 1}
     task, commands = placed.build("go1_walk_flat", 64, **keys, **{"commands.vx": [2, 3]}), []
     for _ in range(60):
-        commands.append(task.step(torch.zeros(64, 12)).observation.actor[:, -7:-4].numpy())
+        commands.append(task.step(torch.zeros(64, 12)).observation.actor[:, -5:-2].numpy())
     commands = np.array(commands)
     moving = commands[commands.any(axis=2)]
     assert len(moving) / (60 * 64) == pytest.approx(0.7, abs=0.06)
@@ -32,7 +32,7 @@ def test_commands_change_within_an_episode_after_the_given_time_and_a_share_of_t
 def test_a_share_of_the_commands_lies_at_each_end_of_the_range_and_none_beyond(share):
     keys = {"commands.limit_share": share, "commands.standing_share": 0, "commands.zero_share": 0, "history": 1}
     task = placed.build("go1_walk_flat", 64, **keys, **{"commands.vx": [1, 3], "commands.seconds": [0.02, 0.02]})
-    speeds = torch.cat([task.step(torch.zeros(64, 12)).observation.actor[:, -7].clone() for _ in range(20)]).numpy()
+    speeds = torch.cat([task.step(torch.zeros(64, 12)).observation.actor[:, -5].clone() for _ in range(20)]).numpy()
     assert [(speeds == end).mean() for end in (1, 3)] == pytest.approx([share / 2] * 2, abs=0.05)
     assert (speeds.min(), speeds.mean(), speeds.max()) == pytest.approx((1, 2, 3), abs=0.08)
 
@@ -42,7 +42,7 @@ def test_a_step_is_paid_by_the_command_that_the_actor_saw_and_not_by_the_next():
     task = placed.build("g1_walk_flat", **keys, **{"rewards.velocity": 1})
     placed.set_state(task, command_ends=1)
     found = step(task, Situation(command=(0, 0, 0)))
-    assert (part(found, "velocity"), found.observation.actor[0, -5]) == pytest.approx((STEP_SECONDS, 5), rel=1e-3)
+    assert (part(found, "velocity"), found.observation.actor[0, 93]) == pytest.approx((STEP_SECONDS, 5), rel=1e-3)
 
 
 @pytest.mark.parametrize(("command", "stands"), [((0, 0, 0), True), ((0, 0, 0.1), False)])
@@ -50,7 +50,7 @@ def test_at_a_command_of_zero_the_clock_pauses_both_feet_belong_down_and_the_pos
     keys = {"rewards.foot_height": 1, "rewards.fidget": 1, "terms.foot_height.width": 0.1, "gait.hz": 1.5}
     task = placed.build("g1_walk_flat", **keys, **{"terms.foot_height.swing_height": 0.1})
     found = step(task, Situation(height=0.76, angles=placed.joints(elbow=0.1), command=command, phase=(0.44, -0.56)))
-    assert found.observation.actor[0, -2:].tolist() == pytest.approx([0, 0] if stands else [0.5, -0.5], abs=1e-6)
+    assert found.observation.actor[0, 96:98].tolist() == pytest.approx([0, 0] if stands else [-1, 0], abs=1e-6)
     assert part(found, "foot_height") == pytest.approx(STEP_SECONDS * math.exp(0 if stands else -1), rel=0.05)
     assert part(found, "fidget") == pytest.approx(STEP_SECONDS * 2 * 0.1**2 * stands, rel=0.05)
 
@@ -93,10 +93,12 @@ def test_rewards_and_measures_follow_running_means_of_the_miss():
     paid, measured = 1 - 0.9**10, 1 - 0.96**10
     assert part(found, "velocity") == pytest.approx(STEP_SECONDS * math.exp(-0.5 * paid / 0.4), rel=1e-3)
     assert part(found, "yaw_rate") == pytest.approx(STEP_SECONDS * math.exp(-0.6 * paid / 0.4), rel=1e-3)
-    assert found.observation.critic[0, -3:].tolist() == pytest.approx(2 * paid * np.array([0.3, 0.4, -0.6]), rel=1e-3)
+    assert found.observation.critic[0, 101:104].tolist() == pytest.approx(
+        2 * paid * np.array([0.3, 0.4, -0.6]), rel=1e-3
+    )
     errors = [found.metrics[f"task/{name}_error"].item() for name in ("velocity", "yaw_rate")]
     assert errors == pytest.approx([0.5 * measured, 0.6 * measured], rel=1e-3)
-    assert task.reset(torch.tensor([True])).critic[0, -3:].tolist() == [0, 0, 0]
+    assert task.reset(torch.tensor([True])).critic[0, 101:104].tolist() == [0, 0, 0]
 
 
 def test_falls_count_episodes_and_an_evaluation_counts_only_those_that_it_was_asked_for():
@@ -117,15 +119,15 @@ def test_the_history_holds_the_latest_observations_and_only_a_new_episode_loses_
     assert torch.equal(found.actor, torch.cat(seen, dim=1))
     assert found.critic.shape == (2, plain.spec.critic_obs_dim)
     assert torch.equal(long.reset(mask).actor[0], plain.reset(mask).actor[0].repeat(3))
-    assert torch.equal(long.step(action).observation.actor[1, 49:], torch.cat(seen[:2], dim=1)[1])
-    assert long.spec.symmetry.obs.index[49:98] == [49 + index for index in plain.spec.symmetry.obs.index]
+    assert torch.equal(long.step(action).observation.actor[1, 47:], torch.cat(seen[:2], dim=1)[1])
+    assert long.spec.symmetry.obs.index[47:94] == [47 + index for index in plain.spec.symmetry.obs.index]
 
 
-def test_the_go1_trots_and_the_g1_keeps_its_98_observations():
+def test_the_go1_trots_and_the_g1_sees_two_observations_of_98():
     phase = placed.state_of(placed.build("go1_walk_flat"), "phase")[0]
     assert (phase - phase[0]).abs().tolist() == pytest.approx([0, 1, 1, 0], abs=1e-6)
     spec = placed.build("g1_walk_flat").spec
-    assert spec.obs_dim == 98
+    assert spec.obs_dim == 2 * 98
     assert [(term["size"], term["scale"]) for term in spec.deployment["observation"]] == [
         (3, 0.25),
         (3, 1),

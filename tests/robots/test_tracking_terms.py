@@ -9,6 +9,7 @@ import math
 import mujoco
 import numpy as np
 import pytest
+import torch
 
 from tests.robots import placed
 from tests.robots.placed import JOINTS, STANDING, STEP_SECONDS, X, Y, Z, ending, joints, part, rotation
@@ -73,10 +74,16 @@ def clip_file(model, tmp_path_factory):
     return str(file)
 
 
+def build(clip_file, worlds=1, **keys):
+    """Actions count from the standing pose, so that a test can give any target whatever the frame."""
+    keys = {"actions_from_clip": False, "action_scale": 2} | keys
+    return placed.build("g1_motion_tracking", worlds, motion_file=clip_file, **keys)
+
+
 @pytest.fixture(scope="module")
 def tracking(clip_file):
     """Shared, since each step sets all the state that a test depends on."""
-    return placed.build("g1_motion_tracking", motion_file=clip_file)
+    return build(clip_file)
 
 
 def hold(task, qpos, frame=FRAME, age=0):
@@ -152,7 +159,7 @@ def test_each_term_pays_its_formula_times_its_weight_against_the_frame_that_the_
 
 
 def test_each_worlds_reward_is_the_sum_of_its_own_terms(model, clip_file):
-    task, situations = placed.build("g1_motion_tracking", 3, motion_file=clip_file), [astray(n) for n in range(3)]
+    task, situations = build(clip_file, 3), [astray(n) for n in range(3)]
     found = placed.step_from(task, *map(np.array, zip(*situations, strict=True)), frame=FRAME - 1)
     expected = [sum(plain_parts(model, *situation).values()) for situation in situations]
     assert found.reward.tolist() == pytest.approx(expected, abs=1e-5)
@@ -187,6 +194,18 @@ def test_each_floor_contact_costs_but_a_foots_or_a_hands(tracking, model, orient
     assert any(ends in body for body in touching if body in ENDS), touching
     assert (count > 0) == others, touching
     assert part(hold(tracking, qpos), "contacts") == pytest.approx(STEP_SECONDS * -0.1 * count)
+
+
+@pytest.mark.parametrize(("height", "is_wanted"), [(0.2, False), (5, True)])
+def test_a_hand_on_the_floor_costs_unless_the_clip_holds_it_low_too(model, clip_file, height, is_wanted):
+    task = build(clip_file, **{"terms.hands_down.height": height})
+    angles = joints(shoulder_pitch=-3, elbow=0.9)
+    qpos = placed.qpos_of(0.71 * Z, rotation(X, math.pi), angles)
+    count = sum(body in ENDS for body in floor_contacts(model, placed.plain_step(model, qpos, AT_REST, angles)))
+    found = hold(task, qpos)
+    assert count
+    assert part(found, "hands_down") == pytest.approx(0 if is_wanted else STEP_SECONDS * -0.1 * count)
+    assert found.metrics["task/stray_contact"].item() == 1
 
 
 def height_errors(model, qpos):
@@ -236,3 +255,13 @@ def test_only_a_termination_counts_as_a_failure_and_in_its_own_second_of_the_cli
     hold(tracking, clip_state(LAST_FRAME)[0], LAST_FRAME)
     hold(tracking, moved(clip_state(FRAME)[0], Z))
     assert placed.state_of(tracking, "failures").tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize(("delay", "age", "seen"), [(0, 5, FRAME), (1, 5, FRAME - 1), (1, 0, FRAME)])
+def test_an_action_counts_from_the_clips_pose_in_the_frame_that_the_actor_saw(clip_file, delay, age, seen):
+    task = placed.build("g1_motion_tracking", motion_file=clip_file, **{"randomize.action_delay": 1})
+    placed.set_state(task, frame=FRAME, age=age, delay=delay, actions=0.2)
+    task.step(torch.full((1, JOINTS), 0.1))
+    expected = clip_state(seen)[0][7:] + (0.2 if delay else 0.1)
+    assert task.simulator._batch.ctrl[0] == pytest.approx(expected, abs=1e-5)
+    assert task.spec.deployment["joint_target"].startswith("reference_joint_position")

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 
-from mpstrain.contract.config.first_release import UNRECORDED
 from tests.robots import placed
 from tests.robots.placed import JOINTS, STANDING, STEP_SECONDS, X, Y, Z, ending, joints, part, rotation
 
@@ -53,7 +52,7 @@ class Situation:
 
 
 def build(worlds=1, **keys):
-    return placed.build("g1_walk_flat", worlds, **UNRECORDED["g1_walk_flat"] | keys)
+    return placed.build("g1_walk_flat", worlds, **placed.first_release_keys("g1_walk_flat") | keys)
 
 
 def stumbling(seed):

@@ -27,4 +27,4 @@ def test_a_pipeline_that_the_user_named_is_used_or_refused(tmp_path, monkeypatch
     named = {"training.replay_pipeline": "gpu_resident"}
     assert learner_with(2 * 2**30, tmp_path, monkeypatch, named).pipeline.name == "gpu_resident"
     with pytest.raises(InputError, match="InsufficientMemory"):
-        learner_with(150 * 2**20, tmp_path, monkeypatch, named)
+        learner_with(20 * 2**20, tmp_path, monkeypatch, named)

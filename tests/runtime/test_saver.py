@@ -194,10 +194,10 @@ def test_a_write_that_fails_in_the_background_ends_the_run(bench):
             {"training.replay_pipeline": "cpu_pinned_double_buffer"},
             (0, 300, "cpu_pinned_double_buffer"),
         ),
-        ("mujoco", True, {}, (5000, None, "cpu_pinned_double_buffer")),
-        ("mjwarp", False, {}, (5000, None, "cpu_pinned_double_buffer")),
+        ("mujoco", True, {}, (0, 300, "cpu_pinned_double_buffer")),
+        ("mjwarp", False, {}, (0, 300, "cpu_pinned_double_buffer")),
     ],
 )
-def test_only_the_gpu_recipes_go_by_the_clock_and_keep_replay_on_the_gpu(simulator, gpu, given, expected):
+def test_a_robot_saves_by_the_clock_and_keeps_replay_on_the_gpu_that_simulates_it(simulator, gpu, given, expected):
     config = settling.settle(TrainRequest("g1_walk_flat", overrides=given), None, simulator, gpu=gpu).config()
     assert (config.algo.save_interval, config.algo.save_interval_s, config.training.replay_pipeline) == expected

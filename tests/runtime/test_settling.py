@@ -5,14 +5,18 @@ import shutil
 import textwrap
 
 import pytest
+import torch
 
-from mpstrain.contract.config.first_release import UNRECORDED
+from mpstrain.bench.workloads import WORKLOADS
 from mpstrain.contract.config.settings import TaskFacts, TrainRequest
 from mpstrain.contract.report.errors import InputError
+from mpstrain.contract.resource.spec import Spec
+from mpstrain.env import Context
 from mpstrain.results import run_files
 from mpstrain.runtime.settling import settle
 from mpstrain.tasks import loader
 from tests.programs import MPSTRAIN, mpstrain, summary, training
+from tests.robots import placed
 from tests.testbed.cache import REPOSITORY
 
 STORED = REPOSITORY / "tests/formats/1/run"
@@ -27,7 +31,7 @@ def walk(keys=None, stored=None, changed_defaults=None):
 
 def test_a_tasks_defaults_are_recorded_and_outlast_a_release_that_changes_them():
     first = walk({"env.rewards.tilt": "-3"})
-    assert (first.values["env.rewards.sway"], first.values["env.rewards.tilt"]) == (-1, -3)
+    assert (first.values["env.rewards.sway"], first.values["env.rewards.tilt"]) == (-0.125, -3)
     assert walk(first.request().overrides, first, {"env.rewards.sway": 1}).values == first.values
     assert walk(changed_defaults={"env.rewards.sway": 1}).values["env.rewards.sway"] == 1
     with pytest.raises(InputError, match=r"env.rewards.tilt was -3.0 and is now -"):
@@ -37,7 +41,7 @@ def test_a_tasks_defaults_are_recorded_and_outlast_a_release_that_changes_them()
 def test_a_run_of_format_1_which_recorded_no_default_keeps_that_releases_task():
     new = walk({"env.rewards.tilt": "-3"})
     values = {key: value for key, value in new.values.items() if not key.startswith("env.")}
-    old = run_files.RunConfig(**dict(new) | {"values": values | {"env.rewards.tilt": "-3"}, "origin": None})
+    old = run_files.RunConfig(**dict(new) | {"schema_version": 1, "values": values | {"env.rewards.tilt": "-3"}})
     resumed = walk(old.request().overrides, old)
     assert resumed.same_task(old)
     assert not new.same_task(old)
@@ -56,9 +60,9 @@ def test_a_parameter_that_is_newer_than_a_run_has_no_effect_on_it_whatever_the_r
     assert settle(request, old, "mujoco", gpu=False).values[key] == 1
 
 
-@pytest.mark.parametrize("task", UNRECORDED)
+@pytest.mark.parametrize("task", ["g1_walk_flat", "g1_motion_tracking"])
 def test_every_key_of_the_g1_has_a_value_for_runs_that_did_not_record_it(task):
-    assert UNRECORDED[task].keys() == loader.prepare(task, None).defaults.keys()
+    assert placed.first_release_keys(task).keys() == loader.prepare(task, None).defaults.keys()
 
 
 def test_a_configuration_of_format_2_keeps_its_defaults_and_its_origin():
@@ -67,6 +71,64 @@ def test_a_configuration_of_format_2_keeps_its_defaults_and_its_origin():
     settled = settle(stored.request(), stored, "mujoco", gpu=False, facts=facts)
     assert settled.values.items() >= stored.values.items()
     assert (stored.origin.working_directory, settled.values["env.rewards.alive"]) == ("/tmp/project", 10)
+
+
+@pytest.mark.parametrize(
+    ("task", "like", "expected"),
+    [
+        ("g1_walk_flat", None, "fastsac"),
+        ("pendulum", None, "sac"),
+        ("a:b", None, "sac"),
+        ("a:b", "go1_walk_flat", "fastsac"),
+    ],
+)
+def test_a_run_that_names_no_algorithm_takes_its_tasks(task, like, expected):
+    resource = Spec(task=task).request()
+    for request in (TrainRequest(task), resource):
+        assert not any(word.startswith("--algo") for word in request.argv())
+        assert settle(request, None, "torch", gpu=False, facts=TaskFacts(like=like)).algorithm == expected
+
+
+def test_the_keys_of_a_robots_algorithm_pass_until_an_own_task_turns_out_to_be_no_robots():
+    request = TrainRequest("a:b", overrides={"algo.algo_params.num_atoms": 11})
+    robots = settle(request, None, "torch", gpu=False, facts=TaskFacts(like="go1_walk_flat"))
+    assert (request.config().algorithm, robots.values["algo.algo_params.num_atoms"]) == ("fastsac", 11)
+    with pytest.raises(InputError, match=r"unknown key algo\.algo_params\.num_atoms"):
+        settle(request, None, "torch", gpu=False)
+
+
+def test_a_run_that_names_no_algorithm_keeps_that_of_the_networks_that_it_goes_on_with():
+    stored = run_files.read(run_files.RunConfig, STORED / run_files.CONFIG)
+    resumed = TrainRequest("pendulum", overrides=stored.request().overrides)
+    heir = TrainRequest("pendulum", overrides={"training.init_from": str(STORED)})
+    assert settle(resumed, stored, "torch", gpu=False).algorithm == "fastsac"
+    assert settle(heir, None, "torch", gpu=False).algorithm == "fastsac"
+
+
+def test_an_algorithm_with_no_proven_recipe_is_refused_unless_the_user_or_a_stored_run_gives_the_sizes():
+    sizes = {"algo.num_envs": 8, "algo.batch_size": 8, "algo.updates_per_step": 1}
+    with pytest.raises(InputError, match=r"sac has no recipe for g1_walk_flat.* get fastsac, or set algo\.max_iter"):
+        settle(TrainRequest("g1_walk_flat", "sac", None, sizes), None, "mujoco", gpu=False)
+    run = settle(
+        TrainRequest("g1_walk_flat", "sac", None, sizes | {"algo.max_iterations": 99}), None, "mujoco", gpu=False
+    )
+    by_its_recipe = run.model_copy(update={"given": []})
+    assert settle(TrainRequest("g1_walk_flat"), by_its_recipe, "mujoco", gpu=False).values == run.values
+
+
+@pytest.mark.parametrize("task", ["g1_walk_flat", "go1_walk_flat", "g1_motion_tracking"])
+def test_a_gpu_learns_by_the_very_settings_that_have_been_run_on_the_cpu(task):
+    cpu, gpu = (settle(TrainRequest(task), None, "mjwarp", gpu=gpu).values for gpu in (False, True))
+    assert {key for key in cpu if cpu[key] != gpu[key]} == {"training.replay_pipeline"}
+
+
+@pytest.mark.parametrize(("name", "sizes"), [("walking", (98, 104)), ("tracking", (160, 289))])
+def test_a_published_workload_keeps_its_observations(name, sizes):
+    workload = WORKLOADS[name]
+    context = Context(num_envs=1, seed=0, device=torch.device("cpu"), simulator="mujoco")
+    spec = loader.build_environment(workload.task, workload.request(None, None, {}).config().env, context).spec
+    assert (spec.obs_dim, spec.critic_obs_dim) == sizes
+    assert workload.request("sac", None, {}).config().algo.num_envs == 2048
 
 
 def test_a_relative_file_is_found_from_elsewhere_and_after_its_project_has_moved(tmp_path, monkeypatch):
@@ -153,7 +215,8 @@ def test_a_dry_run_says_where_each_setting_comes_from_and_writes_nothing(tmp_pat
         "task=g1_walk_flat": "the resource",
         "algo.tau=0.5": "the command line",
         "algo.replay_buffer_n=512": "the recipe",
-        "env.rewards.alive=5.0": "the task's default",
+        "algorithm=fastsac": "the task's default",
+        "env.history=3": "the task's default",
         "training.keep_checkpoints=2": "the default",
     }
     assert {setting: found.get(setting) for setting in expected} == expected

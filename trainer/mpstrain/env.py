@@ -63,12 +63,16 @@ class EnvSpec:
     """Describes the shape of a task. It holds plain values only, so an array or a tensor in it becomes a list."""
 
     obs_dim: int
+    # An action whose two bounds are equal is not learned.
     action_low: Sequence[float]
     action_high: Sequence[float]
     # Set this when the critic has its own, privileged observation.
     critic_obs_dim: int | None = None
     # `algo.use_symmetry` needs this.
     symmetry: Symmetry | None = None
+    # If the actor's observation holds the last action, this gives its first column and the factor on it.
+    # `algo.algo_params.smoothness` needs this.
+    last_action: tuple[int, float] | None = None
     # This JSON is exported beside the policy, to give a robot's controller the observation layout, gains and control
     # rate.
     deployment: Mapping[str, Any] = field(default_factory=dict)

@@ -34,12 +34,13 @@ Error = MpstrainError
 
 
 def train(
-    task: str, algorithm: str = "sac", simulator: str | None = None, overrides: Mapping[str, object] | None = None
+    task: str, algorithm: str | None = None, simulator: str | None = None, overrides: Mapping[str, object] | None = None
 ) -> dict[str, Any]:
     """Trains as `mpstrain train` does. Returns `run_summary.json`, with the run directory added as `log_dir`.
 
-    `overrides` holds the keys, dotted or nested. The same `training.log_dir` resumes a run. Raises Error if the run is
-    refused or fails. On KeyboardInterrupt it waits for a checkpoint first.
+    With no `algorithm` it takes the task's default. `overrides` holds the keys, dotted or nested. The same
+    `training.log_dir` resumes a run. Raises Error if the run is refused or fails. On KeyboardInterrupt it waits for a
+    checkpoint first.
     """
     if not isinstance(task, str):
         raise keys.invalid(

@@ -8,6 +8,7 @@ from mpstrain.algorithms.agent import Agent, Policy
 from mpstrain.algorithms.exploration import Noise
 from mpstrain.contract.config.registry import find_algorithm, find_simulator, find_task
 from mpstrain.contract.config.settings import TrainConfig
+from mpstrain.contract.config.task_recipes import GENERAL
 from mpstrain.env import EnvSpec
 from mpstrain.host.seeds import derive
 
@@ -15,8 +16,10 @@ from mpstrain.host.seeds import derive
 def recipe(task: str, algorithm: str, simulator: str, *, gpu: bool) -> dict[str, object]:
     """Returns the keys that a run gets where the user sets nothing. `gpu` says whether the learner is on one."""
     entry = find_task(task)
-    chosen = entry.gpu_recipe if entry.gpu_recipe and gpu and find_simulator(simulator).gpu_scale else entry.recipe
-    return {**chosen.keys, **_agent_class(algorithm).RECIPES.get(chosen.name, {})}
+    found = {**entry.recipe.keys, **_agent_class(algorithm).RECIPES.get(entry.recipe.name, {})}
+    if gpu and find_simulator(simulator).gpu_scale and entry.recipe is not GENERAL:
+        found["training.replay_pipeline"] = "gpu_resident"
+    return found
 
 
 def make_agent(config: TrainConfig, spec: EnvSpec, device: torch.device) -> Agent[Any]:

@@ -33,9 +33,21 @@ class FastSacParams(AlgoParams):
     final_rate_share: float = Field(
         1.0, gt=0, le=1, description="The learning rate falls along a cosine to this share of its first value."
     )
+    smoothness: float = Field(
+        0.0, ge=0, description="The actor's own cost on its squared change of action, if it observes its last one."
+    )
     scale_rewards: bool = Field(False, description="Scale rewards so that returns fit the atoms.")
 
 
+_ROBOT: Keys = {
+    "algo.algo_params.actor_layers": [256, 128],
+    "algo.algo_params.critic_layers": [256, 128],
+    "algo.algo_params.num_atoms": 51,
+    "algo.algo_params.initial_alpha": 0.003,
+    "algo.algo_params.entropy_ratio": 0.75,
+    "algo.algo_params.final_rate_share": 0.05,
+    "algo.algo_params.smoothness": 0.05,
+}
 # The paper's atoms suit only the G1's rewards, so other tasks have theirs scaled.
 RECIPES: dict[str, Keys] = {
     "pendulum": {
@@ -52,28 +64,32 @@ RECIPES: dict[str, Keys] = {
         "algo.algo_params.value_range": 5,
         "algo.algo_params.entropy_ratio": 1,
     },
-    "walking": {
-        "algo.algo_params.actor_layers": [256, 128],
-        "algo.algo_params.critic_layers": [384, 192],
-        "algo.algo_params.initial_alpha": 0.003,
-        "algo.algo_params.entropy_ratio": 0.25,
-        "algo.algo_params.final_rate_share": 0.05,
-    },
-    "tracking": {
-        "algo.algo_params.actor_layers": [256, 128],
-        "algo.algo_params.critic_layers": [384, 192],
-        "algo.algo_params.initial_alpha": 0.003,
-        "algo.algo_params.entropy_ratio": 0.5,
-    },
-    "walking on a GPU": {"algo.batch_size": 8192, "algo.tau": 0.125, "algo.algo_params.initial_alpha": 0.001},
-    "tracking on a GPU": {
-        "algo.batch_size": 8192,
-        "algo.algo_params.num_atoms": 501,
-        "algo.algo_params.actor_every": 2,
-        "algo.algo_params.initial_alpha": 0.1,
-        "algo.algo_params.entropy_ratio": 0.5,
-    },
+    "walking": _ROBOT,
+    "tracking": _ROBOT,
 }
+
+
+class ActionChange(nn.Module):
+    """Gives the mean squared distance of actions from the last ones, in the task's own units.
+
+    As a reward this cost is mostly exploration noise, which the critics must learn. Here its gradient is exact.
+    """
+
+    middle: Tensor
+    reach: Tensor
+
+    def __init__(self, spec: EnvSpec) -> None:
+        super().__init__()
+        assert spec.last_action
+        first, self._scale = spec.last_action
+        self._columns = slice(first, first + spec.action_dim)
+        low, high = torch.tensor([spec.action_low, spec.action_high], dtype=torch.float32)
+        self.register_buffer("middle", (low + high) / 2, persistent=False)
+        self.register_buffer("reach", (high - low) / 2, persistent=False)
+
+    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
+        change = torch.addcmul(self.middle, self.reach, action) - obs[:, self._columns] / self._scale
+        return change.square().sum(dim=-1).mean()
 
 
 class FastSac(SoftAgent[FastSacParams]):
@@ -84,6 +100,7 @@ class FastSac(SoftAgent[FastSacParams]):
         super().__init__(spec, algo, device)
         self.atoms = Atoms(self.params.num_atoms, self.params.value_range).to(device)
         self.critic_normalizer = Normalizer(spec.critic_obs_dim or spec.obs_dim).to(device)
+        self.change = ActionChange(spec).to(device) if self.params.smoothness and spec.last_action else None
         self.reward_scale: RewardScale | None = None
         if self.params.scale_rewards:
             self.reward_scale = RewardScale(algo.num_envs, algo.gamma, self.params.value_range).to(device)
@@ -93,7 +110,7 @@ class FastSac(SoftAgent[FastSacParams]):
         body = mlp((spec.obs_dim, *params.actor_layers), 2 * spec.action_dim, layer_norm=True)
         for parameter in body[-1].parameters():
             nn.init.zeros_(parameter)
-        return GaussianPolicy(body, log_std=(-5, 0), normalizer=Normalizer(spec.obs_dim))
+        return GaussianPolicy(spec, body, log_std=(-5, 0), normalizer=Normalizer(spec.obs_dim))
 
     def make_critics(self, inputs: int) -> nn.Module:
         return mlp((inputs, *self.params.critic_layers), self.params.num_atoms, layer_norm=True, members=2)
@@ -144,6 +161,8 @@ class FastSac(SoftAgent[FastSacParams]):
         action, log_prob = self.policy.sample(batch.obs, noise)
         q = self.atoms.mean(probabilities(self._logits(self.critics, batch.critic_obs, action)))
         loss = self.log_alpha.exp() * log_prob.mean() - q.mean()
+        if self.change:
+            loss = loss + self.params.smoothness * self.change(batch.obs, action)
         return loss, {"actor": loss}
 
     def _logits(self, critics: nn.Module, obs: Tensor, action: Tensor) -> Tensor:

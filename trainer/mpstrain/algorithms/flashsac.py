@@ -49,8 +49,6 @@ RECIPES: dict[str, Keys] = {
         "algo.algo_params.blocks": 1,
         "algo.algo_params.initial_alpha": 0.003,
     },
-    "walking on a GPU": {"algo.num_envs": 4096, "algo.batch_size": 2048},
-    "tracking on a GPU": {"algo.batch_size": 2048},
 }
 
 Params = TypeVar("Params", bound=FlashSacParams)
@@ -74,7 +72,7 @@ class FlashSac(SoftAgent[Params]):
     @staticmethod
     def make_policy(spec: EnvSpec, params: Params) -> GaussianPolicy:
         body = SingleResidualNet(spec.obs_dim, params.actor_width, params.blocks, 2 * spec.action_dim)
-        return GaussianPolicy(body, log_std=(-10, 2))
+        return GaussianPolicy(spec, body, log_std=(-10, 2))
 
     def make_critics(self, inputs: int, members: int = 2) -> nn.Module:
         params = self.params

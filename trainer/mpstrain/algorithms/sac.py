@@ -35,8 +35,6 @@ RECIPES: dict[str, Keys] = {
     "general": {"algo.algo_params.initial_alpha": 0.2},
     "walking": {"algo.algo_params.initial_alpha": 0.003, "algo.algo_params.entropy_ratio": 0.5},
     "tracking": {"algo.algo_params.initial_alpha": 0.003, "algo.algo_params.entropy_ratio": 0.5},
-    "walking on a GPU": {"algo.algo_params.initial_alpha": 0.01, "algo.algo_params.entropy_ratio": 0.5},
-    "tracking on a GPU": {"algo.algo_params.initial_alpha": 0.01, "algo.algo_params.entropy_ratio": 0.5},
 }
 
 
@@ -48,7 +46,7 @@ class Sac(SoftAgent[SacParams]):
     @staticmethod
     def make_policy(spec: EnvSpec, params: SacParams) -> GaussianPolicy:
         body = mlp((spec.obs_dim, *params.actor_layers), 2 * spec.action_dim, layer_norm=False)
-        return GaussianPolicy(body, log_std=(-5, 2))
+        return GaussianPolicy(spec, body, log_std=(-5, 2))
 
     def make_critics(self, inputs: int) -> nn.Module:
         return mlp((inputs, *self.params.critic_layers), 1, layer_norm=False, members=2)

@@ -18,8 +18,16 @@ from mpstrain.execution.optimizer import Adam, Metrics
 class GaussianPolicy(Policy):
     """`body` gives a mean and a spread for each action. The log of the standard deviation stays within `log_std`."""
 
-    def __init__(self, body: nn.Module, log_std: tuple[float, float], normalizer: Normalizer | None = None):
+    moves: Tensor
+
+    def __init__(
+        self, spec: EnvSpec, body: nn.Module, log_std: tuple[float, float], normalizer: Normalizer | None = None
+    ) -> None:
         super().__init__()
+        # An action that has no range stays at 0, where its noise would only hide the others' effects from the critics.
+        moves = [float(low != high) for low, high in zip(spec.action_low, spec.action_high, strict=True)]
+        self.register_buffer("moves", torch.tensor(moves), persistent=False)
+        self.moving = int(sum(moves))
         self.normalizer = normalizer
         self.body = body
         self._log_std_middle = (log_std[0] + log_std[1]) / 2
@@ -30,7 +38,7 @@ class GaussianPolicy(Policy):
 
     def explore(self, obs: Tensor, noise: Tensor) -> Tensor:
         mean, log_std = self._gaussian(obs)
-        return torch.addcmul(mean, log_std.exp(), noise).tanh()
+        return torch.addcmul(mean, log_std.exp(), noise).tanh() * self.moves
 
     def sample(self, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the action for this standard normal `noise`, and its log-probability."""
@@ -38,7 +46,8 @@ class GaussianPolicy(Policy):
         raw = torch.addcmul(mean, log_std.exp(), noise)
         # log(1 - tanh(x)^2) = 2 (log 2 - x - softplus(-2x)), which stays finite where tanh saturates.
         varying = 2 * (raw + F.softplus(-2 * raw)) - torch.addcmul(log_std, noise, noise, value=0.5)
-        return raw.tanh(), varying.sum(dim=-1) - noise.shape[-1] * math.log(4 * math.sqrt(2 * math.pi))
+        log_prob = (varying * self.moves).sum(dim=-1) - self.moving * math.log(4 * math.sqrt(2 * math.pi))
+        return raw.tanh() * self.moves, log_prob
 
     def _gaussian(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         mean, spread = self.body(self.normalizer(obs) if self.normalizer else obs).float().chunk(2, dim=-1)
@@ -58,7 +67,7 @@ class SoftAgent(Agent[Params]):
 
     def __init__(self, spec: EnvSpec, algo: Algo, device: torch.device) -> None:
         super().__init__(spec, algo, device)
-        initial_alpha, self.target_entropy = self.temperature(spec.action_dim)
+        initial_alpha, self.target_entropy = self.temperature(self.policy.moving)
         self.register_buffer("log_alpha", torch.full((), math.log(initial_alpha), device=device))
         self.alpha_optimizer = Adam([self.log_alpha], self.params.learning_rate)
 

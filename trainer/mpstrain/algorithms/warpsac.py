@@ -21,10 +21,9 @@ class WarpSacParams(FlashSacParams):
     single_critic: bool = Field(False, description="One critic instead of two.")
 
 
-# On the CPU, the recipes are FlashSAC's.
+# A row's weight falls over the life of the robots' rings.
 RECIPES: dict[str, Keys] = flashsac.RECIPES | {
-    "walking on a GPU": {"algo.num_envs": 4096, "algo.batch_size": 2048, "algo.algo_params.normalize_weights": False},
-    "tracking on a GPU": {"algo.batch_size": 2048, "algo.algo_params.normalize_weights": False},
+    name: {**flashsac.RECIPES[name], "algo.algo_params.age_decay": 512} for name in ("walking", "tracking")
 }
 
 

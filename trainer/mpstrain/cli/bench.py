@@ -2,14 +2,14 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
+from mpstrain.bench.workloads import WORKLOADS
 from mpstrain.cli.shell import Json, new_app, show
 from mpstrain.cli.train import Settings
 from mpstrain.contract.config import keys
-from mpstrain.contract.config.registry import find_task
 from mpstrain.contract.config.settings import TrainRequest
 
 app = new_app("Measure this machine.")
@@ -18,8 +18,12 @@ app = new_app("Measure this machine.")
 @app.command()
 def sharing(
     settings: Settings = None,
-    task: Annotated[str, typer.Option(help="As for train.")] = "g1_motion_tracking",
-    algo: Annotated[str | None, typer.Option(help="Unset: fastsac for walking, and otherwise flashsac.")] = None,
+    workload: Annotated[
+        Literal["walking", "tracking"] | None,
+        typer.Option(help="A workload behind UniLab's published figures. Unset, with no --task: tracking."),
+    ] = None,
+    task: Annotated[str | None, typer.Option(help="As for train: time this task's recipe instead.")] = None,
+    algo: Annotated[str | None, typer.Option(help="As for train.")] = None,
     sim: Annotated[str | None, typer.Option(help="As for train.")] = None,
     gpu: Annotated[str | None, typer.Option(help="A UUID, or an index in `nvidia-smi -L`.")] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Runs in each arm.")] = 2,
@@ -36,9 +40,11 @@ def sharing(
     from mpstrain.bench import members as packs
     from mpstrain.bench import sharing
 
-    request = TrainRequest(
-        task, algo or find_task(task).benchmark_algorithm, sim, keys.parse_assignments(settings or ())
-    )
+    given = keys.parse_assignments(settings or ())
+    if task and workload:
+        raise keys.invalid("--workload names a task too. Keep it or --task.")
+    published = WORKLOADS[workload or "tracking"]
+    request = TrainRequest(task, algo, sim, given) if task else published.request(algo, sim, given)
     if last > iterations and not members:
         raise keys.invalid(f"--last {last} is more than --iterations {iterations}. Lower it.")
     if not output.parent.is_dir():

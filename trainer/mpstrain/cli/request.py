@@ -82,9 +82,7 @@ def members_of_arguments(arguments: list[str], flags: Flags) -> dict[str, Asked]
     try:
         given = [MemberRequest.model_validate_json(argument) for argument in arguments]
     except ValidationError as error:
-        raise invalid(
-            f"--member takes JSON with a name, a task and an algorithm. {' '.join(describe(error))}"
-        ) from None
+        raise invalid(f"--member takes JSON with a name and a task. {' '.join(describe(error))}") from None
     if len({member.name for member in given}) < len(given):
         raise invalid("two members have the same name. Rename one.")
     return {member.name: _lay_over(member.request(), "--member", flags) for member in given}

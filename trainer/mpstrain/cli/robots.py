@@ -17,18 +17,31 @@ log = logging.getLogger(__name__)
 
 Model = Annotated[Path | None, typer.Option(metavar="FILE", help="The robot's MJCF file, if not the usual one.")]
 
+# These give each column's heading, and its field of a trial with that field's format.
+_COLUMNS = {
+    "error m/s": ("velocity_error", ".2f"),
+    "rad/s": ("yaw_rate_error", ".2f"),
+    "stepping": ("stepping", ".0%"),
+    "slip m/s": ("slip", ".2f"),
+    "change rad": ("target_change", ".3f"),
+    "jitter": ("jitter", ".1%"),
+    "swings/s": ("swings_per_s", ".1f"),
+    "clearance m": ("clearance", ".3f"),
+    "stray": ("stray_contact", ".0%"),
+}
+
 
 def sim2sim(
     run: Annotated[Path, typer.Argument(help="A run directory, or an exported .onnx file with its .json beside it.")],
     command: Annotated[
-        list[str] | None, typer.Option(metavar="VX,VY,YAW", help="In m/s and rad/s. Unset: the trained ranges' limits.")
+        list[str] | None, typer.Option(metavar="VX,VY,YAW", help="In m/s and rad/s. Unset: 29 of the trained range.")
     ] = None,
     seconds: Annotated[float, typer.Option(min=0.1, max=3600, help="How long each command is measured.")] = 10,
     delay_ms: Annotated[float, typer.Option(min=0, max=1000, help="How late the motors get their targets.")] = 10,
     model: Model = None,
     as_json: Json = False,
 ) -> None:
-    """Run an exported walking policy in plain MuJoCo, and print the commanded against the real motion."""
+    """Run an exported walking policy in plain MuJoCo, and judge how it follows commands and how it steps."""
     commands = [parse_command(text) for text in command or ()]
     from mpstrain.results import trials
 
@@ -37,9 +50,11 @@ def sim2sim(
     if as_json:
         print(json.dumps([trial._asdict() for trial in found], indent=2))
         return
-    print(f"{'commanded vx, vy, yaw':>21}  {'real vx, vy, yaw':>21}  {'error m/s':>9}  {'rad/s':>5}  stepping")
+    print(f"{'commanded vx, vy, yaw':>21}  {'real vx, vy, yaw':>21}", *_COLUMNS, "misses", sep="  ")
     for trial in found:
         print(_row(trial))
+    met = sum(not trial.misses for trial in found)
+    print(f"{met} of {len(found)} commands meet the bar.")
 
 
 def _row(trial: "Trial") -> str:
@@ -48,8 +63,11 @@ def _row(trial: "Trial") -> str:
 
     if trial.motion is None:
         return f"{triple(trial.command)}  fell after {trial.fell_at_s:.1f} s"
-    errors = f"{trial.velocity_error:9.2f}  {trial.yaw_rate_error:5.2f}"
-    return f"{triple(trial.command)}  {triple(trial.motion)}  {errors}  {trial.stepping:8.0%}"
+    cells = [
+        ("?" if (value := getattr(trial, name)) is None else format(value, form)).rjust(len(head))
+        for head, (name, form) in _COLUMNS.items()
+    ]
+    return "  ".join((triple(trial.command), triple(trial.motion), *cells, ", ".join(trial.misses))).rstrip()
 
 
 def clip(

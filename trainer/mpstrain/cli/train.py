@@ -36,7 +36,7 @@ ReportId = Annotated[str, typer.Option(envvar="MPSTRAIN_REPORT_ID", help="For a 
 def train(
     settings: Settings = None,
     task: Annotated[str | None, typer.Option(help=f"{one_of(TASKS)}.")] = None,
-    algo: Annotated[str | None, typer.Option(help=f"{one_of(ALGORITHMS)}. Unset: sac.")] = None,
+    algo: Annotated[str | None, typer.Option(help=f"{one_of(ALGORITHMS)}. Unset: the task's default.")] = None,
     sim: Annotated[str | None, typer.Option(help="Such as mujoco or mjwarp. Unset: by task and device.")] = None,
     resume: Annotated[
         Path | None, typer.Option(metavar="RUN", help="Go on with the run in this directory, as it was set up.")

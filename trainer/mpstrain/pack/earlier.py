@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from mpstrain.contract.config import keys
@@ -19,7 +20,7 @@ def report_if_finished(request: TrainRequest, directory: Path) -> Report | None:
     summary, stored = _completed(directory), run_files.read_if_sound(RunConfig, directory / run_files.CONFIG)
     if not (summary and stored) or request.simulator not in (None, stored.simulator):
         return None
-    if _asked_for(request) != _asked_for(stored.request()):
+    if _asked_for(replace(request, algorithm=request.algorithm or stored.algorithm)) != _asked_for(stored.request()):
         return None
     manifest, done = summary.runtime_manifest, summary.completed_iterations
     return Report(

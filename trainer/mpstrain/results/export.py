@@ -15,7 +15,7 @@ import torch
 from google.protobuf.message import DecodeError
 from torch import Tensor, nn
 
-from mpstrain.contract.config.first_release import UNRECORDED
+from mpstrain.contract.config.registry import find_task
 from mpstrain.contract.report.errors import InputError, MpstrainError
 from mpstrain.contract.report.reasons import Reason
 from mpstrain.env import Context
@@ -84,9 +84,9 @@ def check(model: bytes, observations: Tensor, actions: Tensor, ranges: Any) -> N
 
 
 def _deployment(header: Header) -> Mapping[str, Any]:
-    """A G1 run of format 1 stored too little for a controller, so its task is built again and asked for the rest."""
+    """An older run of a built-in robot stored too few facts, so its task is built again and asked for the rest."""
     run, stored = header.run, header.spec.deployment
-    if run.task not in UNRECORDED or "model" in stored:
+    if find_task(run.task).pattern or "joint_names" not in stored or "foot_offsets" in stored:
         return stored
     context = Context(num_envs=1, seed=0, device=torch.device("cpu"), simulator="mujoco")
     try:

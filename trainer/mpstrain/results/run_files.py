@@ -4,10 +4,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ValidationError, ValidationInfo, field_validator
+from pydantic import BaseModel, ValidationError, model_validator
 
 from mpstrain.contract.config import keys
-from mpstrain.contract.config.first_release import UNRECORDED
 from mpstrain.contract.config.keys import invalid
 from mpstrain.contract.config.registry import find_task
 from mpstrain.contract.config.settings import TrainConfig, TrainRequest
@@ -15,6 +14,7 @@ from mpstrain.contract.report.errors import InputError
 from mpstrain.contract.report.evidence import Record
 from mpstrain.contract.report.reasons import Reason
 from mpstrain.host.origin import Origin, absolute
+from mpstrain.results import migrations
 
 CONFIG = "run_config.json"
 SUMMARY = "run_summary.json"
@@ -41,7 +41,7 @@ class FromANewerRelease(InputError):
 class RunConfig(Record):
     """Records the configuration that a run used. It is stored as `run_config.json`."""
 
-    schema_version: Literal[1] = 1
+    schema_version: Literal[3] = 3
     mpstrain_version: str
     # The ID stays the same when the run is resumed.
     run_id: str
@@ -50,16 +50,15 @@ class RunConfig(Record):
     simulator: str
     # These are the keys that the user set.
     given: list[str]
-    # This holds every key, with the value that was used. Format 1 stored only those `env.*` keys that were given.
+    # This holds every key, with the value that was used.
     values: dict[str, Any]
     # Format 1 has none.
     origin: Origin | None = None
 
-    @field_validator("values")
+    @model_validator(mode="before")
     @classmethod
-    def _with_what_was_not_recorded(cls, values: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
-        unrecorded = UNRECORDED.get(info.data.get("task", ""), {})
-        return values | {key: value for key, value in unrecorded.items() if key not in values}
+    def _in_todays_format(cls, stored: object) -> object:
+        return migrations.upgraded(stored) if isinstance(stored, dict) else stored
 
     def config(self) -> TrainConfig:
         return TrainRequest(self.task, self.algorithm, self.simulator).config(self._values_here())

@@ -31,12 +31,14 @@ class Controller:
         self._action = np.zeros(len(self.facts["joint_names"]))
         self._history: collections.deque[Vector] = collections.deque(maxlen=self.facts["history"])
         self._seconds = 0.0
+        self.targets: Vector = np.array(self.facts["standing_pose"])
 
     def step(self, command: Vector, gyro: Vector, gravity: Vector, angles: Vector, speeds: Vector) -> Vector:
         """`gravity` is the unit vector that points down. It, the gyro and the command are in the base's frame."""
         facts = self.facts
-        phase = 2 * ((self._seconds * facts["gait_hz"] + np.array(facts["gait_offsets"])) % 1) - 1
-        is_paused = facts["gait_phase_is_0_at_a_zero_command"] and not command.any()
+        command = outside_dead_band(command, facts)
+        cycles = self._seconds * facts["gait_hz"]
+        shows_clock = command.any() or not facts["gait_phase_is_0_at_a_zero_command"]
         sensed = {
             "base_angular_velocity": gyro,
             "gravity": gravity,
@@ -44,15 +46,21 @@ class Controller:
             "joint_velocity": speeds,
             "last_action": self._action,
             "command_vx_vy_yaw_rate": command,
-            "gait_phase_left_right": np.zeros_like(phase) if is_paused else phase,
+            "gait_clock": shows_clock * np.array([np.sin(2 * np.pi * cycles), np.cos(2 * np.pi * cycles)]),
+            "gait_phase_left_right": shows_clock * (2 * ((cycles + np.array(facts["gait_offsets"])) % 1) - 1),
         }
         observation = np.concatenate([term["scale"] * sensed[term["name"]] for term in facts["observation"]])
         self._history.extendleft([observation] * (1 if self._history else facts["history"]))
         inputs = np.concatenate(self._history, dtype=np.float32)[None]
         self._action = self._network.run(None, {"observation": inputs})[0][0]
         self._seconds += 1 / facts["control_hz"]
-        targets: Vector = facts["standing_pose"] + facts["action_scale"] * self._action
-        return targets
+        self.targets = facts["standing_pose"] + facts["action_scale"] * self._action
+        return self.targets
+
+
+def outside_dead_band(command: Vector, facts: dict[str, Any]) -> Vector:
+    """A joystick never gives exactly zero, so a small command means to stand."""
+    return command if np.linalg.norm(command) >= facts.get("command_dead_band", 0) else np.zeros(3)
 
 
 def build_scene(robot: mujoco.MjSpec, facts: dict[str, Any]) -> mujoco.MjModel:

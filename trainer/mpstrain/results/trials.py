@@ -3,7 +3,7 @@
 import itertools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import mujoco
 import numpy as np
 
 from mpstrain.contract.config.keys import invalid
-from mpstrain.results import sim2sim
+from mpstrain.results import gait, sim2sim
 from mpstrain.robots import model_files
 
 # The robot has this long to get going before it is measured.
@@ -21,20 +21,32 @@ _MAX_TILT, _MIN_HEIGHT = math.radians(65), 0.35
 
 
 class Trial(NamedTuple):
+    """A trial that ends in a fall has no figures."""
+
     command: list[float]
+    # These name the figures that miss the bar.
+    misses: list[str]
+    fell_at_s: float | None = None
+    # This is when the robot fell in a second try, with the motors as late as the bar asks.
+    fell_late_at_s: float | None = None
     # This is the mean of the speed forward, the speed to the left and the rate of turn, in the base's frame.
-    motion: list[float] | None
-    velocity_error: float | None
-    yaw_rate_error: float | None
-    # This is the share of the time for which some foot is off the floor.
-    stepping: float | None
-    fell_at_s: float | None
+    motion: list[float] | None = None
+    velocity_error: float | None = None
+    yaw_rate_error: float | None = None
+    # These are the figures of a `Gait`.
+    stepping: float | None = None
+    slip: float | None = None
+    target_change: float | None = None
+    jitter: float | None = None
+    swings_per_s: float | None = None
+    clearance: float | None = None
+    stray_contact: float | None = None
 
 
 def try_commands(
     policy: Path, commands: Sequence[Sequence[float]], seconds: float, delay_s: float, model_file: Path | None
 ) -> list[Trial]:
-    """With no `commands`, it tries zero, each limit of the trained ranges alone, and each corner of them."""
+    """With no `commands`, it tries zero, each limit of the trained ranges alone, each corner, and half of each."""
     facts = _facts(policy)
     try:
         model = sim2sim.build_scene(model_files.load(model_file or model_files.source_of(facts["model"])), facts)
@@ -47,8 +59,8 @@ def try_commands(
         raise invalid(f"the model needs a free joint and then the joints of {policy.with_suffix('.json')}, in order.")
     try:
         return [
-            _try(sim2sim.Controller(policy), model, np.array(command, float), seconds, delay_s)
-            for command in commands or _limits(facts["command_ranges"])
+            _try(policy, model, np.array(command, float), seconds, delay_s)
+            for command in commands or _usual_commands(facts["command_ranges"])
         ]
     except KeyError as error:
         raise invalid(
@@ -73,25 +85,39 @@ def _facts(policy: Path) -> dict[str, Any]:
     return facts
 
 
-def _limits(ranges: Sequence[Sequence[float]]) -> list[tuple[float, ...]]:
+def _usual_commands(ranges: Sequence[Sequence[float]]) -> list[tuple[float, ...]]:
     alone = [tuple(limit if at == part else 0.0 for at in range(3)) for part in range(3) for limit in ranges[part]]
-    return list(dict.fromkeys([(0.0, 0.0, 0.0), *alone, *itertools.product(*ranges)]))
+    edge = [*alone, *itertools.product(*ranges)]
+    return list(dict.fromkeys([(0.0, 0.0, 0.0), *edge, *(tuple(part / 2 for part in command) for command in edge)]))
 
 
-def _try(
-    controller: sim2sim.Controller, model: mujoco.MjModel, command: sim2sim.Vector, seconds: float, delay_s: float
-) -> Trial:
-    facts, motions, lifted = controller.facts, [], []
-    feet = {model.body_weldid[model.body(name).id] for name in facts["foot_bodies"]}
-    steps = sim2sim.simulate(controller, model, command, delay_s)
-    for count, data in enumerate(itertools.islice(steps, round((_SETTLE_S + seconds) * sim2sim.PHYSICS_HZ)), 1):
-        rotation, time = sim2sim.rotation_of_base(data), count / sim2sim.PHYSICS_HZ
-        if rotation[2, 2] < math.cos(_MAX_TILT) or data.qpos[2] < _MIN_HEIGHT * facts["start_height"]:
-            return Trial(command.tolist(), None, None, None, None, time)
+def _try(policy: Path, model: mujoco.MjModel, command: sim2sim.Vector, seconds: float, delay_s: float) -> Trial:
+    controller, motions = sim2sim.Controller(policy), []
+    facts, recorder = controller.facts, gait.GaitRecorder(model, controller.facts)
+    for time, data in _samples(controller, model, command, seconds, delay_s):
+        if _has_fallen(data, facts):
+            return Trial(command.tolist(), ["fall"], fell_at_s=time)
         if time > _SETTLE_S:
-            motions.append((*(data.qvel[:3] @ rotation)[:2], data.qvel[5]))
-            bodies = model.body_weldid[model.geom_bodyid[data.contact.geom]]
-            lifted.append(not feet <= set(bodies[(bodies == 0).any(axis=1)].flat))
-    motion = np.mean(motions, axis=0)
-    miss = motion - command
-    return Trial(command.tolist(), motion.tolist(), math.hypot(*miss[:2]), abs(miss[2]), float(np.mean(lifted)), None)
+            motions.append((*(data.qvel[:3] @ sim2sim.rotation_of_base(data))[:2], data.qvel[5]))
+            recorder.add(data, controller.targets)
+    late = _samples(sim2sim.Controller(policy), model, command, seconds, gait.LATE_S) if delay_s < gait.LATE_S else ()
+    fell_late = next((time for time, data in late if _has_fallen(data, facts)), None)
+    motion, figures = np.mean(motions, axis=0), recorder.gait()
+    errors = {"velocity_error": math.dist(motion[:2], command[:2]), "yaw_rate_error": abs(motion[2] - command[2])}
+    misses = [name for name, error in errors.items() if error > gait.MAX_ERROR]
+    misses += gait.misses(figures, sim2sim.outside_dead_band(command, facts), facts)
+    misses += ["fall_when_late"] if fell_late else []
+    return Trial(command.tolist(), misses, None, fell_late, motion.tolist(), **errors, **figures._asdict())
+
+
+def _samples(
+    controller: sim2sim.Controller, model: mujoco.MjModel, command: sim2sim.Vector, seconds: float, delay_s: float
+) -> Iterator[tuple[float, mujoco.MjData]]:
+    stride, steps = sim2sim.PHYSICS_HZ // gait.SAMPLE_HZ, round((_SETTLE_S + seconds) * sim2sim.PHYSICS_HZ)
+    states = itertools.islice(sim2sim.simulate(controller, model, command, delay_s), stride - 1, steps, stride)
+    return ((count / gait.SAMPLE_HZ, data) for count, data in enumerate(states, 1))
+
+
+def _has_fallen(data: mujoco.MjData, facts: dict[str, Any]) -> bool:
+    leans = sim2sim.rotation_of_base(data)[2, 2] < math.cos(_MAX_TILT)
+    return bool(leans or data.qpos[2] < _MIN_HEIGHT * facts["start_height"])

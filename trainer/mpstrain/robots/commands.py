@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mpstrain.contract.config.task_options import VelocityOptions
+from mpstrain.env import Mirror
 from mpstrain.execution.episodes import Episodic
 from mpstrain.robots import ground, rotations
 from mpstrain.robots.goal import Goal, Start
@@ -42,6 +43,9 @@ class Commands(Goal):
         qpos = torch.cat((self._start_position(facing), facing, joints), dim=1)
         return Start(qpos, episodes.zeros(6 + len(rig.joints)), state)
 
+    def pose_at_no_action(self) -> Tensor:
+        return self._constants.standing_pose
+
     def advance(self) -> None:
         phase = self._episodes.state["phase"]
         phase.copy_((phase + (1 + 2 * self._options.gait.hz / CONTROL_HZ)) % 2 - 1)
@@ -65,11 +69,28 @@ class Commands(Goal):
             return state["phase"]
         return state["phase"] * state["command"].any(dim=1, keepdim=True)
 
+    def clock(self) -> Tensor:
+        """Returns the sine and the cosine of one angle, which goes round once in a cycle of the gait."""
+        state = self._episodes.state
+        angle = math.pi * (state["phase"][:, :1] + (1 - 2 * self._offsets[0]))
+        clock = torch.cat((angle.sin(), angle.cos()), dim=1)
+        return clock * state["command"].any(dim=1, keepdim=True) if self._options.gait.pauses else clock
+
+    def clock_mirror(self) -> Mirror | None:
+        """In a mirror each foot takes its twin's turn. The clock can show that if all twins are equally far apart."""
+        twins = self._constants.rig.foot_mirror
+        if twins is None:
+            return None
+        shifts = {round(self._offsets[twin] - own, 6) % 1 for own, twin in zip(self._offsets, twins.index, strict=True)}
+        return Mirror([0, 1], [-1, -1]) if shifts == {0.5} else Mirror([0, 1], [1, 1]) if shifts == {0} else None
+
     def describe(self) -> dict[str, object]:
         gait, commands = self._options.gait, self._options.commands
         return {
             "command_ranges": [commands.vx, commands.vy, commands.yaw_rate],
+            "command_dead_band": commands.dead_band,
             "gait_hz": gait.hz,
+            "gait_clock": "the sine and the cosine of 2 pi x gait_hz x the seconds since the start",
             "gait_phase": "rises from -1 to 1 in a cycle; the foot swings while it is above 0",
             "gait_offsets": self._offsets,
             "gait_phase_is_0_at_a_zero_command": gait.pauses,
@@ -86,6 +107,8 @@ class Commands(Goal):
             command *= episodes.uniform(1).abs() >= commands.standing_share
         if commands.min_speed:
             command[:, :2] *= command[:, :2].norm(dim=1, keepdim=True) >= commands.min_speed
+        if commands.dead_band:
+            command *= command.norm(dim=1, keepdim=True) >= commands.dead_band
         if not commands.seconds:
             return {"command": command}
         least, most = commands.seconds

@@ -38,6 +38,11 @@ def last_action(world: World) -> Tensor:
     return world.action
 
 
+def action_delay(world: World) -> Tensor:
+    """This is the number of control steps by which the episode's actions lag."""
+    return world.state["delay"][:, None].float()
+
+
 def action_rate(world: World) -> Tensor:
     """This is `|a - a'|^2`, where `a'` is the action before `a`."""
     return (world.action - world.previous_action).square().sum(dim=1)
@@ -46,6 +51,11 @@ def action_rate(world: World) -> Tensor:
 def other_contacts(world: World) -> Tensor:
     """This is the number of contacts with the ground that are no foot's and no hand's."""
     return world.other_contacts
+
+
+def stray_contact(world: World) -> Tensor:
+    """This is 1 while any part of the robot but a foot touches the ground, and otherwise 0."""
+    return (world.other_contacts + world.hand_contacts.sum(dim=1) > 0).float()
 
 
 def falls(world: World) -> Tensor:

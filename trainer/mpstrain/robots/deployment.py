@@ -17,6 +17,7 @@ def describe(rig: Rig, action_scale: float) -> dict[str, object]:
         "floor_friction": model.geom(ground.FLOOR).friction[0],
         "start_height": rig.standing_height,
         "foot_bodies": [model.body(foot.body).name for foot in rig.feet],
+        "foot_offsets": [foot.offset for foot in rig.feet],
         "joint_names": rig.joints,
         "standing_pose": rig.standing_pose,
         "action_scale": action_scale,

@@ -6,12 +6,13 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from mpstrain.contract.config.task_options import RobotOptions
 from mpstrain.contract.report.records import CONTACT_OVERFLOWS, MEASURE_PREFIX
 from mpstrain.env import Context, EnvSpec, Observation, Step
 from mpstrain.execution.episodes import Episodic
-from mpstrain.robots import deployment
+from mpstrain.robots import common_terms, deployment
 from mpstrain.robots.camera import Camera
 from mpstrain.robots.goal import GoalKind
 from mpstrain.robots.observer import Observer
@@ -38,9 +39,10 @@ class RobotEnvironment(Episodic):
         super().__init__(context)
         self._options, self._episode_steps = options, round(options.episode_seconds * CONTROL_HZ)
         self.rig = Rig(robot, options.model_file, options.rough_height())
+        self._randomize = options.randomize.in_effect()
         self._constants = Constants(self.rig, self.device)
         # The recent actions are kept with the newest first.
-        self.state["actions"] = self.zeros(options.randomize.action_delay + 1, len(self.rig.joints))
+        self.state["actions"] = self.zeros(self._randomize.action_delay + 1, len(self.rig.joints))
         self.state["delay"] = self.zeros().long()
         self._goal = goal.build(self, self._constants, options)
 
@@ -59,7 +61,7 @@ class RobotEnvironment(Episodic):
 
         if found.needs_contacts:
             self.rig.add_contact_sensors()
-        variations = draw_variations(self.rig, options.randomize, context)
+        variations = draw_variations(self.rig, self._randomize, context)
         limits = options.max_contacts, options.max_constraints
         scene = Scene(self.rig.model, SUBSTEPS, variations, found.needs_current_poses, *limits)
         self.simulator = open_simulator(scene, context)
@@ -68,10 +70,13 @@ class RobotEnvironment(Episodic):
         self._camera: Camera | None = None
 
     def reset(self, mask: Tensor) -> Observation:
-        start, choices = self._goal.start(), self._options.randomize.action_delay + 1
+        start, choices = self._goal.start(), self._randomize.action_delay + 1
         delay = ((self.uniform() + 1) / 2 * choices).long() % choices
         self.restart(mask, actions=0.0, delay=delay, **start.state, **{term.name: 0.0 for term in self._variables})
-        return self._observer.observe(self._look(self.simulator.place(mask, start.qpos, start.qvel)), mask)
+        qpos = start.qpos
+        if self._randomize.start_pose:
+            qpos = qpos + F.pad(self._randomize.start_pose * self.uniform(len(self.rig.joints)), (7, 0))
+        return self._observer.observe(self._look(self.simulator.place(mask, qpos, start.qvel)), mask)
 
     def step(self, action: Tensor) -> Step:
         self.tick()
@@ -121,7 +126,7 @@ class RobotEnvironment(Episodic):
         return World(self._constants, self._goal, self.state, physics, previous_action)
 
     def _actuate(self, action: Tensor) -> State:
-        randomize = self._options.randomize
+        randomize = self._randomize
         actions = torch.cat((action[:, None], self.state["actions"][:, :-1]), dim=1)
         self.set_state(actions=actions)
         if randomize.action_delay:
@@ -129,17 +134,20 @@ class RobotEnvironment(Episodic):
         kick = None
         if randomize.push_speed:
             kick = self.uniform(2) * randomize.push_speed * (self.uniform(1).abs() < _PUSH_CHANCE)
-        return self.simulator.step(self._constants.standing_pose + self._options.action_scale * action, kick)
+        return self.simulator.step(self._goal.pose_at_no_action() + self._options.action_scale * action, kick)
 
     def _describe(self) -> EnvSpec:
         rig, options, observer = self.rig, self._options, self._observer
         limits = [options.action_limit or motor.action_limit for motor in rig.motors]
+        for joint in rig.joints_matching(options.held_joints) if options.held_joints else ():
+            limits[joint] = 0
         return EnvSpec(
             obs_dim=observer.actor_size,
             critic_obs_dim=observer.critic_size,
             action_low=[-limit for limit in limits],
             action_high=limits,
-            symmetry=observer.symmetry(rig),
+            symmetry=observer.symmetry(rig, self._goal.clock_mirror()),
+            last_action=observer.place_of(common_terms.last_action),
             deployment=observer.describe() | deployment.describe(rig, options.action_scale) | self._goal.describe(),
         )
 

@@ -7,7 +7,7 @@ import mujoco
 import numpy as np
 
 from mpstrain.clips.motion import Motion
-from mpstrain.robots import velocity
+from mpstrain.robots import feet, velocity
 from mpstrain.robots.rig import Rig
 from mpstrain.robots.robot import CONTROL_HZ, Motor, Published, Robot, first_match
 from mpstrain.robots.terms import Reward
@@ -61,26 +61,20 @@ _POSE_COSTS = {"hip_pitch|knee": 0.01, "hip_roll": 1, "hip_yaw|ankle": 5, "waist
 G1_WALK = replace(
     velocity.velocity_task(G1, pose_costs=_POSE_COSTS)
     .with_terms(
-        # Far from the command `velocity` is flat. With it alone, the G1 may never dare to walk at full speed.
-        # At -5, it learns to follow sooner and to keep its balance much later.
-        Reward("lag", velocity.lag, -2),
-        Reward("foot_tilt", velocity.foot_tilt, -20, eased=True),
+        Reward("foot_tilt", feet.foot_tilt, -2.5, eased=True),
         # Without the first of these, the G1 trips over its own feet. With it alone, it presses its knees together.
-        Reward("close_feet", velocity.close_feet, -250, eased=True, parameters={"gap": 0.18}),
-        Reward("hip_twist", velocity.hip_twist, -50, eased=True),
+        Reward("close_feet", feet.close_feet, -30, eased=True, parameters={"gap": 0.18}),
+        Reward("hip_twist", velocity.hip_twist, -3, eased=True),
     )
     .with_keys(
         {
-            # Controllers on real robots are written for these 98 observations.
-            "env.history": 1,
-            "env.randomize.action_delay": 0,
-            "env.gait.hz": 1.5,
-            "env.rewards.yaw_rate": 4,
-            "env.rewards.alive": 5,
-            "env.rewards.tilt": -40,
-            "env.rewards.pose": -0.5,
+            # The arms add little to a walk, and with them it takes much longer to learn.
+            "env.held_joints": "shoulder|elbow|wrist",
+            "env.gait.hz": 1.6,
             "env.terms.foot_height.swing_height": 0.09,
-            "env.terms.fallen.height": 0.3,
+            "env.rewards.tilt": -5,
+            "env.rewards.pose": -0.06,
+            "env.terms.fallen.height": 0.5,
         }
     ),
     like="g1_walk_flat",

@@ -1,8 +1,7 @@
 """Describes Unitree's Go1, which has four legs of three joints, and its task."""
 
 from mpstrain.robots.robot import Motor, Published, Robot
-from mpstrain.robots.terms import Reward
-from mpstrain.robots.velocity import restless, velocity_task
+from mpstrain.robots.velocity import velocity_task
 
 _LEGS = ("FR", "FL", "RR", "RL")
 
@@ -21,4 +20,12 @@ GO1 = Robot(
     max_contacts=48,
     max_constraints=128,
 )
-GO1_WALK = velocity_task(GO1).with_terms(Reward("restless", restless, -6, eased=True))
+GO1_WALK = velocity_task(GO1).with_keys(
+    {
+        "env.action_scale": 0.75,
+        "env.gait.hz": 2.5,
+        "env.rewards.missteps": -5,
+        "env.terms.foot_height.width": 0.07,
+        "env.terms.fallen.height": 0.15,
+    }
+)

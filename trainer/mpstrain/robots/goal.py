@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from mpstrain.contract.config.task_options import RobotOptions
+from mpstrain.env import Mirror
 from mpstrain.execution.episodes import Episodic
 from mpstrain.robots.world import Constants, World
 
@@ -41,6 +42,14 @@ class Goal(ABC):
     @abstractmethod
     def describe(self) -> dict[str, object]:
         """Returns what a controller needs to know of the goal, for `policy.json`."""
+
+    @abstractmethod
+    def pose_at_no_action(self) -> Tensor:
+        """Returns the joints' targets from which the action that reaches the motors in this step is counted."""
+
+    def clock_mirror(self) -> Mirror | None:
+        """Returns the mirror of the gait's clock, if the goal has a gait that looks the same in a mirror."""
+        return None
 
     def begin_evaluation(self) -> None:  # noqa: B027
         """From now on, episodes are played to judge a policy."""

@@ -1,6 +1,6 @@
 """Joins a task's observed terms into the actor's and the critic's observations, and works out their mirrors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -49,20 +49,31 @@ class Observer:
         layout = [{"name": term.name, "size": self._sizes[term.name], "scale": term.scale} for term in self._actors]
         return {"observation": layout, "history": self._history}
 
-    def symmetry(self, rig: Rig) -> Symmetry | None:
-        if rig.joint_mirror is None or not all(term.mirror for term in self._terms):
+    def place_of(self, function: Callable[..., Tensor]) -> tuple[int, float] | None:
+        """Returns the first column and the scale of the actor's newest term of this function, if it has one."""
+        column = 0
+        for term in self._actors:
+            if term.function is function:
+                return column, term.scale
+            column += self._sizes[term.name]
+        return None
+
+    def symmetry(self, rig: Rig, clock: Mirror | None) -> Symmetry | None:
+        kinds = [term.mirror for term in self._terms]
+        if rig.joint_mirror is None or not all(kinds) or ("clock" in kinds and clock is None):
             return None
-        mirrors = [self._mirror(term, rig) for term in self._terms]
+        mirrors = [self._mirror(term, rig, clock) for term in self._terms]
         actors = mirrors[: len(self._actors)] * self._history
         return Symmetry(obs=Mirror.join(actors), action=rig.joint_mirror, critic_obs=Mirror.join(mirrors))
 
-    def _mirror(self, term: Observed, rig: Rig) -> Mirror:
+    def _mirror(self, term: Observed, rig: Rig, clock: Mirror | None) -> Mirror:
         size = self._sizes[term.name]
         named = {
             "vector": _VECTOR,
             "rotation": _ROTATION,
             "joints": rig.joint_mirror,
             "feet": rig.foot_mirror,
+            "clock": clock,
             "same": Mirror(range(size), [1] * size),
         }
         mirror = named.get(term.mirror) if isinstance(term.mirror, str) else term.mirror

@@ -45,7 +45,7 @@ class Playback(Goal):
     ) -> None:
         self.bodies = tuple(bodies)
         self._episodes, self._options, self._plays_whole = episodes, options, False
-        rig = constants.rig
+        rig, self._standing_pose = constants.rig, constants.standing_pose
         ids = [rig.body(name) for name in bodies]
         clips = [compute_frames(motion, rig.model, ids, CONTROL_HZ) for motion in _motions(options, rig, default)]
         joined = Frames(*map(np.concatenate, zip(*clips, strict=True)))
@@ -72,6 +72,13 @@ class Playback(Goal):
         frame = self._first_frames() if self._plays_whole else self._drawn_frames()
         return Start(self._qpos.index_select(0, frame), self._qvel.index_select(0, frame), {"frame": frame})
 
+    def pose_at_no_action(self) -> Tensor:
+        if not self._options.actions_from_clip:
+            return self._standing_pose
+        # An action that comes late was made for an earlier frame.
+        state = self._episodes.state
+        return self._qpos[:, 7:].index_select(0, state["frame"] - torch.minimum(state["delay"], state["age"] - 1))
+
     def advance(self) -> None:
         frame = self._episodes.state["frame"]
         frame.copy_(torch.minimum(frame + 1, self._last_of_frame.index_select(0, frame)))
@@ -88,7 +95,10 @@ class Playback(Goal):
         self._plays_whole = self._options.evaluate_whole_clips
 
     def describe(self) -> dict[str, object]:
-        return {"anchor": self.bodies[1], "motion_file": self._options.motion_file}
+        facts: dict[str, object] = {"anchor": self.bodies[1], "motion_file": self._options.motion_file}
+        if self._options.actions_from_clip:
+            facts["joint_target"] = "reference_joint_position + action_scale * action"
+        return facts
 
     def is_finished(self) -> Tensor:
         frame = self._episodes.state["frame"]

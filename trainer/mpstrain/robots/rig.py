@@ -1,6 +1,7 @@
 """A rig is a robot's compiled model on its ground, with the facts that a task reads from it."""
 
 import logging
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -59,6 +60,15 @@ class Rig:
         if (found := mujoco.mj_name2id(self.model, mujoco.mjtObj.mjOBJ_BODY, name)) < 0:
             raise refusal(f"the model of {self.robot.name} has no body {name}. It has {_bodies(self.model)}.")
         return int(found)
+
+    def joints_matching(self, pattern: str) -> list[int]:
+        try:
+            found = [index for index, name in enumerate(self.joints) if re.search(pattern, name)]
+        except re.error as error:
+            raise refusal(f"{pattern!r:.80} is no regular expression: {error}. Write it as in knee|ankle.") from None
+        if not found:
+            raise refusal(f"no joint matches {pattern!r:.80}. The joints are {', '.join(self.joints)}.")
+        return found
 
     def add_contact_sensors(self) -> None:
         """Makes the model count its contacts with the ground: all of them, each foot's, and then each hand's."""

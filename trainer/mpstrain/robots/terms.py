@@ -34,8 +34,9 @@ class Observed(Term):
     # The actor sees the term with uniform noise of at most this size, which is added before the scale.
     noise: float = 0.0
     # This says how the row looks in a left-right mirror: as a `vector` or a `rotation` in the base's frame, as one
-    # number for each of the `joints` or `feet`, or the `same`. If a term has none, the task has no mirror.
-    mirror: Mirror | Literal["vector", "rotation", "joints", "feet", "same"] | None = None
+    # number for each of the `joints` or `feet`, as the gait's `clock`, or the `same`. If a term has none, the task has
+    # no mirror.
+    mirror: Mirror | Literal["vector", "rotation", "joints", "feet", "clock", "same"] | None = None
     # This is for what a simulator knows and a robot does not.
     critic_only: bool = False
 

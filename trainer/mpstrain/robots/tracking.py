@@ -23,19 +23,20 @@ from mpstrain.robots.terms import Measure, Observed, Reward, Termination
 from mpstrain.robots.world import World
 
 # The tracked bodies are the base, the anchor, the inner limbs, and then the two feet and the two hands.
-_ANCHOR, _ENDS = slice(1, 2), slice(-4, None)
+_ANCHOR, _ENDS, _HANDS = slice(1, 2), slice(-4, None), slice(-2, None)
 
 
 def tracking_task(robot: Robot, bodies: Sequence[str], default: Callable[[Rig], Motion]) -> Task:
     """`bodies` are the tracked ones, in the order above, and `default` makes the clip for a run that names none."""
     goal = GoalKind(TrackingOptions, partial(Playback, bodies, default))
     task = Task(robot=robot, terms=(), like="g1_motion_tracking", _goal=goal)
-    return task.with_keys({"env.episode_seconds": 10, "env.action_scale": 2, "env.action_limit": 1}).with_terms(
+    return task.with_keys({"env.episode_seconds": 10, "env.history": 2}).with_terms(
         Observed("reference_joint_position", reference_joint_position),
         Observed("reference_joint_velocity", reference_joint_velocity),
-        Observed("reference_anchor_position_in_anchor_frame", reference_anchor_position),
+        # A robot's stock controller knows neither where it is nor how fast it goes, so two terms are off.
+        Observed("reference_anchor_position_in_anchor_frame", reference_anchor_position, scale=0),
         Observed("reference_anchor_x_and_y_axes_in_anchor_frame", reference_anchor_axes),
-        Observed("base_linear_velocity", common.base_linear_velocity),
+        Observed("base_linear_velocity", common.base_linear_velocity, scale=0),
         Observed("base_angular_velocity", common.base_angular_velocity),
         Observed("joint_position_minus_standing_pose", common.joint_offset),
         Observed("joint_velocity", common.joint_velocity),
@@ -43,6 +44,8 @@ def tracking_task(robot: Robot, bodies: Sequence[str], default: Callable[[Rig], 
         Observed("body_positions", body_positions, critic_only=True),
         Observed("body_axes", body_axes, critic_only=True),
         Observed("critic_linear_velocity", common.base_linear_velocity, critic_only=True),
+        Observed("critic_anchor_position", reference_anchor_position, critic_only=True),
+        Observed("action_delay", common.action_delay, critic_only=True),
         Reward("anchor_position", anchor_position, 1, parameters={"width": 0.3}),
         Reward("anchor_rotation", anchor_rotation, 0.5, parameters={"width": 0.4}),
         Reward("body_position", body_position, 2, parameters={"width": 0.3}),
@@ -52,9 +55,11 @@ def tracking_task(robot: Robot, bodies: Sequence[str], default: Callable[[Rig], 
         Reward("action_rate", common.action_rate, -0.1),
         Reward("joint_limits", joint_limits, -2),
         Reward("contacts", common.other_contacts, -0.1),
+        Reward("hands_down", hands_down, -0.1, parameters={"height": 0.2}),
         Termination("lost", lost, parameters={"height": 0.5, "tilt": 0.8}),
         Measure("body_error", body_error),
         Measure("clips_finished", clips_finished),
+        Measure("stray_contact", common.stray_contact),
         Measure("falls", common.falls),
     )
 
@@ -126,6 +131,11 @@ def joint_limits(world: World) -> Tensor:
     low, high = world.joint_limits
     excess: Tensor = (world.joint_position - (low + high) / 2).abs() - 0.45 * (high - low)
     return excess.clamp(min=0).sum(dim=1)
+
+
+def hands_down(world: World, height: float) -> Tensor:
+    """This is the number of contacts with the ground of those hands that the clip holds over `height` metres up."""
+    return (world.hand_contacts * (_wanted(world).position[:, _HANDS, 2] > height)).sum(dim=1)
 
 
 def lost(world: World, height: float, tilt: float) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from mpstrain.contract.config.task_options import VelocityOptions
 from mpstrain.env import Mirror
 from mpstrain.robots import common_terms as common
-from mpstrain.robots import rotations
+from mpstrain.robots import feet
 from mpstrain.robots.commands import Commands
 from mpstrain.robots.goal import GoalKind
 from mpstrain.robots.robot import Robot
@@ -27,32 +27,46 @@ def velocity_task(robot: Robot, *, pose_costs: Mapping[str, float] | None = None
     `pose_costs` maps regular expressions to what it costs such a joint to leave the standing pose. Others cost 1.
     """
     task = Task(robot=robot, terms=(), like="go1_walk_flat", _goal=GoalKind(VelocityOptions, Commands))
-    # The actor has no sensor for its speed or for the delay, and can tell both from two observations.
-    task = task.with_keys({"env.history": 2, "env.randomize.action_delay": 1})
-    return task.with_terms(
+    # The actor has no sensor for its speed, its robot's build or the delay, and tells them from its history.
+    return task.with_keys({"env.history": 2}).with_terms(
         Variable("miss", partial(miss, name="miss"), 3, parameters={"seconds": 0.2}),
         Variable("measured_miss", partial(miss, name="measured_miss"), 3, parameters={"seconds": 0.5}),
+        Variable("foot_states", feet.foot_states, feet.STATE_SIZE * len(robot.feet)),
         Observed("base_angular_velocity", common.base_angular_velocity, scale=0.25, mirror="rotation"),
         Observed("gravity", common.gravity, mirror="vector"),
         Observed("joint_position_minus_standing_pose", common.joint_offset, noise=0.01, mirror="joints"),
         Observed("joint_velocity", common.joint_velocity, scale=0.05, noise=0.1, mirror="joints"),
         Observed("last_action", common.last_action, mirror="joints"),
         Observed("command_vx_vy_yaw_rate", command, mirror=_LIKE_A_COMMAND),
-        Observed("gait_phase_left_right", gait_phase, mirror="feet"),
+        Observed("gait_clock", gait_clock, mirror="clock"),
+        Observed("gait_phase_left_right", feet.gait_phase, scale=0, mirror="feet"),
         Observed("base_linear_velocity", common.base_linear_velocity, scale=2, mirror="vector", critic_only=True),
         Observed("recent_miss", recent_miss, scale=2, mirror=_LIKE_A_COMMAND, critic_only=True),
+        Observed("foot_lifts", feet.foot_lifts, scale=10, mirror="feet", critic_only=True),
+        Observed("feet_ahead", feet.feet_ahead, scale=5, mirror="feet", critic_only=True),
+        Observed("feet_apart", feet.feet_apart, scale=5, mirror="feet", critic_only=True),
+        Observed("feet_down", feet.feet_down, mirror="feet", critic_only=True),
+        Observed("action_delay", common.action_delay, mirror="same", critic_only=True),
         Reward("velocity", velocity, 8, eased=True, parameters={"width": 0.35, "power": 1}),
-        Reward("yaw_rate", yaw_rate, 3, eased=True, parameters={"width": 0.4, "power": 1}),
-        Reward("foot_height", foot_height, 3, eased=True, parameters={"width": 0.07, "swing_height": 0.07}),
-        Reward("alive", alive, 2, eased=True),
-        Reward("sway", sway, -1, eased=True),
-        Reward("tilt", tilt, -80, eased=True),
-        Reward("action_rate", common.action_rate, -4, eased=True),
-        Reward("pose", partial(pose, costs=dict(pose_costs or {})), -4, eased=True),
-        Reward("fidget", fidget, -8, eased=True),
+        # Far from the command `velocity` is flat. With it alone, a robot may never dare to go at full speed.
+        Reward("lag", lag, -5),
+        Reward("yaw_rate", yaw_rate, 5, eased=True, parameters={"width": 0.4, "power": 1}),
+        Reward("foot_height", feet.foot_height, 4, eased=True, parameters={"width": 0.05, "swing_height": 0.08}),
+        Reward("alive", alive, 8, eased=True),
+        Reward("sway", sway, -0.125, eased=True),
+        Reward("tilt", tilt, -10, eased=True),
+        Reward("action_rate", common.action_rate, -0.5, eased=True),
+        Reward("pose", partial(pose, costs=dict(pose_costs or {})), -0.5, eased=True),
+        Reward("fidget", fidget, -1, eased=True),
+        Reward("restless", feet.restless, -2, eased=True),
+        Reward("slip", feet.slip, -6, eased=True),
+        Reward("missteps", feet.missteps, -3, eased=True),
+        Reward("stray_contact", common.stray_contact, -8, eased=True),
         Termination("fallen", fallen, parameters={"degrees": 65, "height": 0.1}),
         Measure("velocity_error", velocity_error),
         Measure("yaw_rate_error", yaw_rate_error),
+        Measure("slip", feet.slip),
+        Measure("stray_contact", common.stray_contact),
         Measure("falls", common.falls),
     )
 
@@ -68,10 +82,10 @@ def command(world: World) -> Tensor:
     return world.command
 
 
-def gait_phase(world: World) -> Tensor:
-    """This is each foot's phase `p`, which rises from -1 to 1 in a cycle of the gait, and is 0 while it pauses."""
-    phase: Tensor = world._goal.phase()
-    return phase
+def gait_clock(world: World) -> Tensor:
+    """These are the sine and the cosine of the gait's clock. Both are 0 at a command of zero."""
+    clock: Tensor = world._goal.clock()
+    return clock
 
 
 def recent_miss(world: World) -> Tensor:
@@ -95,12 +109,6 @@ def yaw_rate(world: World, width: float, power: float) -> Tensor:
     return _closeness(world.state["miss"][:, 2].abs(), width, power)
 
 
-def foot_height(world: World, width: float, swing_height: float) -> Tensor:
-    """This is `exp(-sum((h - swing_height * max(0, sin(pi p))^2)^2) / width^2)`, where `h` is a foot's lift."""
-    swing = swing_height * (math.pi * gait_phase(world)).sin().clamp(min=0).square()
-    return ((world.foot_height - swing).square().sum(dim=1) / -(width**2)).exp()
-
-
 def alive(world: World) -> Tensor:
     """This is 1."""
     return torch.ones_like(world.base_position[:, 0])
@@ -116,17 +124,6 @@ def tilt(world: World) -> Tensor:
     return world.gravity[:, :2].square().sum(dim=1)
 
 
-def foot_tilt(world: World) -> Tensor:
-    """This is the sum of `gx^2 + gy^2` in each foot's frame."""
-    return rotations.gravity(world.foot_quat)[..., :2].square().sum(dim=(1, 2))
-
-
-def close_feet(world: World, gap: float) -> Tensor:
-    """This is `max(0, gap - y)`, where the left foot is `y` metres to the left of the right one in the base's frame."""
-    left, right = world.foot_position.unbind(dim=1)
-    return (gap - rotations.rotate(rotations.inverse(world.base_quat), left - right)[:, 1]).clamp(min=0)
-
-
 def hip_twist(world: World) -> Tensor:
     """This is `sum((q - q0)^2)` over the joints that roll and yaw the hips."""
     return world.joint_offset[:, world.joints("hip_roll|hip_yaw")].square().sum(dim=1)
@@ -140,11 +137,6 @@ def pose(world: World, costs: Mapping[str, float]) -> Tensor:
 def fidget(world: World) -> Tensor:
     """This is `|q - q0|^2` where the command is zero, and 0 elsewhere."""
     return world.joint_offset.square().sum(dim=1) * ~world.command.any(dim=1)
-
-
-def restless(world: World) -> Tensor:
-    """This is the number of feet that are off the ground where the command is zero, and 0 elsewhere."""
-    return (world.foot_contacts == 0).float().sum(dim=1) * ~world.command.any(dim=1)
 
 
 def fallen(world: World, degrees: float, height: float) -> Tensor:

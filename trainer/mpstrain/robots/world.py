@@ -1,6 +1,5 @@
 """A `World` is what a term's function sees: every environment at one moment."""
 
-import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -10,7 +9,7 @@ from torch.nn import functional as F
 
 from mpstrain.robots import rotations
 from mpstrain.robots.rig import Rig
-from mpstrain.robots.robot import CONTROL_HZ, first_match, refusal
+from mpstrain.robots.robot import CONTROL_HZ, first_match
 from mpstrain.simulators.base import State
 
 Value = TypeVar("Value")
@@ -126,6 +125,11 @@ class World:
         return self._contacts()[:, 1 : 1 + len(self._constants.foot_bodies)]
 
     @property
+    def hand_contacts(self) -> Tensor:
+        """This is each hand's number of contacts with the ground."""
+        return self._contacts()[:, 1 + len(self._constants.foot_bodies) :]
+
+    @property
     def other_contacts(self) -> Tensor:
         """This is the number of contacts with the ground that are no foot's and no hand's."""
         counts = self._contacts()
@@ -147,14 +151,9 @@ class World:
 
     def joints(self, pattern: str) -> Tensor:
         """Returns the columns of the joints in whose names this regular expression is found."""
-
-        def matching() -> list[int]:
-            names = self._constants.rig.joints
-            if found := [index for index, name in enumerate(names) if re.search(pattern, name)]:
-                return found
-            raise refusal(f"no joint matches {pattern!r}. The joints are {', '.join(names)}.")
-
-        return self._constants.once(("joints", pattern), matching, torch.long)
+        return self._constants.once(
+            ("joints", pattern), lambda: self._constants.rig.joints_matching(pattern), torch.long
+        )
 
     def per_joint(self, values: Mapping[str, float], otherwise: float = 0.0) -> Tensor:
         """Returns a number for each joint: that of the first regular expression that is found in its name."""
@@ -172,7 +171,7 @@ class World:
 
     def _contacts(self) -> Tensor:
         # Before an episode's first step, the sensors still hold the last episode's contacts.
-        return self._physics.sensordata * (self.state["age"][:, None] > 0)
+        return self._once("contacts", lambda: self._physics.sensordata * (self.state["age"][:, None] > 0))
 
     def _once(self, name: str, compute: Callable[[], Value]) -> Value:
         if name not in self._computed:

@@ -25,13 +25,16 @@ def settings(request: TrainRequest, resumed: RunConfig | None, sources: Mapping[
     stored = resumed or earlier_work.stored_config(directory)
     learner_device = routing.choose_learner_device(config, torch_devices.available)
     facts = loader.prepare(config.task, settling.origin_of(stored))
+    request = settling.with_algorithm(request, stored, facts)
     route, gpu = routing.route(config.routed_like(facts), learner_device), "cuda" in learner_device
     settled = settling.settle(request, stored, route.simulator, gpu=gpu, facts=facts)
+    earlier = CONFIG if stored else "the run in training.init_from"
     layers = (
         {"simulator": f"the task's default on {route.learner_device}"}
+        | {"algorithm": earlier if stored or config.training.init_from else "the task's default"}
         | dict.fromkeys(facts.defaults, "the task's default")
         | dict.fromkeys(settling.recipe_of(request, facts, route.simulator, gpu=gpu), "the recipe")
-        | dict.fromkeys(settling.inherited(request, stored), CONFIG if stored else "the run in training.init_from")
+        | dict.fromkeys(settling.inherited(request, stored, facts), earlier)
         | dict(sources)
     )
     values = {"task": settled.task, "algorithm": settled.algorithm, "simulator": settled.simulator} | settled.values

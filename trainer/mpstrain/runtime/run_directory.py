@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from mpstrain.contract.config.registry import find_task
 from mpstrain.contract.config.settings import TrainConfig
 from mpstrain.contract.report.errors import InputError, MpstrainError
 from mpstrain.contract.report.reasons import Reason
@@ -110,8 +111,10 @@ def named_directory(config: TrainConfig) -> Path | None:
 
 def new_under_runs(config: TrainConfig) -> Path:
     parent = Path("runs").absolute()
+    # The algorithm of a user's own task may not be known until that is imported.
+    name = config.task if find_task(config.task).needs_own_code else f"{config.task}-{config.algorithm}"
     try:
-        return _new_directory(parent, "".join(c if c.isalnum() else "-" for c in f"{config.task}-{config.algorithm}"))
+        return _new_directory(parent, "".join(c if c.isalnum() else "-" for c in name))
     except OSError as error:
         raise _unwritable(parent, error) from None
 

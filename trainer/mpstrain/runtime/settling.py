@@ -3,10 +3,11 @@
 import contextlib
 import secrets
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from mpstrain.contract.config import keys
+from mpstrain.contract.config import keys, task_recipes
 from mpstrain.contract.config.registry import find_task
 from mpstrain.contract.config.settings import TaskFacts, TrainConfig, TrainRequest
 from mpstrain.contract.report.errors import InputError
@@ -40,20 +41,28 @@ def origin_of(stored: RunConfig | None) -> Origin:
     return stored.origin if stored and stored.origin and stored.origin.exists() else Origin.here()
 
 
+def with_algorithm(request: TrainRequest, stored: RunConfig | None, facts: TaskFacts) -> TrainRequest:
+    """A request that names no algorithm takes that of the networks that it goes on with, or else its task's default."""
+    if request.algorithm:
+        return request
+    earlier = stored or _source(request.config())
+    return replace(request, algorithm=(earlier or find_task(facts.like or request.task)).algorithm)
+
+
 def recipe_of(request: TrainRequest, facts: TaskFacts, simulator: str, *, gpu: bool) -> dict[str, object]:
     # The algorithm's file imports torch, which a run may not do before its probe.
     from mpstrain.algorithms.building import recipe
 
-    found = recipe(facts.like or request.task, request.algorithm, simulator, gpu=gpu)
+    found = recipe(facts.like or request.task, request.likely_algorithm(), simulator, gpu=gpu)
     return found if facts.has_mirror else found | {"algo.use_symmetry": False}
 
 
-def inherited(request: TrainRequest, stored: RunConfig | None) -> dict[str, object]:
+def inherited(request: TrainRequest, stored: RunConfig | None, facts: TaskFacts) -> dict[str, object]:
     """Returns the values that the user left to the recipe or the task. They stay, on any device and in any release.
 
     Only the pipeline is chosen again, since it follows from the device and changes nothing but speed.
     """
-    left = _left_by(stored) if stored else _left_by_the_source(request.config())
+    left = _left_by(stored) if stored else _left_by_the_source(request.config(), facts)
     left.pop("training.replay_pipeline", None)
     return left
 
@@ -64,22 +73,26 @@ def _left_by(run: RunConfig) -> dict[str, object]:
     return {key: value for key, value in parameters.items() if key not in run.values} | run.not_given()
 
 
-def _left_by_the_source(config: TrainConfig) -> dict[str, object]:
-    """A run that starts from another of the same built-in task keeps that run's task, which its networks fit.
+def _left_by_the_source(config: TrainConfig, facts: TaskFacts) -> dict[str, object]:
+    """A run that starts from another of the same built-in or robot task keeps that run's task, which its networks fit.
 
     With the other's whole state it keeps the recipe too.
     """
+    source = _source(config) if find_task(facts.like or config.task).options else None
+    if not source or (source.task, source.algorithm) != (config.task, config.algorithm):
+        return {}
+    groups = ("env.",) if config.training.init_weights_only else ("env.", "algo.")
+    return {key: value for key, value in _left_by(source).items() if key.startswith(groups)}
+
+
+def _source(config: TrainConfig) -> RunConfig | None:
+    """Returns the run in `training.init_from`. One that cannot be read is refused later, with its own message."""
     from mpstrain.results import snapshot
 
-    training = config.training
-    # A source that cannot be read is refused later, with its own message.
     with contextlib.suppress(InputError):
-        if training.init_from and find_task(config.task).options:
-            source = snapshot.find(Path(training.init_from).expanduser()).header.run
-            groups = ("env.",) if training.init_weights_only else ("env.", "algo.")
-            if (source.task, source.algorithm) == (config.task, config.algorithm):
-                return {key: value for key, value in _left_by(source).items() if key.startswith(groups)}
-    return {}
+        if config.training.init_from:
+            return snapshot.find(Path(config.training.init_from).expanduser()).header.run
+    return None
 
 
 def settle(
@@ -87,10 +100,12 @@ def settle(
 ) -> RunConfig:
     """Returns the request with every key filled in. Raises InputError if it differs from what is to be resumed."""
     facts = facts or TaskFacts()
+    request = with_algorithm(request, stored, facts)
     if stored:
-        asked = {"algorithm": request.algorithm.lower(), "task": request.task, "simulator": simulator}
+        asked = {"algorithm": request.likely_algorithm(), "task": request.task, "simulator": simulator}
         _refuse_changes(request, {name: getattr(stored, name) for name in asked}, asked)
-    earlier = inherited(request, stored)
+    earlier = inherited(request, stored, facts)
+    _refuse_an_unproven_recipe(request, facts, earlier)
     defaults = recipe_of(request, facts, simulator, gpu=gpu)
     defaults |= {key: value for key, value in earlier.items() if not key.startswith("env.")}
     defaults |= keys.defaults_beneath(request.overrides, facts.defaults, earlier)
@@ -114,6 +129,16 @@ def settle(
     if stored:
         _refuse_changes(request, _learning(stored, settled), _learning(settled, stored))
     return settled
+
+
+def _refuse_an_unproven_recipe(request: TrainRequest, facts: TaskFacts, earlier: Mapping[str, object]) -> None:
+    proven, algorithm = find_task(facts.like or request.task).proven_algorithms, request.likely_algorithm()
+    lacking = [key for key in task_recipes.SIZES if key not in request.overrides and key not in earlier]
+    if proven and algorithm not in proven and lacking:
+        raise keys.invalid(
+            f"{algorithm} has no recipe for {request.task}, because none has been seen to learn it. Name no algorithm "
+            f"to get {proven[0]}, or set {', '.join(lacking)} yourself."
+        )
 
 
 def _refuse_a_run_with_no_update(config: TrainConfig) -> None:

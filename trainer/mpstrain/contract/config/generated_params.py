@@ -28,6 +28,9 @@ class FastSacParams(AlgoParams):
     final_rate_share: float = Field(
         1.0, gt=0, le=1, description="The learning rate falls along a cosine to this share of its first value."
     )
+    smoothness: float = Field(
+        0.0, ge=0, description="The actor's own cost on its squared change of action, if it observes its last one."
+    )
     scale_rewards: bool = Field(False, description="Scale rewards so that returns fit the atoms.")
 
 

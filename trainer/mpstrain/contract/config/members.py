@@ -23,7 +23,7 @@ class MemberRequest(Record):
 
     name: MemberName
     task: str
-    algorithm: str
+    algorithm: str | None = None
     simulator: str | None = None
     overrides: dict[str, str] = {}  # noqa: RUF012
 

@@ -54,7 +54,7 @@ class Simulator:
     takes_first_gpu: bool = False
     # This names a subclass of mpstrain.simulators.base.Simulator, if the built-in robots can run on it.
     implementation: str | None = None
-    # This is true if it steps thousands of environments at once on a GPU, as the GPU recipes need.
+    # This is true if it steps thousands of environments at once on a GPU, so that replay is best kept there too.
     gpu_scale: bool = False
 
 
@@ -68,7 +68,10 @@ class Task:
     # The first is the default for a learner on the host, and the second for a learner on CUDA.
     default_simulators: tuple[str, str]
     recipe: Recipe
-    gpu_recipe: Recipe | None = None
+    # A run that names no algorithm takes this one.
+    algorithm: str = "sac"
+    # The recipe has been seen to learn with these algorithms alone, and any other is refused. Empty: it suits all.
+    proven_algorithms: tuple[str, ...] = ()
     other_simulators: tuple[str, ...] = ()
     # These are the keys of its kind of task. A robot's terms bring more, which `make generate` copies into DEFAULTS.
     base_options: type[Settings] | None = None
@@ -77,9 +80,6 @@ class Task:
     needs_own_code: bool = False
     # The task needs these `env.*` keys in order to render.
     video_keys: Mapping[str, object] = field(default_factory=dict)
-    # With this algorithm's recipe, the task is the workload behind the published results that `bench sharing` is
-    # compared with.
-    benchmark_algorithm: str = "flashsac"
 
     @property
     def simulators(self) -> tuple[str, ...]:
@@ -155,25 +155,26 @@ TASKS = {
             "mpstrain.robots:G1_WALK",
             default_simulators=("mujoco", "mjwarp"),
             recipe=task_recipes.WALKING,
-            gpu_recipe=task_recipes.WALKING_ON_GPU,
+            algorithm="fastsac",
+            proven_algorithms=("fastsac",),
             base_options=VelocityOptions,
-            benchmark_algorithm="fastsac",
         ),
         Task(
             "go1_walk_flat",
             "mpstrain.robots:GO1_WALK",
             default_simulators=("mujoco", "mjwarp"),
-            recipe=task_recipes.WALKING,
-            gpu_recipe=task_recipes.WALKING_ON_GPU,
+            recipe=task_recipes.TROTTING,
+            algorithm="fastsac",
+            proven_algorithms=("fastsac",),
             base_options=VelocityOptions,
-            benchmark_algorithm="fastsac",
         ),
         Task(
             "g1_motion_tracking",
             "mpstrain.robots:G1_TRACKING",
             default_simulators=("mujoco", "mjwarp"),
             recipe=task_recipes.TRACKING,
-            gpu_recipe=task_recipes.TRACKING_ON_GPU,
+            algorithm="fastsac",
+            proven_algorithms=("fastsac",),
             base_options=TrackingOptions,
         ),
         Task(
@@ -189,8 +190,8 @@ TASKS = {
             "mjlab:ID",
             "mpstrain.tasks.mjlab:build",
             default_simulators=("mjwarp", "mjwarp"),
-            recipe=task_recipes.MJLAB,
-            gpu_recipe=task_recipes.MJLAB_ON_GPU,
+            recipe=task_recipes.TRACKING,
+            algorithm="fastsac",
             pattern=r"mjlab:\s*\S.*",
             video_keys={"env.render_mode": "rgb_array"},
         ),

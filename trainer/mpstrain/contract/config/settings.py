@@ -11,7 +11,7 @@ from pydantic import Field, SerializeAsAny, create_model, field_validator
 from mpstrain.contract.config import keys
 from mpstrain.contract.config.algo_params import AlgoParams
 from mpstrain.contract.config.keys import Settings, invalid
-from mpstrain.contract.config.registry import find_algorithm, find_simulator, find_task
+from mpstrain.contract.config.registry import TASKS, find_algorithm, find_simulator, find_task
 
 Pipeline = Literal["cpu_pinned_double_buffer", "gpu_resident"]
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
@@ -146,19 +146,33 @@ class TrainRequest:
     """A request is a run as the user gave it, from flags or from a resource. `overrides` has dotted keys."""
 
     task: str
-    algorithm: str = "sac"
+    # If this is None, it is that of the run that is resumed or started from, or else the task's default.
+    algorithm: str | None = None
     simulator: str | None = None
     overrides: Mapping[str, object] = field(default_factory=dict)
 
     def argv(self) -> list[str]:
         """Returns the arguments of `mpstrain train` that mean this request."""
+        algorithm = [f"--algo={self.algorithm}"] if self.algorithm else []
         simulator = [f"--sim={self.simulator}"] if self.simulator else []
         settings = [f"{key}={keys.as_text(value)}" for key, value in self.overrides.items()]
-        return [f"--algo={self.algorithm}", f"--task={self.task}", *simulator, *settings]
+        return [*algorithm, f"--task={self.task}", *simulator, *settings]
+
+    def likely_algorithm(self) -> str:
+        """Returns the algorithm by whose keys the request is checked before its task has been imported.
+
+        A user's own task takes the default of the built-in task that it is like, so any default's keys may be right.
+        """
+        if self.algorithm:
+            return find_algorithm(self.algorithm).name
+        task = find_task(self.task)
+        defaults = [entry.algorithm for entry in (task, *(TASKS.values() if task.needs_own_code else ()))]
+        given = {key for key in self.overrides if key.startswith("algo.algo_params.")}
+        return next((name for name in defaults if given <= keys.known_keys(settings_model(name)).keys()), defaults[0])
 
     def config(self, recipe: Mapping[str, object] | None = None) -> TrainConfig:
         """Lays the request over `recipe`, and checks the result. Raises InputError."""
-        algorithm, allowed = find_algorithm(self.algorithm).name, find_task(self.task).simulators
+        algorithm, allowed = self.likely_algorithm(), find_task(self.task).simulators
         simulator = self.simulator.lower() if self.simulator else None
         if simulator and simulator not in allowed:
             raise invalid(f"task {self.task} cannot run on simulator {simulator!r:.80}. Use {' or '.join(allowed)}.")
@@ -177,7 +191,7 @@ class TaskFacts:
 
     # These are those of its `env.*` keys' defaults that a run can record.
     defaults: Mapping[str, object] = field(default_factory=dict)
-    # A user's robot task takes the recipe and the default simulators of the built-in task of this name.
+    # A user's robot task takes the recipe, the algorithm and the default simulators of the built-in task of this name.
     like: str | None = None
     # If this is false, the recipe's use of the mirror is dropped.
     has_mirror: bool = True

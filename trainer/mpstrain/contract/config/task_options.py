@@ -29,12 +29,21 @@ Group = TypeVar("Group", bound=Settings)
 
 
 class Randomize(Settings):
-    friction: Factors | None = Field(None, description="[low, high] of each world's sliding friction.")
-    mass: Factors | None = Field(None, description="[low, high] of a factor on each body's mass.")
-    center_of_mass: float = Field(0, ge=0, le=0.2, description="Most metres to shift the torso's, per axis.")
-    gains: Factors | None = Field(None, description="[low, high] of factors on each joint's kp and kv.")
-    push_speed: float = Field(0, ge=0, le=10, description="Most m/s per axis of a push, every 5 s on average.")
-    action_delay: int = Field(0, ge=0, le=10, description="Most control steps that an episode's actions lag.")
+    enabled: bool = Field(True, description="false turns all of this group off, the delay included.")
+    friction: Factors | None = Field((0.4, 1.5), description="[low, high] of each world's sliding friction.")
+    mass: Factors | None = Field((0.9, 1.1), description="[low, high] of a factor on each body's mass.")
+    center_of_mass: float = Field(0.02, ge=0, le=0.2, description="Most metres to shift the torso's, per axis.")
+    gains: Factors | None = Field((0.9, 1.1), description="[low, high] of factors on each joint's kp and kv.")
+    push_speed: float = Field(0.5, ge=0, le=10, description="Most m/s per axis of a push, every 5 s on average.")
+    start_pose: float = Field(0.05, ge=0, le=1, description="Most radians by which each joint is moved at a start.")
+    action_delay: int = Field(1, ge=0, le=10, description="Most control steps that an episode's actions lag.")
+
+    def in_effect(self) -> "Randomize":
+        if self.enabled:
+            return self
+        return Randomize(
+            friction=None, mass=None, center_of_mass=0, gains=None, push_speed=0, start_pose=0, action_delay=0
+        )
 
 
 class Commands(Settings):
@@ -44,12 +53,15 @@ class Commands(Settings):
     seconds: Annotated[tuple[Seconds, Seconds], AfterValidator(_ordered)] | None = Field(
         (2.0, 6.0), description="[low, high] of how long a command lasts. null: for the whole episode."
     )
-    standing_share: Share = Field(0.1, description="The share of commands that are all zero, which means to stand.")
+    standing_share: Share = Field(0.15, description="The share of commands that are all zero, which means to stand.")
     limit_share: float = Field(
         0.5, ge=0, lt=1, description="The chance that each of a command's three parts is at an end of its range."
     )
     zero_share: Share = Field(0.15, description="The chance that each of a command's three parts is then made zero.")
     min_speed: float = Field(0, ge=0, description="A command's speed under this many m/s becomes zero.")
+    dead_band: float = Field(
+        0.1, ge=0, description="A command whose three parts together have a smaller norm than this means to stand."
+    )
 
 
 class Gait(Settings):
@@ -57,7 +69,7 @@ class Gait(Settings):
     offsets: list[Share] | None = Field(
         None, description="The share of a cycle by which each foot leads. Unset: neighbours alternate."
     )
-    pauses: bool = Field(True, description="Whether the clock pauses, with all feet down, at a command of zero.")
+    pauses: bool = Field(True, description="Whether a command of zero hides the clock, and all feet belong down.")
 
 
 class RobotOptions(Settings):
@@ -70,8 +82,11 @@ class RobotOptions(Settings):
     history: int = Field(1, ge=1, le=100, description="How many of the latest observations the actor sees.")
     action_scale: Factor = Field(1.0, description="A joint's target is the standing pose plus this times its action.")
     action_limit: Factor | None = Field(None, description="The largest action of every joint. Unset: each motor's own.")
+    held_joints: str | None = Field(
+        None, min_length=1, description="A regular expression. The joints that it finds always have an action of 0."
+    )
     penalty_scale: Factors = Field(
-        (0.0625, 0.125), description="[low, high] of the factor on eased penalties, which grows as episodes lengthen."
+        (1.0, 1.0), description="[low, high] of the factor on eased penalties, which grows as episodes lengthen."
     )
     randomize: Randomize = Randomize()
 
@@ -94,6 +109,9 @@ class TrackingOptions(RobotOptions):
         None, description="A clip, a folder of clips, or a list of them. Unset: a generated squat with arm swings."
     )
     motion_fps: float | None = Field(None, ge=1, le=10_000, description="The frame rate of clips that give none.")
+    actions_from_clip: bool = Field(
+        True, description="Whether an action moves a joint's target away from the clip's pose, or the standing pose."
+    )
     evaluate_whole_clips: bool = Field(
         True, description="Whether `play` and the final evaluation run each clip from its start to its end."
     )

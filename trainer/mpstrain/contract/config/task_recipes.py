@@ -50,58 +50,26 @@ GENERAL = Recipe(
     },
 )
 
-_ROBOT_ON_CPU: Keys = {
-    "algo.num_envs": 128,
-    "algo.batch_size": 512,
-    "algo.replay_buffer_n": 2048,
+# A GPU takes these recipes as they are, since they are the ones that have been seen to learn.
+_ROBOT: Keys = {
+    "algo.num_envs": 512,
+    "algo.batch_size": 128,
+    "algo.replay_buffer_n": 512,
     "algo.learning_starts": 10,
-    "algo.updates_per_step": 2,
-    "algo.max_iterations": 20000,
-    "algo.save_interval": 5000,
+    "algo.updates_per_step": 8,
+    "algo.max_iterations": 5000,
+    # On a GPU the ring holds only seconds of work, and takes longer than that to write.
+    "algo.save_interval": 0,
+    "algo.save_interval_s": 300,
     "algo.gamma": 0.97,
     "algo.tau": 0.05,
     "algo.algo_params.learning_rate": 1e-3,
     "algo.algo_params.actor_every": 2,
     "algo.algo_params.n_step": 3,
 }
-WALKING = Recipe("walking", {**_ROBOT_ON_CPU, "algo.use_symmetry": True, "algo.batch_size": 256})
-TRACKING = Recipe("tracking", _ROBOT_ON_CPU)
+WALKING = Recipe("walking", {**_ROBOT, "algo.use_symmetry": True})
+TROTTING = Recipe("walking", {**WALKING.keys, "algo.updates_per_step": 6, "algo.max_iterations": 3400})
+TRACKING = Recipe("tracking", {**_ROBOT, "algo.num_envs": 256, "algo.replay_buffer_n": 1024, "algo.batch_size": 256})
 
-# The replay ring holds only seconds of a GPU's work and takes longer than that to write, so these two recipes save by
-# elapsed time.
-WALKING_ON_GPU = Recipe(
-    "walking on a GPU",
-    {
-        "training.replay_pipeline": "gpu_resident",
-        "algo.num_envs": 2048,
-        "algo.batch_size": 4096,
-        "algo.replay_buffer_n": 512,
-        "algo.learning_starts": 10,
-        "algo.updates_per_step": 8,
-        "algo.max_iterations": 5000,
-        "algo.save_interval": 0,
-        "algo.save_interval_s": 300,
-        "algo.gamma": 0.97,
-        "algo.tau": 0.05,
-    },
-)
-TRACKING_ON_GPU = Recipe(
-    "tracking on a GPU",
-    {
-        "training.replay_pipeline": "gpu_resident",
-        "algo.num_envs": 2048,
-        "algo.batch_size": 4096,
-        "algo.replay_buffer_n": 512,
-        "algo.learning_starts": 10,
-        "algo.updates_per_step": 4,
-        "algo.max_iterations": 20000,
-        "algo.save_interval": 0,
-        "algo.save_interval_s": 300,
-        "algo.gamma": 0.99,
-        "algo.tau": 0.05,
-    },
-)
-
-# mjlab pays for a step as the built-in robots' tasks do: its weights times the step's seconds.
-MJLAB = Recipe("tracking", TRACKING.keys)
-MJLAB_ON_GPU = Recipe("walking on a GPU", WALKING_ON_GPU.keys)
+# A run whose algorithm has no proven recipe for its task must give these keys itself.
+SIZES = ("algo.num_envs", "algo.batch_size", "algo.updates_per_step", "algo.max_iterations")

@@ -55,7 +55,7 @@ def _names_are_known(request: TrainRequest) -> bool:
 
 
 def _with_known_keys(request: TrainRequest) -> TrainRequest:
-    known = keys.known_keys(settings_model(request.algorithm))
+    known = keys.known_keys(settings_model(request.likely_algorithm()))
     kept = {key: value for key, value in request.overrides.items() if key in known or key.startswith("env.")}
     return replace(request, overrides=kept)
 

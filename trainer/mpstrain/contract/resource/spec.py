@@ -111,7 +111,7 @@ class Member(Strict):
 
 
 class Spec(Strict):
-    algorithm: Algorithm = Field("sac", description="The learning algorithm.")
+    algorithm: Algorithm | None = Field(None, description="The learning algorithm. Unset: the task's default.")
     task: str | None = Field(
         None,
         min_length=1,

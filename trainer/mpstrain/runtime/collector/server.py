@@ -1,19 +1,23 @@
 """The collector's process steps the environments with its own copy of the actor, one chunk for each request."""
 
+import contextlib
 import time
 import traceback
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import safetensors.torch
 import torch
 
+from mpstrain.contract.config.registry import find_simulator
 from mpstrain.contract.config.settings import TaskFacts, TrainConfig
 from mpstrain.contract.report.errors import MpstrainError
 from mpstrain.contract.report.evidence import CollectorExecution
 from mpstrain.devices.routing import Route
 from mpstrain.env import Context, Environment, EnvSpec
 from mpstrain.execution import compiler
+from mpstrain.execution.episodes import Episodic
 from mpstrain.host.origin import Origin
 from mpstrain.host.seeds import derive
 from mpstrain.host.warning_log import WarningLog
@@ -27,7 +31,7 @@ from mpstrain.runtime.torch_devices import use_device
 from mpstrain.tasks import loader
 from mpstrain.tasks.checks import refusal
 
-_LEAST_EVALUATED = 10
+_LEAST_EVALUATED, _MOST_EVALUATED_ON_HOST = 10, 64
 
 
 class Collected(NamedTuple):
@@ -60,15 +64,15 @@ def start(config: TrainConfig, route: Route, threads: int, descriptor: int) -> "
     warnings = WarningLog()
     with warnings.listening():
         environment = loader.build_environment(config.task, config.env, context)
-    return Collector(config, environment, device, descriptor, warnings.seen)
+    return Collector(config, environment, context, descriptor, warnings.seen)
 
 
 class Collector:
     def __init__(
-        self, config: TrainConfig, environment: Environment, device: torch.device, descriptor: int, warnings: list[str]
+        self, config: TrainConfig, environment: Environment, context: Context, descriptor: int, warnings: list[str]
     ) -> None:
-        self._environment, self._device, self._num_envs = environment, device, config.algo.num_envs
-        self._task, self._warnings = config.task, warnings
+        self._environment, self._device, self._num_envs = environment, context.device, config.algo.num_envs
+        self._task, self._keys, self._context, self._warnings = config.task, config.env, context, warnings
         self._stepper = Stepper(config, self._environment, self._device)
         shape = config.training.env_steps_per_sync, self._num_envs, self._stepper.layout.width
         self._channel = Channel(descriptor, shape, self._stepper.policy)
@@ -136,8 +140,17 @@ class Collector:
 
     def evaluate(self, checkpoint: Path) -> Played:
         act = LoadedPolicy(snapshot.find(checkpoint).policy(), self.spec()).to(self._device)
-        every_env = torch.ones(self._num_envs, dtype=torch.bool, device=self._device)
-        return evaluate(self._environment, act, every_env, max(_LEAST_EVALUATED, self._num_envs))
+        with contextlib.ExitStack() as stack:
+            environment, worlds = self._environment, self._num_envs
+            # On the host each world costs its own time, and all of a large run's would take a fifth of its training.
+            # Only a robot's task is sure to be the same when it is built again.
+            on_host = find_simulator(self._context.simulator).on_host
+            if on_host and isinstance(environment, Episodic) and worlds > _MOST_EVALUATED_ON_HOST:
+                worlds = _MOST_EVALUATED_ON_HOST
+                environment = loader.build_environment(self._task, self._keys, replace(self._context, num_envs=worlds))
+                stack.callback(environment.close)
+            every_env = torch.ones(worlds, dtype=torch.bool, device=self._device)
+            return evaluate(environment, act, every_env, max(_LEAST_EVALUATED, worlds))
 
     def export(self, checkpoint: Path, path: Path) -> None:
         from mpstrain.results.export import export

@@ -1,11 +1,15 @@
-"""Says what the G1's tasks were in the first release, whose runs recorded only the `env.*` keys that were given.
+"""Brings a run's stored configuration up to today's format, so that the run keeps the task that it was trained on.
 
-A stored run takes from here each key that it lacks, so it keeps its task whatever the defaults have become. Never
-change a value. A key that is new gets the value with which it has no effect.
+Never change a value here. A new key of the robots' tasks goes into `_SINCE_FORMAT_2`, with the value at which it has
+no effect.
 """
+
+from collections.abc import Mapping
+from typing import Any
 
 from mpstrain.contract.config import keys
 
+# Format 1 recorded only the `env.*` keys that were given. These were the defaults of its tasks.
 _COMMON = {
     "model_file": None,
     "max_contacts": 128,
@@ -116,7 +120,47 @@ _TRACKING = {
     },
 }
 
-UNRECORDED = {
+_UNRECORDED = {
     "g1_walk_flat": keys.flatten({"env": _COMMON | _WALKING}),
     "g1_motion_tracking": keys.flatten({"env": _COMMON | _TRACKING}),
 }
+
+# A run of any robot task, a user's own included, is known by a key that its kind of task has always had.
+_SINCE_FORMAT_2: dict[str, dict[str, object]] = {
+    "env.penalty_scale": {
+        "env.randomize.enabled": True,
+        "env.randomize.start_pose": 0.0,
+        "env.held_joints": None,
+        "env.observations.action_delay": 0.0,
+    },
+    "env.gait.hz": {
+        "env.commands.dead_band": 0.0,
+        "env.observations.gait_clock": 0.0,
+        "env.observations.foot_lifts": 0.0,
+        "env.observations.feet_ahead": 0.0,
+        "env.observations.feet_apart": 0.0,
+        "env.observations.feet_down": 0.0,
+        "env.rewards.lag": 0.0,
+        "env.rewards.restless": 0.0,
+        "env.rewards.slip": 0.0,
+        "env.rewards.missteps": 0.0,
+        "env.rewards.stray_contact": 0.0,
+    },
+    "env.evaluate_whole_clips": {
+        "env.actions_from_clip": False,
+        "env.observations.critic_anchor_position": 0.0,
+        "env.rewards.hands_down": 0.0,
+        "env.terms.hands_down.height": 0.2,
+    },
+}
+
+
+def upgraded(stored: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Formats 1 and 2 both have the `schema_version` 1. Since then, that is the format's number."""
+    if stored.get("schema_version") != 1 or not isinstance(stored.get("values"), dict):
+        return stored
+    values = _UNRECORDED.get(str(stored.get("task")), {}) | stored["values"]
+    for mark, added in _SINCE_FORMAT_2.items():
+        if mark in values and "env.penalty_scale" in values:
+            values = added | values
+    return {**stored, "schema_version": 3, "values": values}

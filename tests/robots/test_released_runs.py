@@ -1,4 +1,4 @@
-"""A G1 run is stored by the first release's own code, and then both that code and today's take it further."""
+"""A robot's run is stored by a release's own code, and then both that code and today's take it further."""
 
 import json
 import shutil
@@ -6,15 +6,25 @@ import shutil
 import numpy as np
 import pytest
 
-from tests import first_release
+from tests import releases
 from tests.programs import mpstrain, training
+from tests.testbed.cache import REPOSITORY
 
 pytestmark = [pytest.mark.history, pytest.mark.slow]
 
 
-@pytest.mark.parametrize("task", ["g1_walk_flat", "g1_motion_tracking"])
-def test_a_stored_run_plays_resumes_and_exports_with_the_task_that_it_was_trained_on(tmp_path, task):
-    then = {"env": {"PYTHONPATH": first_release.unpack(tmp_path) / "trainer"}, "cwd": tmp_path}
+@pytest.mark.parametrize(
+    ("release", "task"),
+    [
+        (releases.FIRST, "g1_walk_flat"),
+        (releases.FIRST, "g1_motion_tracking"),
+        (releases.SECOND, "go1_walk_flat"),
+        (releases.SECOND, "calm_knees:task"),
+    ],
+)
+def test_a_stored_run_plays_resumes_and_exports_with_the_task_that_it_was_trained_on(tmp_path, release, task):
+    shutil.copy(REPOSITORY / "docs/examples/robots/calm_knees.py", tmp_path)
+    then = {"env": {"PYTHONPATH": releases.unpack(tmp_path, release) / "trainer"}, "cwd": tmp_path}
     theirs, ours, heir = (tmp_path / name for name in ("theirs", "ours", "heir"))
     # The actions stay random, so that rounding in the updates cannot part the two.
     keys = {"algo.replay_buffer_n": 128, "algo.learning_starts": 100, "env.rewards.action_rate": -1}
@@ -25,7 +35,7 @@ def test_a_stored_run_plays_resumes_and_exports_with_the_task_that_it_was_traine
     assert {name: now[name] for name in before} == pytest.approx(before, rel=0.01)
 
     more = keys | {"algo.max_iterations": 101}
-    mpstrain(*training(heir, more | {"training.init_from": ours}, task, "fastsac"))
+    mpstrain(*training(heir, more | {"training.init_from": ours}, task, "fastsac"), cwd=tmp_path)
     mpstrain(*training(theirs, more | {"training.export_onnx": "true"}, task, "fastsac"), **then)
     mpstrain("train", "--resume", ours, "algo.max_iterations=101")
     expected, *found = (
@@ -38,6 +48,6 @@ def test_a_stored_run_plays_resumes_and_exports_with_the_task_that_it_was_traine
     mpstrain("export", theirs)
     exported = json.loads((theirs / "policy.json").read_text())
     assert {name: exported[name] for name in released} == released
-    if task == "g1_walk_flat":
-        assert exported["gait_phase_is_0_at_a_zero_command"] is False
+    if task != "g1_motion_tracking":
+        assert exported["gait_phase_is_0_at_a_zero_command"] is (release != releases.FIRST)
         assert "0.50" in mpstrain("sim2sim", theirs, "--command=0.5,0,0", "--seconds=0.1").stdout
