@@ -32,7 +32,7 @@ def feet_ahead(world: World) -> Tensor:
 
 def feet_apart(world: World) -> Tensor:
     """This is how far each foot is out to its own side of the base."""
-    sides = world.constant([math.copysign(1, foot.stance[1]) for foot in world._constants.rig.feet])
+    sides = world.constant([foot.side for foot in world._constants.rig.feet])
     return _from_base(world)[..., 1] * sides
 
 

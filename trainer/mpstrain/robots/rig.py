@@ -25,6 +25,8 @@ class Foot(NamedTuple):
     offset: Floats
     # This is its place beside the base, in the standing pose.
     stance: Floats
+    # This is 1 on the left and -1 on the right. A compiled step cannot take a number out of a NumPy array.
+    side: float
     # This is its height when the robot stands.
     rest_height: float
 
@@ -112,7 +114,9 @@ class Rig:
     def _foot(self, model: mujoco.MjModel, sunk: mujoco.MjData, name: str, touching_height: float) -> Foot:
         body, offset = self._locate(model, name)
         stance = sunk.xpos[body] + sunk.xmat[body].reshape(3, 3) @ offset
-        return Foot(body, offset, stance, round(float(stance[2]) + touching_height, 3))
+        return Foot(
+            body, offset, stance, float(np.copysign(1, stance[1])), round(float(stance[2]) + touching_height, 3)
+        )
 
     def _mirror_joints(self, axes: Floats, kinds: NDArray[np.int32]) -> Mirror:
         # A mirror in the plane y = 0 turns a direction's y around, and an axis of rotation's x and z.
