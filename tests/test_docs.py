@@ -4,7 +4,7 @@ from mpstrain.contract.report.reasons import Reason
 from tests.generate import generated
 from tests.testbed.cache import REPOSITORY
 
-PAGES = [REPOSITORY / "README.md", *(REPOSITORY / "docs").rglob("*.md")]
+PAGES = [*REPOSITORY.glob("*.md"), *(REPOSITORY / "docs").rglob("*.md")]
 
 
 def test_generated_files_are_current():

@@ -1,11 +1,17 @@
 """A robot's run is stored by a release's own code, and then both that code and today's take it further."""
 
 import json
+import re
+import shlex
 import shutil
+import sys
 
 import numpy as np
 import pytest
 
+from mpstrain.contract.config import keys
+from mpstrain.contract.config.registry import TASKS
+from mpstrain.results import migrations
 from tests import releases
 from tests.programs import mpstrain, training
 from tests.testbed.cache import REPOSITORY
@@ -27,14 +33,14 @@ def test_a_stored_run_plays_resumes_and_exports_with_the_task_that_it_was_traine
     then = {"env": {"PYTHONPATH": releases.unpack(tmp_path, release) / "trainer"}, "cwd": tmp_path}
     theirs, ours, heir = (tmp_path / name for name in ("theirs", "ours", "heir"))
     # The actions stay random, so that rounding in the updates cannot part the two.
-    keys = {"algo.replay_buffer_n": 128, "algo.learning_starts": 100, "env.rewards.action_rate": -1}
-    mpstrain(*training(theirs, keys | {"algo.max_iterations": 20}, task, "fastsac"), **then)
+    given = {"algo.replay_buffer_n": 128, "algo.learning_starts": 100, "env.rewards.action_rate": -1}
+    mpstrain(*training(theirs, given | {"algo.max_iterations": 20}, task, "fastsac"), **then)
     shutil.copytree(theirs, ours)
 
     before, now = (json.loads(mpstrain("play", ours, "--json", **how).stdout) for how in (then, {}))
     assert {name: now[name] for name in before} == pytest.approx(before, rel=0.01)
 
-    more = keys | {"algo.max_iterations": 101}
+    more = given | {"algo.max_iterations": 101}
     mpstrain(*training(heir, more | {"training.init_from": ours}, task, "fastsac"), cwd=tmp_path)
     mpstrain(*training(theirs, more | {"training.export_onnx": "true"}, task, "fastsac"), **then)
     mpstrain("train", "--resume", ours, "algo.max_iterations=101")
@@ -51,3 +57,14 @@ def test_a_stored_run_plays_resumes_and_exports_with_the_task_that_it_was_traine
     if task != "g1_motion_tracking":
         assert exported["gait_phase_is_0_at_a_zero_command"] is (release != releases.FIRST)
         assert "0.50" in mpstrain("sim2sim", theirs, "--command=0.5,0,0", "--seconds=0.1").stdout
+
+
+@pytest.mark.parametrize("task", ["g1_walk_flat", "go1_walk_flat", "g1_motion_tracking"])
+def test_the_changelogs_keys_give_a_new_run_the_task_of_the_last_release(tmp_path, task):
+    script = f"from mpstrain.contract.config.registry import TASKS; print(TASKS['{task}'].options().model_dump_json())"
+    then = {"PYTHONPATH": releases.unpack(tmp_path, releases.SECOND) / "trainer"}
+    released = keys.flatten({"env": json.loads(mpstrain(script, program=(sys.executable, "-c"), env=then).stdout)})
+    expected = migrations.upgraded({"schema_version": 1, "task": task, "values": released})["values"]
+    groups = re.findall(r"(?m)^# (.*)\n((?:'?env\..*\n)+)", (REPOSITORY / "CHANGELOG.md").read_text())
+    given = keys.parse_assignments(word for names, words in groups if task in names for word in shlex.split(words))
+    assert keys.flatten({"env": TASKS[task].checked_options(given).model_dump(mode="json")}) == expected

@@ -89,7 +89,7 @@ DEFAULTS: dict[str, dict[str, object]] = {
         "env.rewards.pose": -0.5,
         "env.rewards.fidget": -1.0,
         "env.rewards.restless": -2.0,
-        "env.rewards.slip": -6.0,
+        "env.rewards.slip": -9.0,
         "env.rewards.missteps": -5.0,
         "env.rewards.stray_contact": -8.0,
         "env.terms.fallen.degrees": 65.0,
