@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 TESTBED := $(BIN)/python -m tests.testbed
 
-.PHONY: test test-fast test-platforms test-simulators lint format generate demo cluster-up cluster-down images bench gpu-check
+.PHONY: test test-fast test-platforms test-simulators lint format generate demo cluster-up cluster-down images bench gpu-check gpu-pack
 
 test: lint
 	$(BIN)/pytest --numprocesses=2 --dist=loadgroup $(ARGS)
@@ -45,9 +45,14 @@ bench: $(READY)
 	$(BIN)/pip install --quiet stable-baselines3==2.9.2
 	$(BIN)/python -m tests.benchmarks $(ONLY)
 
+ANY_PYTHON = $(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON))
+
 # It installs nothing, so that it works offline, with whichever Python has torch.
 gpu-check:
-	PYTHONPATH=trainer $(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON)) -m tests.gpu $(STAGES)
+	PYTHONPATH=trainer$${PYTHONPATH:+:$$PYTHONPATH} $(ANY_PYTHON) -m tests.gpu $(STAGES)
+
+gpu-pack:
+	$(ANY_PYTHON) -m tests.gpu.offline $(or $(FOR_PYTHON),3.12)
 
 # mjlab is there for its G1 model, and dm-control for one task. pip would complain of their other needs, so they go last.
 $(READY): pyproject.toml tests/requirements.txt $(wildcard images/*/requirements.txt)

@@ -1,24 +1,29 @@
-"""The stages, in their order. Each starts daemons of its own, and changes none of the card's settings."""
+"""The stages, of which the most telling come first. Each starts its own daemons, and changes no setting of the card."""
 
 import contextlib
 import itertools
 import json
-import statistics
+import math
+import tempfile
+import time
 from functools import partial
-from importlib.util import find_spec
 
 from mpstrain.contract.config.registry import ALGORITHMS
 from mpstrain.results import run_files, scalars
 from tests.gpu.stage import UNDER_MPS
-from tests.programs import MPSTRAIN
+from tests.programs import MPSTRAIN, is_clean, summary
 
+_GOAL_S = 60
+_KERNEL_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 _VARIANTS = list(itertools.product(("cpu_pinned_double_buffer", "gpu_resident"), (True, False)))
 
 
 def probe(stage):
     found = json.loads(stage.run(*UNDER_MPS, *MPSTRAIN, "probe", "--json") or "{}")
     replies = json.loads(stage.python("tests.gpu.replies") or "{}")
-    stage.measured = {"probe": found, **replies}
+    doctor = json.loads(stage.run(*UNDER_MPS, *MPSTRAIN, "mps", "doctor", "--json", any_exit=True) or "{}")
+    stage.measured = {"probe": found, "doctor": doctor, **replies}
+    stage.checks |= {f"the doctor passes the {c['check']}": c["result"] == "passed" for c in doctor.get("checks", ())}
     stage.checks["the probe passes under a daemon"] = found.get("validated", False)
     stage.checks["both client PIDs are in the daemon's list"] = found.get("checks", {}).get("clients") == "passed"
     stage.checks["the daemon's replies were recorded"] = bool(replies)
@@ -59,22 +64,51 @@ def replay(stage):
 
 
 def g1_learns(stage):
-    if _skips_without_warp(stage):
+    """The default run, as a newcomer starts it."""
+    seconds = _train_the_default_from_cold(stage, {"walk": stage.folder / "walk"})
+    stage.expect_learning(f"it is trained and exported within {_GOAL_S} s of a cold start", seconds <= _GOAL_S)
+
+
+def g1_pack(stage):
+    seeds = ["101", "102"] if stage.quick else ["101", "102", "103", "104"]
+    runs = {f"seed-{seed}": stage.folder / f"walk/seed-{seed}" for seed in seeds}
+    _train_the_default_from_cold(stage, runs, f"--sweep=seed={','.join(seeds)}")
+
+
+def _train_the_default_from_cold(stage, runs, *flags):
+    """Trains with empty kernel caches, judges each run by the bar, and returns the seconds of the whole command."""
+    settings = {"training.cuda_process_sharing": "mps", "training.log_dir": stage.folder / "walk"}
+    settings |= {"algo.max_iterations": 5, "training.no_play": True} if stage.quick else {}
+    # On a simulated GPU, Warp's kernels would take minutes.
+    caches = [*_KERNEL_CACHES, *([] if stage.quick else ["WARP_CACHE_PATH"])]
+    with tempfile.TemporaryDirectory() as empty:
+        words, started = ("train", "--task=g1_walk_flat", *flags, *stage.keys(settings)), time.monotonic()
+        done = stage.run(*UNDER_MPS, *MPSTRAIN, *words, env={name: f"{empty}/{name}" for name in caches})
+        stage.measured["seconds_from_cold"] = round(time.monotonic() - started, 1)
+    stage.checks["the command completes"] = done is not None
+    for name, run in runs.items():
+        if (run / run_files.SUMMARY).exists():
+            _judge(stage, name, run)
+    return math.inf if done is None else stage.measured["seconds_from_cold"]
+
+
+def _judge(stage, name, run):
+    found = summary(run)
+    returns = [point["episode/return"] for point in scalars.read_points(run).values() if "episode/return" in point]
+    stage.measured[name] = {"summary": found, "returns": returns}
+    if found["status"] != "completed":
         return
-    settings = {"algo.max_iterations": 5} if stage.quick else {}
-    if found := stage.train("walk", "g1_walk_flat", "fastsac", settings):
-        points = scalars.read_points(stage.folder / "walk").values()
-        returns = stage.measured["returns"] = [point["episode/return"] for point in points if "episode/return" in point]
-        early, late = (statistics.mean(part or [0]) for part in (returns[:10], returns[-10:]))
-        stage.expect_learning("its return at least doubles", late > 2 * abs(early))
-        stage.checks["the updates and the whole step were compiled, and used CUDA graphs"] = _fast_paths(found) == {
-            True
-        }
+    stage.checks[f"{name} has its replay intact"] = is_clean(run)
+    stage.checks[f"{name} was compiled and used CUDA graphs throughout"] = _fast_paths(found) == {True}
+    brief = ["--command=1,0,0", "--seconds=0.5"] if stage.quick else []
+    trials = json.loads(stage.run(*MPSTRAIN, "sim2sim", run, "--json", *brief) or "[]")
+    misses = sorted({figure for trial in trials for figure in trial["misses"]})
+    stage.measured[name] |= {"trials": trials, "misses": misses}
+    stage.checks[f"{name} was exported and tried in sim2sim"] = bool(trials)
+    stage.expect_learning(f"{name} meets the bar", bool(trials) and not misses)
 
 
 def sharing(task, target, stage, flags=()):
-    if task != "pendulum" and _skips_without_warp(stage):
-        return
     output, judged = stage.folder / "sharing.json", target and not stage.quick
     options = ["--repeats=1", "--iterations=3", "--last=1"] if stage.quick else []
     options += [f"--threshold={target}"] if judged else []
@@ -94,28 +128,24 @@ def members(stage):
         sharing("g1_walk_flat", 100, stage, ["--members=1,2,4", "--repeats=1", "--iterations=100", "--seconds=10"])
 
 
-def _skips_without_warp(stage):
-    stage.skipped = None if find_spec("mujoco_warp") else "(mujoco-warp is not installed)"
-    return stage.skipped
+def _score(found):
+    return (found["evaluation"] or {}).get("mean_return", -1e9)
 
 
-def _score(summary):
-    return (summary["evaluation"] or {}).get("mean_return", -1e9)
-
-
-def _fast_paths(summary):
+def _fast_paths(found):
     """Whether each part was compiled, and whether it was graphed, as a set."""
-    execution = summary["runtime_manifest"]["execution"]
+    execution = found["runtime_manifest"]["execution"]
     return {part[how] for part in (execution, *execution["collector"].values()) for how in ("compiled", "cuda_graph")}
 
 
 STAGES = {
     "probe": probe,
+    "g1-learns": g1_learns,
+    "g1-pack": g1_pack,
     **{algorithm: partial(pendulum, algorithm) for algorithm in ALGORITHMS},
     "resume": resume,
     "replay": replay,
     "sharing": partial(sharing, "pendulum", None),
-    "g1-learns": g1_learns,
     "g1-tracking": partial(sharing, "g1_motion_tracking", 10),
     "g1-walk": partial(sharing, "g1_walk_flat", 20),
     "members": members,
