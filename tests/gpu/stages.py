@@ -108,13 +108,11 @@ def _judge(stage, name, run):
     stage.expect_learning(f"{name} meets the bar", bool(trials) and not misses)
 
 
-def sharing(task, target, stage, flags=()):
+def sharing(work, target, stage, flags=()):
     output, judged = stage.folder / "sharing.json", target and not stage.quick
     options = ["--repeats=1", "--iterations=3", "--last=1"] if stage.quick else []
     options += [f"--threshold={target}"] if judged else []
-    done = stage.run(
-        *MPSTRAIN, "bench", "sharing", f"--task={task}", f"--output={output}", *flags, *options, *stage.keys()
-    )
+    done = stage.run(*MPSTRAIN, "bench", "sharing", work, f"--output={output}", *flags, *options, *stage.keys())
     stage.checks[f"MPS gains {target}%" if judged else "both arms ran"] = done is not None
     with contextlib.suppress(FileNotFoundError):
         stage.measured = json.loads(output.read_text())
@@ -123,9 +121,10 @@ def sharing(task, target, stage, flags=()):
 def members(stage):
     """Four members are to have twice one run's rate. It comes last, when the kernels are compiled."""
     if stage.quick:
-        sharing("pendulum", None, stage, ["--members=2", "--seconds=0.5"])
+        sharing("--task=pendulum", None, stage, ["--members=2", "--seconds=0.5"])
     else:
-        sharing("g1_walk_flat", 100, stage, ["--members=1,2,4", "--repeats=1", "--iterations=100", "--seconds=10"])
+        flags = ["--members=1,2,4", "--repeats=1", "--iterations=100", "--seconds=10"]
+        sharing("--task=g1_walk_flat", 100, stage, flags)
 
 
 def _score(found):
@@ -145,8 +144,8 @@ STAGES = {
     **{algorithm: partial(pendulum, algorithm) for algorithm in ALGORITHMS},
     "resume": resume,
     "replay": replay,
-    "sharing": partial(sharing, "pendulum", None),
-    "g1-tracking": partial(sharing, "g1_motion_tracking", 10),
-    "g1-walk": partial(sharing, "g1_walk_flat", 20),
+    "sharing": partial(sharing, "--task=pendulum", None),
+    "g1-tracking": partial(sharing, "--workload=tracking", 10),
+    "g1-walk": partial(sharing, "--workload=walking", 20),
     "members": members,
 }

@@ -54,8 +54,9 @@ class Controller:
         inputs = np.concatenate(self._history, dtype=np.float32)[None]
         self._action = self._network.run(None, {"observation": inputs})[0][0]
         self._seconds += 1 / facts["control_hz"]
-        self.targets = facts["standing_pose"] + facts["action_scale"] * self._action
-        return self.targets
+        targets: Vector = facts["standing_pose"] + facts["action_scale"] * self._action
+        self.targets = targets
+        return targets
 
 
 def outside_dead_band(command: Vector, facts: dict[str, Any]) -> Vector:

@@ -96,4 +96,4 @@ def _from_base(world: World) -> Tensor:
 
 
 def _stored(world: World, part: int) -> Tensor:
-    return world.state["foot_states"].unflatten(1, (STATE_SIZE, -1))[:, part]
+    return world.state["foot_states"].chunk(STATE_SIZE, dim=1)[part]
