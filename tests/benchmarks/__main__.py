@@ -4,13 +4,14 @@ import json
 import sys
 from pathlib import Path
 
-from tests.benchmarks import against_sb3, limits, memory, null_gpu, operator_load
+from tests.benchmarks import against_sb3, learner_counts, limits, memory, null_gpu, operator_load
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
         against_sb3.sac_updates,
         against_sb3.time_to_learn,
+        learner_counts.learner_counts,
         limits.fastsac_update,
         limits.walk_steps,
         limits.overlap,
