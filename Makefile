@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 TESTBED := $(BIN)/python -m tests.testbed
 
-.PHONY: test test-fast test-platforms test-simulators lint format generate demo cluster-up cluster-down images bench gpu-check gpu-pack
+.PHONY: test test-fast test-platforms test-simulators test-architectures lint format generate demo cluster-up cluster-down images bench gpu-check gpu-pack
 
 test: lint
 	$(BIN)/pytest --numprocesses=2 --dist=loadgroup $(ARGS)
@@ -17,6 +17,9 @@ test-platforms: $(READY)
 
 test-simulators: $(READY)
 	$(BIN)/python -m tests.simulators $(ONLY)
+
+test-architectures: $(READY)
+	$(BIN)/python -m tests.cuda.architectures $(ONLY)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -12,7 +12,9 @@ from mpstrain.replay.layout import RowLayout
 SYMMETRY = Symmetry(
     obs=Mirror([1, 0, 2], [1, 1, -1]), action=Mirror([1, 0], [-1, -1]), critic_obs=Mirror([0, 1, 3, 2], [1, -1, 1, 1])
 )
-SPEC = EnvSpec(obs_dim=3, critic_obs_dim=4, action_low=[-1, -1], action_high=[1, 1], symmetry=SYMMETRY)
+SPEC = EnvSpec(
+    obs_dim=3, critic_obs_dim=4, action_low=[-1, -1], action_high=[1, 1], symmetry=SYMMETRY, last_action=(1, 2)
+)
 LAYOUT, ROWS = RowLayout(SPEC), 8
 
 
