@@ -65,7 +65,13 @@ RECIPES: dict[str, Keys] = {
         "algo.algo_params.entropy_ratio": 1,
     },
     "walking": _ROBOT,
-    "tracking": _ROBOT,
+    # Tracking pays a quarter as much as walking.
+    "tracking": {
+        **_ROBOT,
+        "algo.algo_params.value_range": 6,
+        "algo.algo_params.initial_alpha": 0.001,
+        "algo.algo_params.smoothness": 0.01,
+    },
 }
 
 

@@ -70,7 +70,7 @@ G1_WALK = replace(
         {
             # The arms add little to a walk, and with them it takes much longer to learn.
             "env.held_joints": "shoulder|elbow|wrist",
-            "env.gait.hz": 1.6,
+            "env.gait.hz": 1.75,
             "env.terms.foot_height.swing_height": 0.09,
             "env.rewards.tilt": -5,
             "env.rewards.pose": -0.06,

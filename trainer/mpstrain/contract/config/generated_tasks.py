@@ -39,7 +39,7 @@ DEFAULTS: dict[str, dict[str, object]] = {
         "env.rewards.pose": -0.06,
         "env.rewards.fidget": -1.0,
         "env.rewards.restless": -2.0,
-        "env.rewards.slip": -6.0,
+        "env.rewards.slip": -9.0,
         "env.rewards.missteps": -3.0,
         "env.rewards.stray_contact": -8.0,
         "env.terms.fallen.degrees": 65.0,
@@ -50,7 +50,7 @@ DEFAULTS: dict[str, dict[str, object]] = {
         "env.rewards.hip_twist": -3.0,
         "env.history": 2,
         "env.held_joints": "shoulder|elbow|wrist",
-        "env.gait.hz": 1.6,
+        "env.gait.hz": 1.75,
     },
     "go1_walk_flat": {
         "env.max_contacts": 48,

@@ -67,8 +67,10 @@ _ROBOT: Keys = {
     "algo.algo_params.actor_every": 2,
     "algo.algo_params.n_step": 3,
 }
-WALKING = Recipe("walking", {**_ROBOT, "algo.use_symmetry": True})
-TROTTING = Recipe("walking", {**WALKING.keys, "algo.updates_per_step": 6, "algo.max_iterations": 3400})
+WALKING = Recipe("walking", {**_ROBOT, "algo.use_symmetry": True, "algo.num_envs": 640, "algo.batch_size": 160})
+TROTTING = Recipe(
+    "walking", {**_ROBOT, "algo.use_symmetry": True, "algo.updates_per_step": 6, "algo.max_iterations": 3400}
+)
 TRACKING = Recipe("tracking", {**_ROBOT, "algo.num_envs": 256, "algo.replay_buffer_n": 1024, "algo.batch_size": 256})
 
 # A run whose algorithm has no proven recipe for its task must give these keys itself.
