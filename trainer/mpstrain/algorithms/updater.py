@@ -127,7 +127,7 @@ class Updater:
 
     def _mirror_for(self, spec: EnvSpec) -> tuple[Tensor, Tensor]:
         if spec.symmetry is None:
-            raise invalid("algo.use_symmetry needs a task with a left-right mirror, and this has none. Remove it.")
+            raise invalid("algo.use_symmetry needs a task with a left-right mirror, and this has none. Turn it off.")
         mirror = self._layout.mirror(spec.symmetry)
         index = torch.tensor(mirror.index, device=self._device)
         return index, torch.tensor(mirror.sign, dtype=torch.float32, device=self._device)
