@@ -221,6 +221,15 @@ def test_an_evaluation_plays_each_clip_from_its_start_to_its_end_and_gives_the_s
     assert [(played.measures["clips_finished"], played.measures["falls"]) for played in found] == [(1, 0), (0, 1)]
 
 
+@pytest.mark.parametrize(("whole", "length"), [(True, 50), (False, 5)])
+def test_an_evaluation_cuts_no_episode_of_a_robot_short(two_clips, monkeypatch, whole, length):
+    monkeypatch.setattr("mpstrain.results.evaluate.MAX_EPISODE_STEPS", 3)
+    keys = {"terms.lost.height": 100, "terms.lost.tilt": 100, "episode_seconds": 0.1, "evaluate_whole_clips": whole}
+    task = placed.build("g1_motion_tracking", 1, motion_file=str(two_clips[1]), **keys)
+    played = evaluate(task, lambda _: torch.zeros(1, 29), torch.ones(1, dtype=torch.bool), 1)
+    assert played.evaluation.mean_length == length
+
+
 def test_names_in_a_list_stay_as_they_were_typed():
     options = find_task("g1_motion_tracking").checked_options
     for typed, meant in (("[007, no]", ["007", "no"]), ('["a, b.csv"]', ["a, b.csv"]), ("007", "007"), ("null", None)):

@@ -142,8 +142,12 @@ class Environment(ABC):
         """Restores what `state_dict` gave, from CPU tensors, into an environment that was just reset."""
         raise NotImplementedError(f"{type(self).__name__} has state_dict but no load_state_dict")
 
-    def begin_evaluation(self) -> None:  # noqa: B027
-        """Tells the task that the episodes from its next reset on are to judge a policy. No training follows."""
+    def begin_evaluation(self) -> int | None:
+        """Tells the task that the episodes from its next reset on are to judge a policy. No training follows.
+
+        It may return the number of steps in the longest of them, so that the evaluation cuts none off.
+        """
+        return None
 
     def render(self) -> Tensor | None:
         """Draws the first environment as a uint8 picture of shape (height, width, 3), if the task can draw."""

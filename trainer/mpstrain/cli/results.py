@@ -21,7 +21,10 @@ def play(
     settings: Annotated[list[str] | None, typer.Argument(metavar="[env.KEY=VALUE]...")] = None,
     episodes: Annotated[int | None, typer.Option(min=1, max=10**6, help="Unset: 10, or 1 with --video.")] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Seeds the episodes.")] = 0,
-    max_steps: Annotated[int, typer.Option(min=1, help="Cut an episode off here.")] = MAX_EPISODE_STEPS,
+    max_steps: Annotated[
+        int | None,
+        typer.Option(min=1, help=f"Cut an episode off here. Unset: the task's limit, or {MAX_EPISODE_STEPS}."),
+    ] = None,
     video: Annotated[bool, typer.Option("--video", help="Record the episodes.")] = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The video. Unset: RUN/play.mp4.")] = None,
     best: Best = False,

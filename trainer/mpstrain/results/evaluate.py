@@ -56,7 +56,7 @@ def evaluate(
     act: Callable[[Tensor], Tensor],
     every_env: Tensor,
     episodes: int,
-    max_steps: int = MAX_EPISODE_STEPS,
+    max_steps: int | None = None,
     on_step: Callable[[], None] | None = None,
 ) -> Played:
     """Plays `episodes` episodes, and returns their statistics.
@@ -66,12 +66,12 @@ def evaluate(
     Each environment plays one episode a round. Taking episodes as they end would favour the short ones.
     """
     rounds, measures = [], MetricWindow()
-    environment.begin_evaluation()
+    longest = environment.begin_evaluation() or MAX_EPISODE_STEPS
     for played in range(0, episodes, len(every_env)):
         obs = environment.reset(every_env).actor.to(every_env.device, torch.float32)
         playing = torch.arange(len(every_env), device=every_env.device) < episodes - played
         totals = torch.zeros(2, len(every_env), device=every_env.device)
-        for _ in range(max_steps):
+        for _ in range(max_steps or longest):
             if on_step and playing[0]:
                 on_step()
             step = environment.step(act(obs))

@@ -28,7 +28,7 @@ def play(
     overrides: dict[str, object],
     episodes: int,
     seed: int,
-    max_steps: int,
+    max_steps: int | None,
     film: Path | None,
     command: Sequence[float] | None = None,
 ) -> Played:

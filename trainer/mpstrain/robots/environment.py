@@ -99,8 +99,8 @@ class RobotEnvironment(Episodic):
         observation = self._observer.observe(world)
         return Step(observation=observation, reward=reward, terminated=terminated, truncated=truncated, metrics=metrics)
 
-    def begin_evaluation(self) -> None:
-        self._goal.begin_evaluation()
+    def begin_evaluation(self) -> int:
+        return self._goal.begin_evaluation() or self._episode_steps
 
     def state_dict(self) -> dict[str, Tensor]:
         counted = {} if self.simulator.overflows is None else {"overflows": self.simulator.overflows}

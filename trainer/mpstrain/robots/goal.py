@@ -51,8 +51,9 @@ class Goal(ABC):
         """Returns the mirror of the gait's clock, if the goal has a gait that looks the same in a mirror."""
         return None
 
-    def begin_evaluation(self) -> None:  # noqa: B027
-        """From now on, episodes are played to judge a policy."""
+    def begin_evaluation(self) -> int | None:
+        """From now on, episodes are played to judge a policy. Returns their most steps, if they do not time out."""
+        return None
 
 
 class GoalKind(NamedTuple):

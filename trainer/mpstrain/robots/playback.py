@@ -53,6 +53,7 @@ class Playback(Goal):
         self._bodies = Bodies(*parts)
 
         steps = np.array([len(clip.qpos) - 1 for clip in clips])
+        self._longest = int(steps.max())
         firsts = np.cumsum(steps + 1) - (steps + 1)
         self._firsts = constants.tensor(firsts, torch.long)
         self._last_of_frame = constants.tensor(np.repeat(firsts + steps, steps + 1), torch.long)
@@ -91,8 +92,9 @@ class Playback(Goal):
         second = self._second_of_frame.index_select(0, state["frame"])
         state["failures"].mul_(0.999).index_add_(0, second, world.terminated.float())
 
-    def begin_evaluation(self) -> None:
+    def begin_evaluation(self) -> int | None:
         self._plays_whole = self._options.evaluate_whole_clips
+        return self._longest if self._plays_whole else None
 
     def describe(self) -> dict[str, object]:
         facts: dict[str, object] = {"anchor": self.bodies[1], "motion_file": self._options.motion_file}

@@ -29,7 +29,7 @@ CONTACT_OVERFLOWS = "simulator/contact_overflows"
 # A task's metrics under this prefix measure how well it is done. An evaluation gives their means too.
 MEASURE_PREFIX = "task/"
 
-# An evaluation cuts an episode off here, at the end of training and in `play` alike.
+# An evaluation cuts an episode off here, if the task does not say how long its episodes are.
 MAX_EPISODE_STEPS = 10_000
 
 
