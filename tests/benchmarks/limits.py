@@ -1,5 +1,6 @@
 """Against what the machine can do at best."""
 
+import copy
 import tempfile
 import time
 from pathlib import Path
@@ -66,13 +67,14 @@ def fastsac_update():
 
 
 def walk_steps(worlds=128, steps=100):
-    """The peer replays the very states and controls that the task met, in one call."""
+    """The peer replays the very states and controls that the task met, in one call. So the worlds are all alike."""
     device, threads, rates = use_device("cpu", threads=1), cpu_count(), {"ours": [], "rollout": []}
-    walk = build_environment(
-        "g1_walk_flat", {}, Context(num_envs=worlds, seed=0, device=device, simulator="mujoco", threads=threads)
-    )
+    context = Context(num_envs=worlds, seed=0, device=device, simulator="mujoco", threads=threads)
+    walk = build_environment("g1_walk_flat", {"env.randomize.enabled": False}, context)
+    model = copy.copy(walk.rig.model)
+    model.opt.jacobian = mujoco.mjtJacobian.mjJAC_SPARSE
     walk.reset(torch.ones(worlds, dtype=torch.bool))
-    batch, data = walk.simulator._batch, [mujoco.MjData(walk.rig.model) for _ in range(threads)]
+    batch, data = walk.simulator._batch, [mujoco.MjData(model) for _ in range(threads)]
 
     @torch.no_grad()
     def step(action):
@@ -91,9 +93,7 @@ def walk_steps(worlds=128, steps=100):
                 spent += seconds(step, action)
                 met.append((*state, np.repeat((walk.rig.standing_pose + action.numpy())[:, None], SUBSTEPS, axis=1)))
             states, warm, controls = (np.concatenate(part).astype(np.float64) for part in zip(*met, strict=True))
-            bare = seconds(
-                lambda a=states, b=controls, c=warm: pool.rollout(walk.rig.model, data, a, b, initial_warmstart=c)
-            )
+            bare = seconds(lambda a=states, b=controls, c=warm: pool.rollout(model, data, a, b, initial_warmstart=c))
             rates["ours"].append(worlds * steps / spent)
             rates["rollout"].append(worlds * steps / bare)
     ours, theirs = map(median, rates.values())

@@ -40,7 +40,8 @@ def test_onnx_takes_raw_observations_in_any_batch_and_gives_the_live_policys_act
             session.run(None, {"observation": np.float32([pair["observation"]])})[0], pair["action"], atol=1e-4
         )
     assert json.loads(session.get_modelmeta().custom_metadata_map["mpstrain"]) == described
-    assert sum(term["size"] for term in described["observation"]) == described["observation_size"]
+    one_observation = sum(term["size"] for term in described["observation"])
+    assert one_observation * described.get("history", 1) == described["observation_size"]
     if which == "batch norm":
         assert {len(described[name]) for name in ("joint_names", "standing_pose", "kp", "kv")} == {29}
         assert (described["control_hz"], described["action_scale"]) == (50, 1)
