@@ -67,7 +67,7 @@ def test_the_g1_compiles_in_silence_and_an_iteration_is_a_few_launches(null_gpu,
     # The trainer also asks the daemon through a short-lived child, whereas compile workers would stay.
     descendants = functools.partial(psutil.Process(trainer.pid).children, recursive=True)
     wait_until(lambda: len(descendants()) == 1, "the collector alone, with no compile workers", timeout=10)
-    graphs = {"g1_walk_flat": 4, "g1_motion_tracking": 6}[task]
+    graphs = 4
     before = counts.read(null_gpu.state)
     wait_until(lambda: graph_launches() > before["graph_launches"] + 200 * graphs, "two hundred iterations")
     used = counts.read(null_gpu.state) - before
