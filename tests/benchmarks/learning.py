@@ -17,7 +17,7 @@ OUTPUT = Path("runs/learning")
 MPSTRAIN = (sys.executable, "-m", "mpstrain")
 EPISODES = 50
 # The robots' tasks and recipes are tuned on seeds below these.
-SEEDS = (11, 12, 13)
+SEEDS = (21, 22, 23)
 
 
 def train(task, algorithm, *settings, seed=1, name=None):

@@ -46,7 +46,7 @@ _ROBOT: Keys = {
     "algo.algo_params.initial_alpha": 0.003,
     "algo.algo_params.entropy_ratio": 0.75,
     "algo.algo_params.final_rate_share": 0.05,
-    "algo.algo_params.smoothness": 0.05,
+    "algo.algo_params.smoothness": 0.08,
 }
 # The paper's atoms suit only the G1's rewards, so other tasks have theirs scaled.
 RECIPES: dict[str, Keys] = {

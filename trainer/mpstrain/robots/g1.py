@@ -61,7 +61,7 @@ _POSE_COSTS = {"hip_pitch|knee": 0.01, "hip_roll": 1, "hip_yaw|ankle": 5, "waist
 G1_WALK = replace(
     velocity.velocity_task(G1, pose_costs=_POSE_COSTS)
     .with_terms(
-        Reward("foot_tilt", feet.foot_tilt, -2.5, eased=True),
+        Reward("foot_tilt", feet.foot_tilt, -8, eased=True),
         # Without the first of these, the G1 trips over its own feet. With it alone, it presses its knees together.
         Reward("close_feet", feet.close_feet, -30, eased=True, parameters={"gap": 0.18}),
         Reward("hip_twist", velocity.hip_twist, -3, eased=True),
@@ -71,7 +71,8 @@ G1_WALK = replace(
             # The arms add little to a walk, and with them it takes much longer to learn.
             "env.held_joints": "shoulder|elbow|wrist",
             "env.gait.hz": 1.75,
-            "env.terms.foot_height.swing_height": 0.09,
+            "env.rewards.lag": -8,
+            "env.rewards.slip": -8,
             "env.rewards.tilt": -5,
             "env.rewards.pose": -0.06,
             "env.terms.fallen.height": 0.5,

@@ -59,7 +59,7 @@ def velocity_task(robot: Robot, *, pose_costs: Mapping[str, float] | None = None
         Reward("pose", partial(pose, costs=dict(pose_costs or {})), -0.5, eased=True),
         Reward("fidget", fidget, -1, eased=True),
         Reward("restless", feet.restless, -2, eased=True),
-        Reward("slip", feet.slip, -9, eased=True),
+        Reward("slip", feet.slip, -13, eased=True),
         Reward("missteps", feet.missteps, -3, eased=True),
         Reward("stray_contact", common.stray_contact, -8, eased=True),
         Termination("fallen", fallen, parameters={"degrees": 65, "height": 0.1}),

@@ -67,9 +67,16 @@ _ROBOT: Keys = {
     "algo.algo_params.actor_every": 2,
     "algo.algo_params.n_step": 3,
 }
-WALKING = Recipe("walking", {**_ROBOT, "algo.use_symmetry": True, "algo.num_envs": 640, "algo.batch_size": 160})
+WALKING = Recipe("walking", {**_ROBOT, "algo.use_symmetry": True, "algo.num_envs": 704, "algo.batch_size": 160})
 TROTTING = Recipe(
-    "walking", {**_ROBOT, "algo.use_symmetry": True, "algo.updates_per_step": 6, "algo.max_iterations": 3400}
+    "walking",
+    {
+        **_ROBOT,
+        "algo.use_symmetry": True,
+        "algo.num_envs": 768,
+        "algo.updates_per_step": 6,
+        "algo.max_iterations": 3600,
+    },
 )
 TRACKING = Recipe("tracking", {**_ROBOT, "algo.num_envs": 256, "algo.replay_buffer_n": 1024, "algo.batch_size": 256})
 
