@@ -25,7 +25,9 @@ GO1_WALK = velocity_task(GO1).with_keys(
         "env.action_scale": 0.75,
         "env.gait.hz": 2.5,
         "env.rewards.missteps": -5,
-        "env.terms.foot_height.width": 0.07,
+        "env.rewards.restless": -5,
+        "env.terms.foot_height.swing_height": 0.1,
+        "env.terms.foot_height.width": 0.06,
         "env.terms.fallen.height": 0.15,
     }
 )
