@@ -16,8 +16,8 @@ from mpstrain.contract.config.registry import ALGORITHMS, TASKS
 OUTPUT = Path("runs/learning")
 MPSTRAIN = (sys.executable, "-m", "mpstrain")
 EPISODES = 50
-# The robots' tasks and recipes are tuned on seeds below these.
-SEEDS = (21, 22, 23)
+# Each robot's task and recipe is tuned on seeds below its own here.
+SEEDS = {"g1_walk_flat": (21, 22, 23), "go1_walk_flat": (22, 23, 24), "g1_motion_tracking": (21, 22, 23)}
 
 
 def train(task, algorithm, *settings, seed=1, name=None):
@@ -30,14 +30,19 @@ def train(task, algorithm, *settings, seed=1, name=None):
     return {"run": run.name, "seconds": round(time.monotonic() - started)}
 
 
+def play(run, *settings):
+    return json.loads(
+        subprocess.check_output([*MPSTRAIN, "play", OUTPUT / run, f"--episodes={EPISODES}", "--json", *settings])
+    )
+
+
 def train_and_play(*words, **options):
     result = train(*words, **options)
-    played = subprocess.check_output([*MPSTRAIN, "play", OUTPUT / result["run"], f"--episodes={EPISODES}", "--json"])
-    return result | json.loads(played)
+    return result | play(result["run"])
 
 
 def steered(task):
-    for seed in SEEDS:
+    for seed in SEEDS[task]:
         result = train(task, TASKS[task].algorithm, seed=seed)
         trials = json.loads(subprocess.check_output([*MPSTRAIN, "sim2sim", OUTPUT / result["run"], "--json"]))
         share = sum(not trial["misses"] for trial in trials) / len(trials)
@@ -46,8 +51,10 @@ def steered(task):
 
 def tracked(*settings, name=None):
     task = "g1_motion_tracking"
-    for seed in SEEDS:
-        yield train_and_play(task, TASKS[task].algorithm, *settings, seed=seed, name=name), "task/clips_finished", 0.9
+    for seed in SEEDS[task]:
+        result = train(task, TASKS[task].algorithm, *settings, seed=seed, name=name)
+        result |= play(result["run"], "env.randomize.push_speed=0") | {"with_pushes": play(result["run"])}
+        yield result, "task/clips_finished", 0.9
 
 
 def pendulum():

@@ -216,26 +216,23 @@ def height_errors(model, qpos):
 
 @pytest.mark.parametrize("body", [TORSO, *ENDS])
 @pytest.mark.parametrize("sign", [1, -1], ids=["high", "low"])
-@pytest.mark.parametrize(("error", "expected"), [(0.49, set()), (0.51, {"terminated"})], ids=["49cm", "51cm"])
-def test_the_torso_a_hand_or_a_foot_alone_half_a_metre_off_terminates(tracking, model, body, sign, error, expected):
+@pytest.mark.parametrize(("error", "expected"), [(0.29, set()), (0.31, {"terminated"})], ids=["29cm", "31cm"])
+def test_the_torso_a_hand_or_a_foot_alone_30_cm_off_terminates(tracking, model, body, sign, error, expected):
     # A negative pitch raises a limb. For the torso to be the furthest off, all four go the other way.
     swings = dict.fromkeys(ENDS.values(), 0.5 * sign) if body == TORSO else {ENDS[body]: -0.5 * sign}
     qpos = moved(clip_state(FRAME)[0], **swings)
     qpos[2] += sign * error - height_errors(model, qpos)[body]
-    assert all(abs(other) < 0.47 for name, other in height_errors(model, qpos).items() if name != body)
+    assert all(abs(other) < 0.27 for name, other in height_errors(model, qpos).items() if name != body)
     assert ending(hold(tracking, qpos)) == expected
 
 
 @pytest.mark.parametrize("axis", [X, Y], ids=["sideways", "forward"])
 @pytest.mark.parametrize(("error", "expected"), [(0.79, set()), (0.81, {"terminated"})], ids=["0.79", "0.81"])
-def test_a_torso_whose_tilts_cosine_is_over_0_8_from_the_clips_terminates(tracking, model, axis, error, expected):
+def test_a_torso_whose_tilts_cosine_is_over_0_8_from_the_clips_terminates(clip_file, model, axis, error, expected):
     qpos = clip_state(FRAME)[0]
     (torso,) = bodies_of(model, qpos, names=[TORSO])[1]
     qpos = moved(qpos, turn=rotation(axis, math.acos(torso[2, 2] - error)) @ torso.T)
-    errors = height_errors(model, qpos).values()
-    qpos[2] -= (max(errors) + min(errors)) / 2
-    assert max(map(abs, height_errors(model, qpos).values())) < 0.47, "a height would end the episode too"
-    assert ending(hold(tracking, qpos)) == expected
+    assert ending(hold(build(clip_file, **{"terms.lost.height": 100}), qpos)) == expected
 
 
 @pytest.mark.parametrize(("age", "expected"), [(498, set()), (499, {"truncated"})], ids=["499th", "500th"])

@@ -132,7 +132,7 @@ DEFAULTS: dict[str, dict[str, object]] = {
         "env.rewards.contacts": -0.1,
         "env.rewards.hands_down": -0.1,
         "env.terms.hands_down.height": 0.2,
-        "env.terms.lost.height": 0.5,
+        "env.terms.lost.height": 0.3,
         "env.terms.lost.tilt": 0.8,
         "env.episode_seconds": 10.0,
         "env.history": 2,

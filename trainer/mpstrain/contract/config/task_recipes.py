@@ -52,7 +52,7 @@ GENERAL = Recipe(
 
 # A GPU takes these recipes as they are, since they are the ones that have been seen to learn.
 _ROBOT: Keys = {
-    "algo.num_envs": 512,
+    "algo.num_envs": 704,
     "algo.batch_size": 128,
     "algo.replay_buffer_n": 512,
     "algo.learning_starts": 10,
@@ -67,7 +67,7 @@ _ROBOT: Keys = {
     "algo.algo_params.actor_every": 2,
     "algo.algo_params.n_step": 3,
 }
-WALKING = Recipe("walking", {**_ROBOT, "algo.use_symmetry": True, "algo.num_envs": 704, "algo.batch_size": 160})
+WALKING = Recipe("walking", {**_ROBOT, "algo.use_symmetry": True, "algo.batch_size": 160})
 TROTTING = Recipe(
     "walking",
     {
@@ -78,7 +78,7 @@ TROTTING = Recipe(
         "algo.max_iterations": 3600,
     },
 )
-TRACKING = Recipe("tracking", {**_ROBOT, "algo.num_envs": 256, "algo.replay_buffer_n": 1024, "algo.batch_size": 256})
+TRACKING = Recipe("tracking", {**_ROBOT, "algo.batch_size": 256, "algo.gamma": 0.98, "algo.max_iterations": 7500})
 
 # A run whose algorithm has no proven recipe for its task must give these keys itself.
 SIZES = ("algo.num_envs", "algo.batch_size", "algo.updates_per_step", "algo.max_iterations")
