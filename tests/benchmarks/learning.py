@@ -30,15 +30,10 @@ def train(task, algorithm, *settings, seed=1, name=None):
     return {"run": run.name, "seconds": round(time.monotonic() - started)}
 
 
-def play(run, *settings):
-    return json.loads(
-        subprocess.check_output([*MPSTRAIN, "play", OUTPUT / run, f"--episodes={EPISODES}", "--json", *settings])
-    )
-
-
 def train_and_play(*words, **options):
     result = train(*words, **options)
-    return result | play(result["run"])
+    played = subprocess.check_output([*MPSTRAIN, "play", OUTPUT / result["run"], f"--episodes={EPISODES}", "--json"])
+    return result | json.loads(played)
 
 
 def steered(task):
@@ -52,9 +47,7 @@ def steered(task):
 def tracked(*settings, name=None):
     task = "g1_motion_tracking"
     for seed in SEEDS[task]:
-        result = train(task, TASKS[task].algorithm, *settings, seed=seed, name=name)
-        result |= play(result["run"], "env.randomize.push_speed=0") | {"with_pushes": play(result["run"])}
-        yield result, "task/clips_finished", 0.9
+        yield train_and_play(task, TASKS[task].algorithm, *settings, seed=seed, name=name), "task/clips_finished", 0.9
 
 
 def pendulum():
