@@ -1,5 +1,6 @@
 """After any accident, `mps start` gives one working daemon, and `mps stop` leaves none."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -29,13 +30,18 @@ def kill_the_supervisor(daemon, _):
 
 def kill_every_python(daemon, _):
     supervisor = psutil.Process(daemon["pid"])
-    for process in (*(child for child in supervisor.children() if "-c" in child.cmdline()), supervisor):
-        process.kill()
+    for child in supervisor.children():
+        # One that asks the daemon for its server's status lives only for a moment.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if "-c" in child.cmdline():
+                child.kill()
+    supervisor.kill()
 
 
 def freeze_all(daemon, _):
     for pid in family(daemon["pid"]):
-        os.kill(pid, signal.SIGSTOP)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGSTOP)
 
 
 def lose_the_record(_, machine):

@@ -91,8 +91,9 @@ def test_a_sidecar_is_pinned_and_ready_until_it_is_stopped_or_its_server_dies(si
     wait_until(
         lambda: simulated.mpstrain("mps", "ready", f"--pipe-dir={simulated.pipes}", code=None).returncode == 0, "it"
     )
-    (daemon,) = (child for child in psutil.Process(sidecar.pid).children() if child.children())
-    (server,) = daemon.children()
+    server = psutil.Process(int(simulated.ask("get_server_list").stdout))
+    daemon = server.parent()
+    assert daemon.ppid() == sidecar.pid
     assert (daemon.environ()["CUDA_VISIBLE_DEVICES"], daemon.environ()["CUDA_MPS_PROTOCOL_VERSION"]) == (GPUS[1], "2")
     os.kill(*((sidecar.pid, signal.SIGTERM) if ending == "SIGTERM" else (server.pid, signal.SIGKILL)))
     assert sidecar.wait(30) == (0 if ending == "SIGTERM" else 1)

@@ -34,16 +34,18 @@ def test_a_stored_run_plays_resumes_and_exports_with_the_task_that_it_was_traine
     theirs, ours, heir = (tmp_path / name for name in ("theirs", "ours", "heir"))
     # The actions stay random, so that rounding in the updates cannot part the two.
     given = {"algo.replay_buffer_n": 128, "algo.learning_starts": 100, "env.rewards.action_rate": -1}
-    mpstrain(*training(theirs, given | {"algo.max_iterations": 20}, task, "fastsac"), **then)
-    shutil.copytree(theirs, ours)
+    given |= {"algo.max_iterations": 101, "algo.save_interval": 20, "training.keep_checkpoints": 10}
+    mpstrain(*training(theirs, given | {"training.export_onnx": "true"}, task, "fastsac"), **then)
+    # Ours is that run as it would be after a kill at its first checkpoint.
+    later = "iteration-0000000[468]0", "iteration-00000010?", "policy.json", "policy.onnx", "run_summary.json"
+    shutil.copytree(theirs, ours, ignore=shutil.ignore_patterns(*later))
+    assert [saved.name for saved in ours.glob("checkpoints/iteration-*")] == ["iteration-000000020"]
 
     before, now = (json.loads(mpstrain("play", ours, "--json", **how).stdout) for how in (then, {}))
     assert {name: now[name] for name in before} == pytest.approx(before, rel=0.01)
 
-    more = given | {"algo.max_iterations": 101}
-    mpstrain(*training(heir, more | {"training.init_from": ours}, task, "fastsac"), cwd=tmp_path)
-    mpstrain(*training(theirs, more | {"training.export_onnx": "true"}, task, "fastsac"), **then)
-    mpstrain("train", "--resume", ours, "algo.max_iterations=101")
+    mpstrain(*training(heir, given | {"training.init_from": ours}, task, "fastsac"), cwd=tmp_path)
+    mpstrain("train", "--resume", ours)
     expected, *found = (
         np.fromfile(run / "checkpoints/iteration-000000101/replay.bin", np.float32).reshape(101, 4, -1)[:40]
         for run in (theirs, ours, heir)

@@ -216,7 +216,7 @@ def test_a_dry_run_says_where_each_setting_comes_from_and_writes_nothing(tmp_pat
         "algo.tau=0.5": "the command line",
         "algo.replay_buffer_n=512": "the recipe",
         "algorithm=fastsac": "the task's default",
-        "env.history=3": "the task's default",
+        "env.history=2": "the task's default",
         "training.keep_checkpoints=2": "the default",
     }
     assert {setting: found.get(setting) for setting in expected} == expected
