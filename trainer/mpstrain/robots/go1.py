@@ -26,6 +26,7 @@ GO1_WALK = velocity_task(GO1).with_keys(
         "env.gait.hz": 2.5,
         "env.rewards.missteps": -5,
         "env.rewards.restless": -5,
+        "env.rewards.slip": -18,
         "env.terms.foot_height.swing_height": 0.1,
         "env.terms.foot_height.width": 0.06,
         "env.terms.fallen.height": 0.15,

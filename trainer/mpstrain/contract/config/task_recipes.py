@@ -67,7 +67,7 @@ _ROBOT: Keys = {
     "algo.algo_params.actor_every": 2,
     "algo.algo_params.n_step": 3,
 }
-WALKING = Recipe("walking", {**_ROBOT, "algo.use_symmetry": True, "algo.batch_size": 160})
+WALKING = Recipe("walking", {**_ROBOT, "algo.use_symmetry": True, "algo.batch_size": 176})
 TROTTING = Recipe(
     "walking",
     {
@@ -75,10 +75,10 @@ TROTTING = Recipe(
         "algo.use_symmetry": True,
         "algo.num_envs": 768,
         "algo.updates_per_step": 6,
-        "algo.max_iterations": 3600,
+        "algo.max_iterations": 4500,
     },
 )
-TRACKING = Recipe("tracking", {**_ROBOT, "algo.batch_size": 256, "algo.gamma": 0.98, "algo.max_iterations": 7500})
+TRACKING = Recipe("tracking", {**_ROBOT, "algo.batch_size": 256, "algo.gamma": 0.98, "algo.max_iterations": 12_000})
 
 # A run whose algorithm has no proven recipe for its task must give these keys itself.
 SIZES = ("algo.num_envs", "algo.batch_size", "algo.updates_per_step", "algo.max_iterations")
