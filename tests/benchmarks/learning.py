@@ -17,7 +17,7 @@ OUTPUT = Path("runs/learning")
 MPSTRAIN = (sys.executable, "-m", "mpstrain")
 EPISODES = 50
 # Each robot's task and recipe is tuned on seeds below its own here.
-SEEDS = {"g1_walk_flat": (21, 22, 23), "go1_walk_flat": (22, 23, 24), "g1_motion_tracking": (21, 22, 23)}
+SEEDS = {"g1_walk_flat": (24, 25, 26), "go1_walk_flat": (26, 27, 28), "g1_motion_tracking": (22, 23, 24)}
 
 
 def train(task, algorithm, *settings, seed=1, name=None):
