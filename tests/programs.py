@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 
-from mpstrain.mps.records import start_time
+from mpstrain.mps.discovery import start_time
 from tests.testbed.cache import REPOSITORY
 
 MPSTRAIN = (sys.executable, "-m", "mpstrain")

@@ -1,6 +1,6 @@
 import re
 
-from mpstrain.contract.report.reasons import Reason
+from mpstrain.api.errors import Reason
 from tests.generate import generated
 from tests.testbed.cache import REPOSITORY
 

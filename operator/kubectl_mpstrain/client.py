@@ -6,10 +6,9 @@ import subprocess
 from dataclasses import dataclass
 from typing import Any
 
-from mpstrain.contract.config.keys import invalid
-from mpstrain.contract.report.errors import MpstrainError
-from mpstrain.contract.report.reasons import Reason
-from mpstrain.contract.resource.spec import GROUP, PLURAL
+from mpstrain.api.errors import MpstrainError, Reason
+from mpstrain.api.spec import GROUP, PLURAL
+from mpstrain.config.keys import invalid
 
 # A Kubernetes object, as its JSON.
 Object = dict[str, Any]
@@ -69,3 +68,8 @@ def failure(message: str) -> MpstrainError:
     """Returns the error for something that went wrong on the cluster's side."""
     hint = " Is the mpstrain chart installed?" if PLURAL in message and "resource type" in message else ""
     return MpstrainError(Reason.KUBECTL_FAILED, f"{message.strip()[-2000:] or 'kubectl failed.'}{hint}")
+
+
+def printable(text: str) -> str:
+    """Removes control characters, so that the text cannot steer the user's terminal."""
+    return "".join(letter for letter in text if letter.isprintable() or letter in "\n\t")

@@ -1,17 +1,28 @@
-"""Packs the folder given to `submit --code`, so that a user's own task runs without an image build.
+"""Checks and packs the folder given to `submit --code`, so that a user's own task runs without an image build.
 
-The archive's hash depends on the files' names and contents alone, and names the folder that holds them on the claim.
+A mistake in the task shows here, before the run waits for a GPU. The archive's hash depends on the files' names and
+contents alone, and names the folder that holds them on the claim.
 """
 
+import contextlib
 import gzip
 import hashlib
+import logging
 import os
+import sys
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from mpstrain.contract.config.keys import invalid
+from kubectl_mpstrain.client import Object
+from mpstrain.api.spec import names_are_known, parse_resource
+from mpstrain.config import keys
+from mpstrain.config.keys import invalid
+from mpstrain.config.registry import find_task
+from mpstrain.run import layout
+
+log = logging.getLogger("mpstrain.kubectl")
 
 try:
     from pathspec import GitIgnoreSpec
@@ -22,7 +33,7 @@ MAX_BYTES = 2**30
 _IGNORE_FILES = (".gitignore", ".mpstrainignore")
 _ALWAYS_IGNORED = GitIgnoreSpec.from_lines([".git", "__pycache__/", "*.pyc", ".env", ".*_cache/", ".DS_Store"])
 # A folder with one of these is a virtual environment or a run directory.
-_NOT_CODE = ("pyvenv.cfg", "run_config.json")
+_NOT_CODE = ("pyvenv.cfg", layout.CONFIG)
 
 Rules = list[tuple[Path, GitIgnoreSpec]]
 
@@ -63,10 +74,8 @@ def pack(files: dict[str, Path], out: IO[bytes]) -> str:
             with path.open("rb") as file:
                 archive.addfile(member, file)
     out.seek(0)
-    digest = hashlib.sha256()
-    while block := out.read(2**20):
-        digest.update(block)
-    return digest.hexdigest()
+    digest: str = hashlib.file_digest(out, "sha256").hexdigest()  # type: ignore[call-overload]
+    return digest
 
 
 def _rules_in(folder: Path) -> Rules:
@@ -89,3 +98,28 @@ def _walk(folder: Path, rules: Rules, ancestors: tuple[Path, ...]) -> Iterator[P
             yield path
         elif suffix and path.resolve() not in ancestors and not any((path / name).exists() for name in _NOT_CODE):
             yield from _walk(path, rules, ancestors)
+
+
+def check_own_task(resources: list[Object], folder: Path, files: dict[str, Path]) -> None:
+    """Raises InputError if a task's module is not among `files`, or its factory refuses the `env.*` keys."""
+    for spec in (spec for resource in resources for spec in parse_resource(resource).spec.trainers().values()):
+        request = spec.request()
+        if not names_are_known(request) or not find_task(request.task).needs_own_code:
+            continue
+        module = request.task.partition(":")[0].replace(".", "/")
+        if not {f"{module}.py", f"{module}/__init__.py"} & files.keys():
+            raise invalid(
+                f"--code {folder} ships no {module}.py, which {request.task} needs. Is it ignored, or in src/?"
+            )
+        # This imports torch, which takes seconds and which no other command of the plugin needs.
+        from mpstrain.tasks.own import check_factory
+
+        sys.path.insert(0, str(folder))
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                check_factory(request.task, keys.under("env", request.overrides))
+        except SyntaxError as error:
+            raise invalid(f"{error.filename}, line {error.lineno}: {error.msg}.") from None
+        except (ImportError, OSError, RuntimeError) as error:
+            log.warning("the env.* keys stay unchecked, because the task cannot be imported here: %s", error)
+            return

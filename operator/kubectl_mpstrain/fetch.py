@@ -17,8 +17,9 @@ from kubectl_mpstrain.client import Kubectl, failure
 from kubectl_mpstrain.helper import helper
 from kubectl_mpstrain.locate import Run
 from kubectl_mpstrain.remote import END_MARK
-from mpstrain.contract.config.keys import invalid
-from mpstrain.contract.resource.pod import RUNS_DIR
+from mpstrain.api.pod import RUNS_DIR
+from mpstrain.config.keys import invalid
+from mpstrain.run import layout
 
 log = logging.getLogger("mpstrain.kubectl")
 
@@ -76,7 +77,7 @@ def replace(target: Path, new: Path) -> Path:
     for path in sorted(target.rglob("*")):
         destination = new / path.relative_to(target)
         # A run that has no summary is in a new attempt, and the copy's summary is of an earlier one.
-        is_outdated = path.name == "run_summary.json" and target in path.parents[:2] and destination.parent.is_dir()
+        is_outdated = path.name == layout.SUMMARY and target in path.parents[:2] and destination.parent.is_dir()
         if not is_outdated and not os.path.lexists(destination) and (path.is_symlink() or not path.is_dir()):
             destination.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(path, destination, follow_symlinks=False)

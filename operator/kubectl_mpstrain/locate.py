@@ -6,10 +6,10 @@ from typing import NamedTuple
 from pydantic import ValidationError
 
 from kubectl_mpstrain.client import TRAININGS, Kubectl, Object
-from mpstrain.contract.config.keys import invalid
-from mpstrain.contract.resource.schema import DNS_LABEL
-from mpstrain.contract.resource.spec import OUTPUT_ANNOTATION, RUN_LABEL
-from mpstrain.contract.resource.status import Output, Status
+from mpstrain.api.schema import DNS_LABEL
+from mpstrain.api.spec import OUTPUT_ANNOTATION, RUN_LABEL
+from mpstrain.api.status import Output, Status
+from mpstrain.config.keys import invalid
 
 
 class Run(NamedTuple):

@@ -1,4 +1,4 @@
-"""Declares the plugin's commands and their flags. The work of each is done in the module of its name."""
+"""Declares the plugin's commands and their flags."""
 
 import json
 import logging
@@ -11,25 +11,42 @@ import typer
 
 from kubectl_mpstrain import fetch as fetching
 from kubectl_mpstrain import locate, variants
-from kubectl_mpstrain import retry as retrying
-from kubectl_mpstrain import source as sources
+from kubectl_mpstrain import resume as retrying
 from kubectl_mpstrain import submit as submitting
+from kubectl_mpstrain import upload as sources
 from kubectl_mpstrain import watch as watching
 from kubectl_mpstrain.client import Kubectl
-from kubectl_mpstrain.logs import show_logs
-from kubectl_mpstrain.options import AsForKubectl, HelperImage, MemberName, Names, Namespace, Selector, chosen
-from kubectl_mpstrain.suspend import set_suspended
-from kubectl_mpstrain.tensorboard import serve as serve_tensorboard
+from kubectl_mpstrain.follow import serve_tensorboard as serve_tensorboard
+from kubectl_mpstrain.follow import show_logs
+from kubectl_mpstrain.resume import set_suspended
+from mpstrain.api.documents import read_document
+from mpstrain.api.errors import MpstrainError
+from mpstrain.api.report import MAX_MEMBERS
+from mpstrain.api.spec import SWEEP_LABEL
 from mpstrain.cli.shell import Json, new_app, run_app
-from mpstrain.contract.config import keys
-from mpstrain.contract.config.members import parse_sweeps
-from mpstrain.contract.report.errors import MpstrainError
-from mpstrain.contract.report.rows import MAX_MEMBERS
-from mpstrain.contract.resource.documents import read_document
-from mpstrain.contract.resource.spec import SWEEP_LABEL
+from mpstrain.config import keys
+from mpstrain.config.members import parse_sweeps
 
 log = logging.getLogger("mpstrain.kubectl")
+
+Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="As for kubectl.")]
+AsForKubectl = Annotated[str | None, typer.Option(help="As for kubectl.")]
+Names = Annotated[list[str] | None, typer.Argument(metavar="[NAME]...")]
+Selector = Annotated[str | None, typer.Option("--selector", "-l", help="A label, as `submit` prints it.")]
+MemberName = Annotated[str | None, typer.Option(help="Only this member of a run.")]
+HelperImage = Annotated[
+    str | None,
+    typer.Option(envvar="MPSTRAIN_HELPER_IMAGE", help="An image with Python for the pod that reaches a claim."),
+]
+
 app = new_app("Submit, follow, steer and fetch CudaMpsTraining runs.")
+
+
+def chosen(names: list[str] | None, selector: str | None) -> list[str]:
+    """Checks that runs were chosen in exactly one way, and returns their names without a `kind/` prefix."""
+    if bool(names) == bool(selector):
+        raise keys.invalid("give the names of runs, or a label with -l, and not both.")
+    return [name.rpartition("/")[2] for name in names or ()]
 
 
 @app.command()
@@ -60,7 +77,7 @@ def submit(
     resources = variants.expand(document, keys.parse_assignments(settings or ()), parse_sweeps(sweep or ()), pack)
     namespace = namespace or (document.get("metadata") or {}).get("namespace")
     kubectl = Kubectl(namespace, context, kubeconfig, helper_image)
-    earlier_run = sources.find(kubectl, source, weights_only=not whole_state) if source else None
+    earlier_run = sources.find_source(kubectl, source, weights_only=not whole_state) if source else None
     submitting.submit(kubectl, resources, code, earlier_run)
     names = [resource["metadata"]["name"] for resource in resources]
     label = f"{SWEEP_LABEL}={resources[0]['metadata']['labels'][SWEEP_LABEL]}"

@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import IO
 
 from kubectl_mpstrain.client import TRAININGS, Kubectl, Object
-from kubectl_mpstrain.own_task import check_own_task
-from kubectl_mpstrain.source import Source, start_from
-from kubectl_mpstrain.upload import Archive, upload
-from mpstrain.contract.config.keys import invalid
-from mpstrain.contract.resource.spec import AWAITING_CODE, RUN_LABEL
+from kubectl_mpstrain.code import check_own_task
+from kubectl_mpstrain.upload import Archive, Source, start_from, upload
+from mpstrain.api.spec import AWAITING_CODE, RUN_LABEL
+from mpstrain.config.keys import invalid
 
 log = logging.getLogger("mpstrain.kubectl")
 

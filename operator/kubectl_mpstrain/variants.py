@@ -6,9 +6,9 @@ import secrets
 from collections.abc import Mapping
 
 from kubectl_mpstrain.client import Object
-from mpstrain.contract.config import keys
-from mpstrain.contract.config.members import member_names
-from mpstrain.contract.resource.spec import FIELD_OF_KEY, GROUP, SWEEP_LABEL, Member, Spec, parse_resource
+from mpstrain.api.spec import FIELD_OF_KEY, GROUP, SWEEP_LABEL, Member, Spec, parse_resource
+from mpstrain.config import keys
+from mpstrain.config.members import member_names
 
 SWEEP_ANNOTATION = f"{GROUP}/sweep-values"
 _SPEC_FIELDS = [field.alias for field in Spec.model_fields.values()]

@@ -7,12 +7,10 @@ import time
 from rich.markup import escape
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID
 
-from kubectl_mpstrain.client import TRAININGS, Kubectl, Object
+from kubectl_mpstrain.client import TRAININGS, Kubectl, Object, printable
 from kubectl_mpstrain.locate import Run, existing
-from kubectl_mpstrain.terminal import printable
-from mpstrain.contract.report.errors import MpstrainError
-from mpstrain.contract.report.reasons import Reason
-from mpstrain.contract.resource.status import ConditionType, Phase, Status
+from mpstrain.api.errors import MpstrainError, Reason
+from mpstrain.api.status import ConditionType, Phase, Status
 
 log = logging.getLogger("mpstrain.kubectl")
 

@@ -7,9 +7,9 @@ import asyncio
 import json
 import sys
 
-from mpstrain.contract.report.reasons import Reason
-from mpstrain.contract.resource.spec import API_VERSION, KIND
-from mpstrain.contract.resource.status import Phase, Status
+from mpstrain.api.errors import Reason
+from mpstrain.api.spec import API_VERSION, KIND
+from mpstrain.api.status import Phase, Status
 from mpstrain_operator.controller.api import Api
 from mpstrain_operator.objects import TRAININGS
 

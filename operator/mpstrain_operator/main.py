@@ -8,7 +8,7 @@ import signal
 import sys
 from pathlib import Path
 
-from mpstrain.contract.report.errors import MpstrainError
+from mpstrain.api.errors import MpstrainError
 from mpstrain_operator.controller.manager import operate
 from mpstrain_operator.settings import Settings, load_settings
 

@@ -6,7 +6,7 @@ Objects stay plain JSON dictionaries throughout, and every layer of the operator
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from mpstrain.contract.resource.spec import API_VERSION, GROUP, PLURAL
+from mpstrain.api.spec import API_VERSION, GROUP, PLURAL
 
 Object = dict[str, Any]
 

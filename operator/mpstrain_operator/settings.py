@@ -1,20 +1,15 @@
-"""Defines the operator's settings, which the chart writes into one JSON file.
-
-The chart's `values.yaml` gives their defaults. A value that the first release lacked may be missing, because
-`helm upgrade --reuse-values` leaves it out, and is then off.
-"""
+"""Defines the operator's settings, which the chart writes into one JSON file. `values.yaml` has the defaults."""
 
 from pathlib import Path
 from typing import Literal
 
 from pydantic import Field, ValidationError
 
-from mpstrain.contract.config.keys import invalid
-from mpstrain.contract.resource.pod import GraceSeconds, Reference, Resources, Texts, Toleration, UserId
-from mpstrain.contract.resource.quantities import multiplied
-from mpstrain.contract.resource.schema import Quantity, Strict
-from mpstrain.contract.resource.spec import Natural, Positive, Spec, explain
-from mpstrain.contract.resource.status import Allocation
+from mpstrain.api.pod import GraceSeconds, Reference, Resources, Texts, Toleration, UserId
+from mpstrain.api.schema import Quantity, Strict, multiplied
+from mpstrain.api.spec import Natural, Positive, Spec, explain
+from mpstrain.api.status import Allocation
+from mpstrain.config.keys import invalid
 
 
 class Images(Strict):
@@ -58,9 +53,9 @@ class RunDefaults(Strict):
     fs_group: UserId
     shm_size: Quantity
     termination_grace_period_seconds: GraceSeconds
-    node_selector: Texts = Field({})
-    priority_class_name: str = Field("", pattern=r"^([a-z0-9]([-.a-z0-9]*[a-z0-9])?)?$", max_length=253)
-    queue_name: str = Field("", pattern=r"^([a-z0-9]([-.a-z0-9]*[a-z0-9])?)?$", max_length=63)
+    node_selector: Texts
+    priority_class_name: str = Field(pattern=r"^([a-z0-9]([-.a-z0-9]*[a-z0-9])?)?$", max_length=253)
+    queue_name: str = Field(pattern=r"^([a-z0-9]([-.a-z0-9]*[a-z0-9])?)?$", max_length=63)
     start_deadline_seconds: Positive | None = None
     ttl_seconds_after_finished: Natural | None = None
 

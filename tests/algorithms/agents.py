@@ -2,12 +2,12 @@
 
 import torch
 
-from mpstrain.algorithms.building import make_agent
+from mpstrain.algorithms.agent import make_agent
 from mpstrain.algorithms.updater import Updater
-from mpstrain.contract.config.registry import ALGORITHMS
-from mpstrain.contract.config.settings import TrainRequest
+from mpstrain.config.registry import ALGORITHMS
 from mpstrain.env import EnvSpec, Mirror, Symmetry
 from mpstrain.replay.layout import RowLayout
+from tests.configs import plain
 
 SYMMETRY = Symmetry(
     obs=Mirror([1, 0, 2], [1, 1, -1]), action=Mirror([1, 0], [-1, -1]), critic_obs=Mirror([0, 1, 3, 2], [1, -1, 1, 1])
@@ -21,13 +21,13 @@ LAYOUT, ROWS = RowLayout(SPEC), 8
 def updater(algorithm, device="cpu", algo=None, **params):
     small = {"actor_layers": [8], "critic_layers": [8, 8], "actor_width": 4, "critic_width": 4, "blocks": 1}
     usual = small | {"precision": "float32", "actor_every": 2, "initial_alpha": 0.3}
-    known = ALGORITHMS[algorithm].params().model_fields
+    known = ALGORITHMS[algorithm].agent_class().PARAMS.model_fields
     params = {name: value for name, value in usual.items() if name in known} | params
     keys = {f"algo.algo_params.{name}": value for name, value in params.items()}
     keys |= {
         f"algo.{name}": value for name, value in ({"batch_size": ROWS, "updates_per_step": 2} | (algo or {})).items()
     }
-    config = TrainRequest("pendulum", algorithm, None, keys).config()
+    config = plain("pendulum", algorithm, None, keys)
     return Updater(make_agent(config, SPEC, torch.device(device)), SPEC, torch.device(device))
 
 

@@ -5,15 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from mpstrain.algorithms.building import make_agent
-from mpstrain.contract.config.registry import ALGORITHMS
-from mpstrain.contract.config.settings import TrainRequest
+from mpstrain.algorithms.agent import make_agent
+from mpstrain.config.registry import ALGORITHMS
 from tests.algorithms.agents import LAYOUT, ROWS, SPEC, rows
+from tests.configs import plain
 
 
 def agent(algorithm, spec, **params):
     keys = {f"algo.algo_params.{name}": value for name, value in params.items()}
-    return make_agent(TrainRequest("pendulum", algorithm, None, keys).config(), spec, torch.device("cpu"))
+    return make_agent(plain("pendulum", algorithm, None, keys), spec, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

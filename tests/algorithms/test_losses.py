@@ -10,12 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import distributions
 
-from mpstrain.algorithms.categorical import Atoms
-from mpstrain.algorithms.exploration import Noise
-from mpstrain.algorithms.networks import Normalizer
-from mpstrain.algorithms.residual import ResidualNet
-from mpstrain.algorithms.reward_scale import RewardScale
-from mpstrain.execution.optimizer import Adam
+from mpstrain.algorithms.agent import Noise
+from mpstrain.algorithms.categorical import Atoms, RewardScale
+from mpstrain.algorithms.networks import Normalizer, ResidualNet
+from mpstrain.algorithms.optimizer import Adam
 from tests.algorithms.agents import LAYOUT, ROWS, rows, updater
 
 BATCH = LAYOUT.unpack(rows(ROWS, seed=1), 0.9)

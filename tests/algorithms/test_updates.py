@@ -5,9 +5,9 @@ import itertools
 import pytest
 import torch
 
-from mpstrain.contract.config.registry import ALGORITHMS
-from mpstrain.execution.precision import choose_matmul_kernels
-from mpstrain.replay.sampler import Sampling
+from mpstrain.config.registry import ALGORITHMS
+from mpstrain.cuda.device import choose_matmul_kernels
+from mpstrain.replay.ring import Sampling
 from tests.algorithms.agents import LAYOUT, ROWS, rows, updater
 
 

@@ -9,10 +9,10 @@ from statistics import median
 
 import torch
 
-from mpstrain.algorithms.building import recipe
-from mpstrain.host.limits import cpu_count
-from mpstrain.results import run_files, scalars, snapshot
+from mpstrain.config import recipes
+from mpstrain.host.resources import cpu_count
 from mpstrain.results.evaluate import LoadedPolicy
+from mpstrain.run import layout, scalars, snapshot
 from tests.benchmarks.pendulum_score import TARGET, score
 from tests.programs import mpstrain
 
@@ -74,8 +74,8 @@ def our_seconds(seed):
     checkpoints = {"algo.seed": seed, "algo.save_interval": 50, "training.keep_checkpoints": 1000}
     with tempfile.TemporaryDirectory() as run:
         started = time.time()
-        ours(run, recipe("pendulum", "sac", "torch", gpu=False) | checkpoints)
-        for path in reversed(run_files.checkpoints(Path(run))):
+        ours(run, recipes.PENDULUM.keys("sac") | checkpoints)
+        for path in reversed(layout.checkpoints(Path(run))):
             stored = snapshot.find(path)
             act = LoadedPolicy(stored.policy(), stored.header.spec)
             if score(lambda obs, act=act: act(torch.from_numpy(obs)).numpy()) > TARGET:

@@ -17,14 +17,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from mpstrain.algorithms.building import make_agent, recipe
+from mpstrain.algorithms.agent import make_agent
 from mpstrain.algorithms.updater import Updater
-from mpstrain.bench.workloads import WORKLOADS
-from mpstrain.contract.config.settings import TrainRequest
+from mpstrain.cli.bench.sharing import WORKLOADS
+from mpstrain.config.request import Request
 from mpstrain.env import Context
 from mpstrain.replay.memory import Shape
 from mpstrain.replay.pipelines import open_pipeline
 from mpstrain.tasks.loader import build_environment
+from tests.configs import resolved
 from tests.mps.machine import workstation
 from tests.testbed import drivers
 from tests.testbed.cache import REPOSITORY
@@ -104,7 +105,7 @@ def kernels_of_an_iteration(config, spec):
 
 
 def _figures(task, algorithm, keys):
-    config = TrainRequest(task, algorithm, "mjwarp", keys).config(recipe(task, algorithm, "mjwarp", gpu=True))
+    config = resolved(Request(task, algorithm, None, keys), None, "mjwarp", gpu=True)
     on_the_host = Context(num_envs=1, seed=0, device=torch.device("cpu"), simulator="mujoco")
     total, nodes = collections.Counter(), collections.Counter()
     for kind, _, amounts in kernels_of_an_iteration(config, build_environment(task, config.env, on_the_host).spec):

@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from mpstrain.contract.config.registry import ALGORITHMS, TASKS
+from mpstrain.config.registry import ALGORITHMS, TASKS
 
 OUTPUT = Path("runs/learning")
 MPSTRAIN = (sys.executable, "-m", "mpstrain")

@@ -12,24 +12,24 @@ import torch
 from mujoco import rollout
 from torch.utils.flop_counter import FlopCounterMode
 
-from mpstrain.algorithms.building import make_agent
+from mpstrain.algorithms.agent import make_agent
 from mpstrain.algorithms.updater import Updater
-from mpstrain.bench import replay
-from mpstrain.contract.config.settings import TrainRequest
-from mpstrain.devices.routing import route
+from mpstrain.cli.bench import replay
+from mpstrain.config.request import Request
+from mpstrain.cuda.device import use_device
+from mpstrain.cuda.routing import route
 from mpstrain.env import Context
 from mpstrain.host import shared_memory
-from mpstrain.host.limits import cpu_count
+from mpstrain.host.resources import cpu_count
 from mpstrain.replay.layout import RowLayout
-from mpstrain.results import scalars
 from mpstrain.robots.robot import SUBSTEPS
-from mpstrain.runtime import settling
-from mpstrain.runtime.collector import server
-from mpstrain.runtime.learner.learner import Learner
-from mpstrain.runtime.run_directory import RunDirectory
-from mpstrain.runtime.torch_devices import use_device
+from mpstrain.run import scalars
+from mpstrain.run.directory import RunDirectory
 from mpstrain.tasks.loader import build_environment
+from mpstrain.training.collector import prepare_task, start
+from mpstrain.training.learner import Learner
 from tests.benchmarks.memory import Shapes
+from tests.configs import plain, resolved
 from tests.programs import mpstrain
 
 # Iterations that are left out of a median.
@@ -48,9 +48,7 @@ def fastsac_update():
     rows, square = torch.randn(4 * 256, RowLayout(Shapes.spec).width), torch.randn(1024, 1024)
     for name, compiled in (("eager", False), ("compiled", True)):
         keys = {"algo.batch_size": 256, "algo.updates_per_step": 4, "algo.algo_params.precision": "float32"}
-        config = TrainRequest(
-            "g1_walk_flat", "fastsac", None, keys | {"algo.algo_params.use_compile": compiled}
-        ).config()
+        config = plain("g1_walk_flat", "fastsac", None, keys | {"algo.algo_params.use_compile": compiled})
         updater = Updater(make_agent(config, Shapes.spec, device), Shapes.spec, device)
         gather = rows.detach
         updater.prepare([gather])
@@ -71,7 +69,7 @@ def walk_steps(worlds=128, steps=100):
     device, threads, rates = use_device("cpu", threads=1), cpu_count(), {"ours": [], "rollout": []}
     context = Context(num_envs=worlds, seed=0, device=device, simulator="mujoco", threads=threads)
     walk = build_environment("g1_walk_flat", {"env.randomize.enabled": False}, context)
-    model = copy.copy(walk.rig.model)
+    model = copy.copy(walk.robot_model.model)
     model.opt.jacobian = mujoco.mjtJacobian.mjJAC_SPARSE
     walk.reset(torch.ones(worlds, dtype=torch.bool))
     batch, data = walk.simulator._batch, [mujoco.MjData(model) for _ in range(threads)]
@@ -91,7 +89,9 @@ def walk_steps(worlds=128, steps=100):
                     batch.qacc_warmstart.copy(),
                 )
                 spent += seconds(step, action)
-                met.append((*state, np.repeat((walk.rig.standing_pose + action.numpy())[:, None], SUBSTEPS, axis=1)))
+                met.append(
+                    (*state, np.repeat((walk.robot_model.standing_pose + action.numpy())[:, None], SUBSTEPS, axis=1))
+                )
             states, warm, controls = (np.concatenate(part).astype(np.float64) for part in zip(*met, strict=True))
             bare = seconds(lambda a=states, b=controls, c=warm: pool.rollout(model, data, a, b, initial_warmstart=c))
             rates["ours"].append(worlds * steps / spent)
@@ -102,18 +102,16 @@ def walk_steps(worlds=128, steps=100):
 
 def walking(worlds, iterations):
     keys = {"algo.num_envs": worlds, "algo.max_iterations": iterations, "training.device": "cpu", "training.threads": 2}
-    return TrainRequest(
-        "g1_walk_flat", "fastsac", None, keys | {"training.no_play": True, "training.export_onnx": False}
-    )
+    return Request("g1_walk_flat", "fastsac", None, keys | {"training.no_play": True, "training.export_onnx": False})
 
 
 def sides_alone(request):
     """The collector's and the learner's milliseconds for an iteration, as they take turns in one process."""
     with tempfile.TemporaryDirectory() as folder:
-        run, descriptor = settling.settle(request, None, "mujoco", gpu=False), shared_memory.create()
-        on_the_cpu = route(run.config(), "cpu")
-        server.prepare_task(run.config(), on_the_cpu, run.origin)
-        collector = server.start(run.config(), on_the_cpu, 1, descriptor)
+        run, descriptor = resolved(request, None, "mujoco"), shared_memory.create()
+        on_the_cpu = route(run.request(), "cpu")
+        prepare_task(run.task, run.algo.seed, on_the_cpu, run.started_in)
+        collector = start(run, on_the_cpu, 1, descriptor)
         learner = Learner(run, collector.spec(), torch.device("cpu"), descriptor, RunDirectory(Path(folder)))
         learner.updater.prepare(learner.pipeline.gathers)
 
@@ -124,7 +122,7 @@ def sides_alone(request):
 
         turns = [
             (seconds(collector.collect, k + 1, learner.random_until, False), seconds(learn))
-            for k in range(run.config().algo.max_iterations)
+            for k in range(run.algo.max_iterations)
         ]
     return [1000 * median(side) for side in zip(*turns[_WARM:], strict=True)]
 

@@ -13,8 +13,7 @@ import psutil
 import torch
 
 from mpstrain.env import Environment, EnvSpec, Observation, Step
-from mpstrain.results import run_files
-from mpstrain.runtime.learner import checkpoints
+from mpstrain.run import checkpoints
 from tests.programs import started, training
 
 RING_BYTES = 1_048_576 * 430 * 4
@@ -78,7 +77,7 @@ def checkpoint():
             file.flush()
             os.fsync(file.fileno())
 
-    writers = {"ours": lambda folder: checkpoints.write(folder, 1, {run_files.REPLAY: [ring]}), "plain": plain}
+    writers = {"ours": lambda folder: checkpoints.write(folder, 1, b"", b"", [ring]), "plain": plain}
     for _ in range(5):
         for name, write in writers.items():
             with tempfile.TemporaryDirectory(dir="runs") as folder:

@@ -16,20 +16,18 @@ from statistics import mean, median
 import psutil
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from mpstrain.bench.workloads import WORKLOADS
-from mpstrain.contract.config.keys import parse_assignments
-from mpstrain.contract.config.settings import TrainRequest
-from mpstrain.mps.serving import new_pipe_directory
-from mpstrain.results import scalars
+from mpstrain.cli.bench.sharing import WORKLOADS
+from mpstrain.config.keys import parse_assignments
+from mpstrain.config.request import Request
+from mpstrain.mps.supervisor import new_pipe_directory
+from mpstrain.run import scalars
 from tests.mps.machine import Machine, kernel_caches
 from tests.programs import last_report, summary
 from tests.testbed import drivers
 from tests.testbed.commands import wait_until
 from tests.testbed.drivers import counts
 
-WORK = {"default": TrainRequest("g1_walk_flat")} | {
-    name: work.request(None, None, {}) for name, work in WORKLOADS.items()
-}
+WORK = {"default": Request("g1_walk_flat")} | {name: work.request(None, None, {}) for name, work in WORKLOADS.items()}
 _FIRST_UPDATE = 11
 _ROUNDS = 3
 
@@ -183,7 +181,7 @@ def slow_disk():
     One run goes through a checkpoint and a stop. Its period is 20 s in place of 300, which changes no checkpoint's
     cost. The other is the whole workload.
     """
-    program = sys.executable, "-m", "tests.runtime.slow_disk", 125e6
+    program = sys.executable, "-m", "tests.training.slow_disk", 125e6
     with _machine() as (machine, folder):
         ours = Trainer(machine, folder, cold=False)
         keys = "algo.max_iterations=1000000", "algo.save_interval_s=20"

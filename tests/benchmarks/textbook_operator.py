@@ -7,7 +7,7 @@ from pathlib import Path
 import kopf
 import kubernetes
 
-from mpstrain.contract.resource.spec import GROUP, PLURAL, VERSION, parse_resource
+from mpstrain.api.spec import GROUP, PLURAL, VERSION, parse_resource
 from mpstrain_operator.manifests.job import GpuAccess
 from mpstrain_operator.manifests.workload import workload
 from mpstrain_operator.settings import load_settings

@@ -6,7 +6,7 @@ import secrets
 
 import pytest
 
-from mpstrain.contract.resource.spec import API_VERSION, KIND
+from mpstrain.api.spec import API_VERSION, KIND
 from tests.programs import TINY
 from tests.testbed import images, tools
 from tests.testbed.cluster import manifest

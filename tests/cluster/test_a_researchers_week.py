@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 import torch
 
-from mpstrain.results import snapshot
+from mpstrain.run import snapshot
 from tests.cluster.lab import tiny
 from tests.programs import mpstrain, summary
 from tests.testbed.commands import wait_until

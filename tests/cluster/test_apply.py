@@ -5,11 +5,11 @@ import json
 import pytest
 import yaml
 
-from mpstrain.contract.report.errors import InputError
-from mpstrain.contract.resource import documents
-from mpstrain.contract.resource.spec import parse_resource
+from mpstrain.api import documents
+from mpstrain.api.errors import InputError
+from mpstrain.api.spec import parse_resource
+from tests.api.test_documents import CLEAN, SAVED_AS
 from tests.cluster.lab import refused, run
-from tests.contract.test_documents import CLEAN, SAVED_AS
 from tests.testbed.cache import REPOSITORY
 from tests.testbed.demo import EXAMPLES
 
@@ -65,7 +65,7 @@ def test_every_example_is_accepted_and_a_stored_resource_of_format_1_too(lab):
 
 
 def test_a_file_means_the_same_through_kubectl_as_it_does_here(lab, tmp_path):
-    expected = parse_resource(yaml.safe_load(CLEAN)).spec.request().config()
+    expected = parse_resource(yaml.safe_load(CLEAN)).spec.request().check()
     for form in (
         "bom",
         "utf-16",
@@ -78,7 +78,7 @@ def test_a_file_means_the_same_through_kubectl_as_it_does_here(lab, tmp_path):
     ):
         (tmp_path / "run.yaml").write_bytes(SAVED_AS[form])
         stored = lab.kubectl("create", "--dry-run=server", "-ojson", "-f", tmp_path / "run.yaml").stdout
-        assert parse_resource(json.loads(stored)).spec.request().config() == expected, form
+        assert parse_resource(json.loads(stored)).spec.request().check() == expected, form
 
 
 def test_only_suspend_the_deadlines_and_the_ttl_can_change(lab):

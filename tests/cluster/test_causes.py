@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from mpstrain.contract.resource.spec import QUEUE_LABEL
+from mpstrain.api.spec import QUEUE_LABEL
 from tests.cluster import admission
 from tests.cluster.lab import refused, run, tiny, verdict
 from tests.testbed import commands

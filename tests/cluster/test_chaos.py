@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from mpstrain.contract.resource.spec import RECORD_ANNOTATION
+from mpstrain.api.spec import RECORD_ANNOTATION
 from tests.cluster import backups
 from tests.cluster.lab import FINAL, refused, run, tiny, verdict
 from tests.cluster.operators import Operators

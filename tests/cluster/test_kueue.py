@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from mpstrain.contract.resource.spec import QUEUE_LABEL
+from mpstrain.api.spec import QUEUE_LABEL
 from tests.cluster import admission
 from tests.cluster.lab import needs_dra, refused, tiny, verdict
 from tests.testbed.cluster import manifest

@@ -5,9 +5,9 @@ import json
 import pytest
 import yaml
 
-from mpstrain.contract.resource.spec import parse_resource
+from mpstrain.api.spec import parse_resource
 from mpstrain_operator.manifests import workload
-from mpstrain_operator.manifests.cluster import GpuAccess
+from mpstrain_operator.manifests.placement import GpuAccess
 from mpstrain_operator.objects import DRA_VERSIONS
 from tests.cluster import admission
 from tests.cluster.lab import needs_dra, run, tiny, verdict
@@ -51,7 +51,7 @@ def test_on_openshift_the_operator_a_run_and_the_plugin_take_the_assigned_uid(wi
         assert len(list(tmp_path.glob("*/run_summary.json"))) == 1
 
 
-def test_the_chart_finds_openshift_by_itself_and_takes_the_first_releases_values(cluster):
+def test_the_chart_finds_openshift_by_itself(cluster):
     def operator_of(*flags):
         text = cluster.helm("template", "mpstrain", CHART, "--set=image.registry=x", *flags).stdout
         objects = {found["kind"]: found for found in yaml.safe_load_all(text) if found}
@@ -62,8 +62,6 @@ def test_the_chart_finds_openshift_by_itself_and_takes_the_first_releases_values
     openshift = "--api-versions=security.openshift.io/v1"
     assert operator_of(openshift) == (None, {"assignedUserIds": True, "affinityRules": True})
     assert operator_of() == operator_of(openshift, "--set=platform.assignedUserIds=false") == plain
-    # This is what `helm upgrade --reuse-values` renders with.
-    assert operator_of("--set=platform=null", "--set=test.pullSeconds=null") == plain
 
 
 @needs_dra

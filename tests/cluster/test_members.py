@@ -14,15 +14,15 @@ EAGER = {"algo.algo_params.use_compile": False}
 SECOND_BYPASSES_MPS = """
 import os, sys
 if "member" in sys.orig_argv:
-    from mpstrain.pack.link import Link
+    from mpstrain.training.member import PackReporter
 
-    def receive_request(link, receive=Link.receive_request):
+    def wait_for_request(link, receive=PackReporter.wait_for_request):
         request = receive(link)
         if request.overrides["training.log_dir"].endswith("/stray"):
             os.environ["SIMULATED_FAULTS"] = "bypasses-mps"
         return request
 
-    Link.receive_request = receive_request
+    PackReporter.wait_for_request = wait_for_request
 """
 
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from mpstrain.contract.resource.spec import RECORD_ANNOTATION
+from mpstrain.api.spec import RECORD_ANNOTATION
 from tests import releases
 from tests.cluster.lab import has_checkpoint, tiny
 from tests.cluster.operators import Operators

@@ -2,10 +2,10 @@
 
 import torch
 
-from mpstrain.contract.config.settings import TrainRequest
 from mpstrain.env import Context
-from mpstrain.runtime.collector.stepper import Stepper
 from mpstrain.tasks.loader import build_environment
+from mpstrain.training.stepper import Stepper
+from tests.configs import plain
 
 GPU, WORLDS = torch.device("cuda", 0), 3
 
@@ -13,7 +13,7 @@ GPU, WORLDS = torch.device("cuda", 0), 3
 def stepper(task, *, fast, simulator="torch", keys=None):
     """FlashSAC's actor holds its noise, so that has state too."""
     own = {"algo.num_envs": WORLDS, "algo.algo_params.actor_width": 4, "algo.algo_params.use_compile": fast}
-    config = TrainRequest(task, "flashsac", simulator, own | (keys or {})).config()
+    config = plain(task, "flashsac", simulator, own | (keys or {}))
     torch.manual_seed(0)
     context = Context(num_envs=WORLDS, seed=0, device=GPU, simulator=simulator)
     return Stepper(config, build_environment(task, config.env, context), GPU)

@@ -8,7 +8,7 @@ import subprocess
 import psutil
 import pytest
 
-from mpstrain.results import run_files
+from mpstrain.run import layout, records
 from tests.programs import is_clean, last_report, summary, training
 from tests.testbed.commands import wait_until
 from tests.testbed.drivers import counts
@@ -26,7 +26,7 @@ def test_graphs_the_pipeline_and_a_kill_after_a_checkpoint_by_the_clock_change_n
     gpu.mpstrain(*training(plain, settings | {"algo.algo_params.use_compile": False}, algo="warpsac"))
     fast = settings | {"training.replay_pipeline": "gpu_resident", "algo.save_interval_s": 0.5}
     trainer = gpu.started(*training(cut, fast, algo="warpsac"), stderr=subprocess.DEVNULL)
-    wait_until(lambda: run_files.checkpoints(cut), "a checkpoint", interval=0.01)
+    wait_until(lambda: layout.checkpoints(cut), "a checkpoint", interval=0.01)
     trainer.send_signal(signal.SIGKILL)
     trainer.wait()
     gpu.mpstrain(*training(cut, fast, algo="warpsac"))
@@ -77,7 +77,7 @@ def test_the_g1_compiles_in_silence_and_an_iteration_is_a_few_launches(null_gpu,
     found = summary(tmp_path / "run")
     execution, values = (
         found["runtime_manifest"]["execution"],
-        run_files.read(run_files.RunConfig, tmp_path / "run/run_config.json").values,
+        records.read_config(tmp_path / "run").values,
     )
     assert all(part["compiled"] and part["cuda_graph"] for part in (execution, *execution["collector"].values()))
     assert [line for line in said.splitlines() if not line.startswith((*OUR_LINES, "stopped."))] == []
@@ -93,7 +93,7 @@ LEAVES_A_PROCESS = """
 import subprocess, sys
 from mpstrain.tasks.pendulum import Pendulum
 def task(context):
-    script = "from mpstrain.devices import libcuda; import time; libcuda.open_context(0); time.sleep(100)"
+    script = "from mpstrain.cuda import libcuda; import time; libcuda.open_context(0); time.sleep(100)"
     quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL) | {"start_new_session": True}
     open("left", "w").write(str(subprocess.Popen([sys.executable, "-c", script], **quiet).pid))
     return Pendulum(context)

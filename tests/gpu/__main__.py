@@ -43,9 +43,9 @@ def main(words):
             f"gpu-check: first run `{sys.executable} -m pip install {' '.join(missing)}`. With no network, bring "
             f"{offline.PIECES}/ from `make gpu-pack FOR_PYTHON={sys.version_info.major}.{sys.version_info.minor}`."
         )
-    from mpstrain.contract.report.errors import MpstrainError
-    from mpstrain.host import limits
-    from mpstrain.mps.serving import choose_gpu
+    from mpstrain.api.errors import MpstrainError
+    from mpstrain.host import resources
+    from mpstrain.mps.supervisor import choose_gpu
     from tests.gpu.stage import Stage
     from tests.gpu.stages import STAGES
 
@@ -61,7 +61,7 @@ def main(words):
         STAGES[name](stage)
         verdict = "passed" if all(stage.checks.values()) else "failed"
         result = {"stage": name, "result": verdict, "gpu": str(gpu), "seconds": round(time.monotonic() - started)}
-        result |= {"python": platform.python_version(), "torch": version("torch"), "cores": limits.cpu_count()}
+        result |= {"python": platform.python_version(), "torch": version("torch"), "cores": resources.cpu_count()}
         (OUTPUT / f"{name}.json").write_text(json.dumps(result | stage.record(), indent=1))
         misses = (f"\n  not so: {check}" for check, holds in stage.checks.items() if not holds)
         print(f"{name}: {verdict}", *misses, flush=True)

@@ -7,12 +7,12 @@ from pathlib import Path
 import psutil
 import pynvml
 
-from mpstrain.devices import libcuda
-from mpstrain.host.worker import Worker
+from mpstrain.cuda import libcuda
+from mpstrain.host.process import Worker
 from mpstrain.mps.control import LOG_VARIABLE, PIPE_VARIABLE, Control
 
 control, client = Control(Path(os.environ[PIPE_VARIABLE])), Worker()
-context = client.call(libcuda.open_context, 0, timeout=60)
+context = client.submit(libcuda.open_context, 0).result(60)
 (server,) = control.servers()
 commands = (
     "get_server_list",

@@ -8,8 +8,8 @@ import tempfile
 import time
 from functools import partial
 
-from mpstrain.contract.config.registry import ALGORITHMS
-from mpstrain.results import run_files, scalars
+from mpstrain.config.registry import ALGORITHMS
+from mpstrain.run import layout, scalars
 from tests.gpu.stage import UNDER_MPS
 from tests.programs import MPSTRAIN, is_clean, summary
 
@@ -48,7 +48,7 @@ def pendulum(algorithm, stage):
 def resume(stage):
     run, iterations = stage.folder / "run", 100 if stage.quick else 3000
     settings = {"algo.max_iterations": iterations, "algo.save_interval": iterations // 20}
-    stopped = stage.train("run", "pendulum", "sac", settings, stop_when=lambda: run_files.checkpoints(run))
+    stopped = stage.train("run", "pendulum", "sac", settings, stop_when=lambda: layout.checkpoints(run))
     if stopped and (found := stage.train("run", "pendulum", "sac", settings)):
         stage.checks["it goes on from where it stopped, with its replay"] = (
             0 < stopped["completed_iterations"] == found["resumed_from_iteration"] < iterations
@@ -87,7 +87,7 @@ def _train_the_default_from_cold(stage, runs, *flags):
         stage.measured["seconds_from_cold"] = round(time.monotonic() - started, 1)
     stage.checks["the command completes"] = done is not None
     for name, run in runs.items():
-        if (run / run_files.SUMMARY).exists():
+        if (run / layout.SUMMARY).exists():
             _judge(stage, name, run)
     return math.inf if done is None else stage.measured["seconds_from_cold"]
 

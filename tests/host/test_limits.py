@@ -2,9 +2,9 @@ import os
 
 import pytest
 
-from mpstrain.contract.config.settings import TrainRequest
-from mpstrain.host import limits
-from mpstrain.runtime.processes import share_threads
+from mpstrain.config.request import Request
+from mpstrain.host import resources
+from mpstrain.training.trainer import share_threads
 
 GIB = 2**30
 VERSION_1 = {
@@ -30,8 +30,8 @@ def test_a_cpu_limit_of_2_on_a_64_core_node_is_shared_by_both_processes(tmp_path
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(str(text))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
-    count = limits.cpu_count(tmp_path)
-    assert limits.free_memory(tmp_path) == GIB - 120
-    assert (count, limits.cpu_count(tmp_path / "no cgroups")) == (2, 64)
-    monkeypatch.setattr(limits, "cpu_count", lambda: count)
-    assert share_threads(TrainRequest("pendulum").config()) == (1, 1)
+    count = resources.cpu_count(tmp_path)
+    assert resources.free_memory(tmp_path) == GIB - 120
+    assert (count, resources.cpu_count(tmp_path / "no cgroups")) == (2, 64)
+    monkeypatch.setattr(resources, "cpu_count", lambda: count)
+    assert share_threads(Request("pendulum").training) == (1, 1)

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from mpstrain.mps.serving import new_pipe_directory
+from mpstrain.mps.supervisor import new_pipe_directory
 from tests import programs
 from tests.testbed.cache import CACHE, REPOSITORY
 from tests.testbed.commands import wait_until

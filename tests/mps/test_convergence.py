@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from mpstrain.mps import pipes
+from mpstrain.mps import discovery
 from mpstrain.mps.watch import DaemonWatch
 from tests.programs import has_ended
 from tests.testbed.commands import wait_until
@@ -107,5 +107,5 @@ class StandInControl:
 def test_only_a_listed_client_in_the_servers_own_pid_namespace_is_evicted(simulated):
     control, visible, elsewhere = StandInControl(), simulated.start()["server_pid"], 2**22 + 1
     for server, client in ((elsewhere, 7), (visible, 8), (visible, 7)):
-        DaemonWatch(pipes.Daemon(control, "", {}), server).evict(client)
+        DaemonWatch(discovery.Daemon(control, "", {}), server).evict(client)
     assert control.sent == [f"terminate_client {visible} 7"]

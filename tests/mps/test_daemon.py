@@ -9,8 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from mpstrain.devices import uuids
-from mpstrain.devices.nvml import Gpu
+from mpstrain.cuda.nvml import Gpu, canonical_uuid
 from mpstrain.mps.control import Control
 from mpstrain.mps.supervisor import Supervisor
 from tests.testbed.commands import wait_until
@@ -39,7 +38,7 @@ def test_the_stand_in_and_the_real_daemon_answer_alike(either):
 
 def test_200_concurrent_queries_give_no_wrong_answer_and_2000_do_not_hang_the_supervisor(real, monkeypatch):
     real.enter(monkeypatch)
-    with Supervisor(Gpu(uuids.canonical(GPUS[0]), "absent"), real.pipes, real.home) as supervisor:
+    with Supervisor(Gpu(canonical_uuid(GPUS[0]), "absent"), real.pipes, real.home) as supervisor:
         supervisor.wait_for_daemon()
         with ThreadPoolExecutor(8) as callers:
             replies = callers.map(lambda n: Control(real.pipes).ask(f"get_client_list {n}"), range(1, 201))
@@ -108,7 +107,7 @@ def test_a_server_that_stays_initializing_until_its_first_client_counts_as_ready
     simulated.env["SIMULATED_FAULTS"] = f"server-waits-for-a-client{logs_it}"
     simulated.enter(monkeypatch)
     monkeypatch.setattr("mpstrain.mps.supervisor._INITIALIZING_S", patience_s)
-    with Supervisor(Gpu(uuids.canonical(GPUS[0]), "absent"), simulated.pipes, simulated.home) as supervisor:
+    with Supervisor(Gpu(canonical_uuid(GPUS[0]), "absent"), simulated.pipes, simulated.home) as supervisor:
         supervisor.wait_for_daemon()
         supervisor.start_server()
         assert supervisor.control.ask(f"get_server_status {supervisor.server}") == "INITIALIZING"

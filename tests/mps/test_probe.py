@@ -8,15 +8,15 @@ from pathlib import Path
 
 import pytest
 
-from mpstrain.devices import uuids
-from mpstrain.devices.torch_build import TorchBuild
+from mpstrain.cuda.nvml import canonical_uuid
+from mpstrain.cuda.toolchain import TorchBuild
 from tests.testbed.node.layout import GPUS
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="another user's files and a PID namespace need root")
 # Root, less its right to pass by file modes.
 AS_A_USER = ("setpriv", "--bounding-set=-dac_override,-dac_read_search", sys.executable, "-m", "mpstrain")
 ELSEWHERE = ("unshare", "--pid", "--fork", "--kill-child")
-A, B = map(uuids.canonical, GPUS)
+A, B = map(canonical_uuid, GPUS)
 
 
 @pytest.fixture
@@ -169,7 +169,7 @@ def test_with_a_driver_too_old_for_the_attribute_the_client_list_decides(simulat
 
 @pytest.mark.parametrize("faults", ["", "cuda-12.2"])
 def test_a_run_that_did_not_ask_for_mps_still_sees_an_ambient_daemon(simulated, faults):
-    look = "from mpstrain.mps.ambient import *; print(observe('cuda:0', 'cuda:0', Worker()).model_dump_json())"
+    look = "from mpstrain.mps.probe import *; print(observe('cuda:0', 'cuda:0', Worker()).model_dump_json())"
 
     def effective():
         done = simulated.mpstrain(

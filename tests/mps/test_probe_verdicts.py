@@ -12,11 +12,10 @@ from unittest import mock
 
 import pytest
 
-from mpstrain.contract.config.settings import Training
-from mpstrain.contract.report.errors import MpstrainError, ProbeRefused
-from mpstrain.contract.report.reasons import Reason
-from mpstrain.devices import libcuda, nvml
-from mpstrain.mps import pipes, probe
+from mpstrain.api.errors import MpstrainError, ProbeRefused, Reason
+from mpstrain.config.schema import Training
+from mpstrain.cuda import libcuda, nvml
+from mpstrain.mps import discovery, probe
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="MPS needs Linux")
 
@@ -28,8 +27,8 @@ class StandInCollector:
     def __init__(self, context):
         self.context, self.closed = context, False
 
-    def call(self, *_, **__):
-        return self.context
+    def submit(self, *_):
+        return SimpleNamespace(result=lambda _: self.context)
 
     def close(self, *_):
         self.closed = True
@@ -59,7 +58,9 @@ def stand_ins(monkeypatch):
         monkeypatch.setattr(nvml, "list_gpus", lambda: [nvml.Gpu(GPU, "stand-in")])
         monkeypatch.setattr(libcuda, "driver_version", lambda: (99, 0))
         monkeypatch.setattr(libcuda, "open_context", lambda _: learner_error or learner)
-        monkeypatch.setattr(pipes, "find_daemon", lambda _: pipes.Daemon(StandInControl(clients), "stand-in", {}))
+        monkeypatch.setattr(
+            discovery, "find_daemon", lambda _: discovery.Daemon(StandInControl(clients), "stand-in", {})
+        )
         monkeypatch.setattr(probe, "server_process", lambda _: object() if same_namespace else None)
         with mock.patch.dict(os.environ, clear=True):
             return probe.prove(Training(), None, lambda: machine.collector).evidence
@@ -119,5 +120,5 @@ def test_sockets_that_differ_in_one_respect_are_of_different_daemons(monkeypatch
     """Two pods that start together make their sockets in one tick of the clock, each as inode 6 of its own tmpfs."""
     first = {"st_uid": 65532, "st_dev": 71, "st_ino": 6, "st_mtime_ns": 1798552874834909979}
     stand_in_sockets = {"first": first, "second": first | {differs: first[differs] + 1}}
-    monkeypatch.setattr(pipes, "_examine", lambda socket: SimpleNamespace(**stand_in_sockets[socket.name]))
-    assert pipes.identity(Path("first")) != pipes.identity(Path("second"))
+    monkeypatch.setattr(discovery, "_examine", lambda socket: SimpleNamespace(**stand_in_sockets[socket.name]))
+    assert discovery.identity(Path("first")) != discovery.identity(Path("second"))

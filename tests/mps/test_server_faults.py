@@ -10,10 +10,9 @@ import threading
 
 import pytest
 
-from mpstrain.contract.report.errors import MpstrainError
-from mpstrain.devices import uuids
-from mpstrain.devices.nvml import Gpu
-from mpstrain.mps import pipes, supervisor, watch
+from mpstrain.api.errors import MpstrainError
+from mpstrain.cuda.nvml import Gpu, canonical_uuid
+from mpstrain.mps import discovery, supervisor, watch
 from mpstrain.mps.control import Control
 from tests.programs import has_ended, is_clean, summary, training
 from tests.testbed.commands import wait_until
@@ -24,7 +23,7 @@ PYTHON = (sys.executable, "-c")
 
 
 def another_client(machine, directory):
-    script = "from mpstrain.devices import libcuda; import time; print(libcuda.open_context(0)); time.sleep(1000)"
+    script = "from mpstrain.cuda import libcuda; import time; print(libcuda.open_context(0)); time.sleep(1000)"
     variables = {"CUDA_MPS_PIPE_DIRECTORY": directory, "PYTHONUNBUFFERED": 1}
     client = machine.started(script, program=PYTHON, env=variables, stdout=subprocess.PIPE)
     assert "under_mps=True" in client.stdout.readline()
@@ -77,7 +76,7 @@ def test_a_sidecar_lets_its_server_recover_and_ends_if_it_does_not(simulated, mo
     simulated.enter(monkeypatch)
     monkeypatch.setattr(supervisor, "_STATUS_S", 0)
     monkeypatch.setattr(supervisor, "_RECOVER_S", 0)
-    with supervisor.Supervisor(Gpu(uuids.canonical(GPUS[0]), "absent"), simulated.pipes, simulated.home) as sidecar:
+    with supervisor.Supervisor(Gpu(canonical_uuid(GPUS[0]), "absent"), simulated.pipes, simulated.home) as sidecar:
         sidecar.wait_for_daemon()
         sidecar.start_server()
 
@@ -115,14 +114,14 @@ def test_a_fault_stops_the_run_and_it_resumes_once_the_server_has_recovered(gpu,
 STUCK_LEARNER = """
 import time
 from mpstrain.__main__ import main
-from mpstrain.runtime import watchdog
+from mpstrain.training import stopping
 
 def train(self):
     time.sleep(1000 if self.iteration == 4 else 0)
 
 def start(self, start=watchdog.Watchdog.start):
     # The probe must come before torch's import.
-    from mpstrain.runtime.learner.learner import Learner
+    from mpstrain.training.learner import Learner
     Learner.train = train
     start(self)
 
@@ -167,7 +166,7 @@ def test_an_eviction_that_hangs_is_given_up(simulated, monkeypatch):
             return []
 
     monkeypatch.setattr(watch, "_EVICT_S", 0.1)
-    watch.DaemonWatch(pipes.Daemon(StandInThatHangs(simulated.pipes), "", {}), server).evict(7)
+    watch.DaemonWatch(discovery.Daemon(StandInThatHangs(simulated.pipes), "", {}), server).evict(7)
     assert not asked
     released.set()
     wait_until(lambda: asked, "the call that was left behind")

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from mpstrain.devices import uuids
-from mpstrain.mps import records
+from mpstrain.cuda.nvml import canonical_uuid
+from mpstrain.mps import discovery
 from tests.programs import is_clean, summary, training
 from tests.testbed.cache import REPOSITORY
 from tests.testbed.commands import wait_until
@@ -62,7 +62,7 @@ def test_a_record_of_format_1_counts_only_while_it_is_this_users_live_process(si
         "uid": os.getuid(),
         "host": os.uname().nodename,
         "pid": os.getpid(),
-        "start_time": records.start_time(os.getpid()),
+        "start_time": discovery.start_time(os.getpid()),
     }
     folder = simulated.home / "state/mpstrain/daemons"
     folder.mkdir(parents=True)
@@ -85,7 +85,7 @@ def test_a_passed_probe_and_clean_replay_are_both_in_the_manifest(gpu, tmp_path)
     assert (sharing["validated"], sharing["server_pid"], sharing["learner_gpu_uuid"]) == (
         True,
         server,
-        uuids.canonical(GPUS[0]),
+        canonical_uuid(GPUS[0]),
     )
     assert is_clean(tmp_path)
 

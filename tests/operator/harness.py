@@ -8,9 +8,9 @@ from mpstrain_operator.controller.api import Api
 from mpstrain_operator.controller.cache import Cache
 from mpstrain_operator.controller.events import EventRecorder
 from mpstrain_operator.controller.informer import LABEL_SELECTORS, Informer
+from mpstrain_operator.controller.manager import reconcile_next
 from mpstrain_operator.controller.queue import WorkQueue
 from mpstrain_operator.controller.reconciler import Reconciler
-from mpstrain_operator.controller.worker import reconcile_next
 from tests.operator.api_stand_in import has_label
 
 _WATCHED = {kind.plural: kind for kind in LABEL_SELECTORS}

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from mpstrain.contract.resource.spec import RECORD_ANNOTATION
-from mpstrain.contract.resource.status import Status
-from mpstrain_operator.controller import events, run_metrics
+from mpstrain.api.spec import RECORD_ANNOTATION
+from mpstrain.api.status import Status
+from mpstrain_operator.controller import events, metrics
 from tests.operator.world import with_job
 
 EITHER = pytest.mark.parametrize("with_status", [False, True])
@@ -21,13 +21,13 @@ def log_dir(world):
 def test_a_run_that_had_ended_stays_so_with_its_evidence_and_gets_no_job(with_status, code):
     world = with_job()
     world.attempt(code)
-    before, failed = world.status, run_metrics.FAILED_RUNS.collect()
+    before, failed = world.status, metrics.FAILED_RUNS.collect()
     world.restore(with_status=with_status)
     world.reconcile()
     new = {"resource_uid", "restore_time"}
     assert world.status.model_dump(exclude=new) == before.model_dump(exclude=new)
     assert (world.status.restore_time is not None, world.jobs_made) == (True, 1)
-    assert run_metrics.FAILED_RUNS.collect() == failed
+    assert metrics.FAILED_RUNS.collect() == failed
     assert [event.reason for event in events.transitions(Status(), world.status)] == ["Restored"]
 
 

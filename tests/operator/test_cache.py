@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpstrain.contract.resource.spec import RUN_LABEL
+from mpstrain.api.spec import RUN_LABEL
 from mpstrain_operator.controller.cache import Cache
 from mpstrain_operator.controller.informer import WatchStalled
 from mpstrain_operator.objects import GONE, JOBS, PODS, TRAININGS

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpstrain.contract.resource.pod import PodOptions
-from mpstrain.contract.resource.spec import Spec
+from mpstrain.api.pod import PodOptions
+from mpstrain.api.spec import Spec
 from tests.operator.world import SETTINGS, resource, workload
 
 CHANGES = {

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpstrain.contract.report.errors import InputError
-from mpstrain.contract.report.records import Report, encode
-from mpstrain.contract.resource.spec import parse_resource
-from mpstrain_operator.plan import verdicts
+from mpstrain.api.errors import InputError
+from mpstrain.api.report import Report, encode
+from mpstrain.api.spec import parse_resource
+from mpstrain_operator.plan import conditions
 from mpstrain_operator.plan.pods import MAX_REPORT_BYTES
 from tests.operator.world import World, pack_report, resource, with_job, workload
 
@@ -46,7 +46,7 @@ def phases(world):
 def test_nothing_is_true_without_every_members_evidence(flaws, earlier, coverage):
     changes = {f"m{i}": FLAWS.get(flaw, {}) | {"earlier": earlier[i]} for i, flaw in enumerate(flaws)}
     names = {"all": [*changes], "one is missing": [*changes, "x"], "one is a stranger": ["x", *list(changes)[1:]]}
-    verdict = verdicts.mps_validated(over_the_wire(pack_report("pod", changes)), names[coverage])
+    verdict = conditions.mps_validated(over_the_wire(pack_report("pod", changes)), names[coverage])
     assert (verdict.status == "True") == (coverage == "all" and not any(flaws))
 
 
@@ -57,7 +57,7 @@ def test_nothing_is_true_without_every_members_evidence(flaws, earlier, coverage
 def test_members_must_be_distinct_clients_of_one_server_unless_an_earlier_pod_finished_them(other):
     def verdict(earlier):
         report = pack_report("pod", {"a": {}, "b": {"cuda_process_sharing": other, "earlier": earlier}})
-        return verdicts.mps_validated(over_the_wire(report), ["a", "b"])
+        return conditions.mps_validated(over_the_wire(report), ["a", "b"])
 
     assert verdict(earlier=False)[:2] == ("False", "InconsistentEvidence")
     assert (verdict(earlier=True).status, verdict(earlier=True).message.endswith("earlier pod: b")) == ("True", True)
@@ -90,7 +90,7 @@ def test_eight_members_with_the_longest_names_and_an_error_each_fit_the_report(t
     assert [row._replace(error=row.error[0]) for row in arrived.members] == [
         row._replace(error=row.error[0]) for row in report.members
     ]
-    assert verdicts.mps_validated(arrived, list(changes)).status == "True"
+    assert conditions.mps_validated(arrived, list(changes)).status == "True"
 
 
 def test_the_status_has_each_member_and_their_sum():

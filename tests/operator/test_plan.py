@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from mpstrain.contract.report.records import encode
-from mpstrain.contract.resource.spec import parse_resource
+from mpstrain.api.report import encode
+from mpstrain.api.spec import parse_resource
 from mpstrain_operator.controller import events
 from mpstrain_operator.controller.writer import merge_patch
 from tests.operator.api_stand_in import Fault

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from mpstrain.contract.resource.spec import AWAITING_CODE, mounted_label
+from mpstrain.api.spec import AWAITING_CODE, mounted_label
 from mpstrain_operator import helm_test
 from mpstrain_operator.objects import DRA_VERSIONS, OWN_SUSPENSION_ANNOTATION
 from tests.operator.virtual_time import VirtualTimeLoop

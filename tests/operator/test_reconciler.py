@@ -2,7 +2,7 @@
 
 import pytest
 
-from mpstrain.contract.resource.spec import AWAITING_CODE, PLURAL
+from mpstrain.api.spec import AWAITING_CODE, PLURAL
 from mpstrain_operator.objects import PODS, TRAININGS
 from tests.operator.api_stand_in import Fault, Request
 from tests.operator.world import (

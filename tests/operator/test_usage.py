@@ -2,7 +2,7 @@
 
 import pytest
 
-from mpstrain_operator.controller import run_metrics
+from mpstrain_operator.controller import metrics
 from tests.operator.world import KEY, SETTINGS, World, with_job
 
 
@@ -12,13 +12,13 @@ def counted(counter, **labels):
 
 
 def gauges(world):
-    families = run_metrics.ActiveRuns(world.operator.cache).collect()
+    families = metrics.ActiveRuns(world.operator.cache).collect()
     return {family.name.removeprefix("mpstrain_operator_run_"): family.samples for family in families}
 
 
 @pytest.mark.parametrize("passes_between", [0, 1, 7])
 def test_only_the_time_with_a_gpu_counts_however_often_operators_look(passes_between):
-    world, before = with_job(), counted(run_metrics.GPU_SECONDS)
+    world, before = with_job(), counted(metrics.GPU_SECONDS)
     other = world.new_operator()
     for code, seconds in ((1, 700), (0, 140)):
         world.wait(1000)
@@ -35,7 +35,7 @@ def test_only_the_time_with_a_gpu_counts_however_often_operators_look(passes_bet
     world.wait(500)
     world.reconcile()
     assert (world.status.usage.gpu_seconds, world.status.usage.held_since) == (840, None)
-    assert counted(run_metrics.GPU_SECONDS) - before == 840
+    assert counted(metrics.GPU_SECONDS) - before == 840
 
 
 def test_a_run_on_the_cpu_has_no_usage():
@@ -45,12 +45,12 @@ def test_a_run_on_the_cpu_has_no_usage():
 
 
 def test_a_failure_is_counted_once_and_a_made_up_reason_makes_no_new_series():
-    before = counted(run_metrics.FAILED_ATTEMPTS, reason="Other"), counted(run_metrics.FAILED_RUNS, reason="Other")
+    before = counted(metrics.FAILED_ATTEMPTS, reason="Other"), counted(metrics.FAILED_RUNS, reason="Other")
     world = with_job(backoffLimit=1)
     for _ in range(2):
         world.attempt(1, error={"reason": "MadeUp", "message": ""})
         world.reconcile()
-    after = counted(run_metrics.FAILED_ATTEMPTS, reason="Other"), counted(run_metrics.FAILED_RUNS, reason="Other")
+    after = counted(metrics.FAILED_ATTEMPTS, reason="Other"), counted(metrics.FAILED_RUNS, reason="Other")
     assert (after[0] - before[0], after[1] - before[1]) == (2, 1)
 
 

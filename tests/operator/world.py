@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import yaml
 
-from mpstrain.contract.report import packs
-from mpstrain.contract.report.records import DaemonFailure, Report, encode
-from mpstrain.contract.resource.spec import API_VERSION, KIND, PLURAL, RUN_LABEL, parse_resource
-from mpstrain.contract.resource.status import Status
+from mpstrain.api import packs
+from mpstrain.api.report import DaemonFailure, Report, encode
+from mpstrain.api.spec import API_VERSION, KIND, PLURAL, RUN_LABEL, parse_resource
+from mpstrain.api.status import Status
 from mpstrain_operator.manifests import workload as manifests
-from mpstrain_operator.manifests.cluster import GpuAccess
+from mpstrain_operator.manifests.placement import GpuAccess
 from mpstrain_operator.objects import Key
 from mpstrain_operator.settings import Settings
 from tests.operator.api_stand_in import Request, StandInApiServer

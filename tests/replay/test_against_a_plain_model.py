@@ -6,14 +6,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpstrain.contract.report.errors import InputError, MpstrainError
+from mpstrain.api.errors import InputError, MpstrainError
 from mpstrain.env import EnvSpec
 from mpstrain.replay import memory, streams
 from mpstrain.replay.layout import DROPPED, ENDED, GOES_ON, RowLayout
 from mpstrain.replay.memory import Shape
 from mpstrain.replay.pipelines import open_pipeline
-from mpstrain.replay.ring import Ring
-from mpstrain.replay.sampler import Sampler, Sampling
+from mpstrain.replay.ring import Ring, Sampler, Sampling
 
 # An observation is its step and its world.
 LAYOUT = RowLayout(EnvSpec(obs_dim=2, action_low=[-1], action_high=[1]))
@@ -118,7 +117,7 @@ def test_a_resident_copy_that_would_not_fit_the_device_is_refused_with_its_bytes
 def test_on_metal_the_ring_and_its_copy_must_fit_together(monkeypatch):
     shape, metal = Shape(LAYOUT, 1024, 1024, 1, 16), torch.device("mps")
     monkeypatch.setattr(streams, "free_bytes", lambda _: 180 * 2**20)
-    monkeypatch.setattr(memory.limits, "free_memory", lambda: 180 * 2**20)
+    monkeypatch.setattr(memory.resources, "free_memory", lambda: 180 * 2**20)
     memory.refuse_what_does_not_fit(shape, torch.device("cuda"), 0, resident=True)
     memory.refuse_what_does_not_fit(shape, metal, 0, resident=False)
     with pytest.raises(InputError, match="of host memory"):

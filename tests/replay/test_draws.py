@@ -5,8 +5,7 @@ import pytest
 
 from mpstrain.env import EnvSpec
 from mpstrain.replay.layout import DROPPED, RowLayout
-from mpstrain.replay.ring import Ring
-from mpstrain.replay.sampler import Sampler, Sampling
+from mpstrain.replay.ring import Ring, Sampler, Sampling
 
 LAYOUT = RowLayout(EnvSpec(obs_dim=1, action_low=[-1], action_high=[1]))
 STEPS, WORLDS = 8, 4

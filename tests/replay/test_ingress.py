@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpstrain.host import shared_memory
-from mpstrain.host.worker import Worker
+from mpstrain.host.process import Worker
 from mpstrain.replay.ingress import SLOTS, Ingress
 
 SHAPE = (2, 64, 64)
@@ -54,13 +54,13 @@ def test_a_full_ingress_holds_back_a_writer_in_another_process():
     descriptor = shared_memory.create()
     ingress = Ingress(memoryview(shared_memory.attach(descriptor, Ingress.size(SHAPE))), SHAPE)
     writer = Worker(pass_fds=(descriptor,))
-    writer.submit(write_numbers, descriptor, 200)
+    writing = writer.submit(write_numbers, descriptor, 200)
     for number in range(200):
         while ingress.occupancy < min(SLOTS, 200 - number):
             time.sleep(0.001)
         with ingress.reading() as slot:
             assert (slot == number).all()
             assert ingress.occupancy <= SLOTS
-    writer.result(60)
+    writing.result(60)
     assert writer.close()
     os.close(descriptor)

@@ -8,9 +8,10 @@ import onnxruntime
 import pytest
 import torch
 
-from mpstrain.bench import sharing
-from mpstrain.contract.report.errors import InputError, MpstrainError
-from mpstrain.results import export, page, scalars, snapshot
+from mpstrain.api.errors import InputError, MpstrainError
+from mpstrain.cli.bench import sharing
+from mpstrain.results import export, report
+from mpstrain.run import scalars, snapshot
 from tests.programs import mpstrain, summary, training
 from tests.testbed.cache import REPOSITORY
 
@@ -60,7 +61,7 @@ def test_a_video_is_rendered_with_no_display(walker):
 
 
 def test_the_report_is_one_page_that_loads_nothing_and_shows_names_as_text(walker, tmp_path):
-    page.write([walker, PENDULUM], tmp_path / "report.html")
+    report.write([walker, PENDULUM], tmp_path / "report.html")
     text = (tmp_path / "report.html").read_text()
     assert set(re.findall(r'(?:src|href)="(\w+)', text)) == {"data"}
     assert "<b>" not in text

@@ -3,13 +3,15 @@ import math
 import os
 import re
 import time
+from dataclasses import replace
 
 import pytest
 
-from mpstrain.contract.config.settings import TrainRequest
-from mpstrain.contract.report.errors import InputError
-from mpstrain.contract.report.records import Summary
-from mpstrain.results import averages, charts, groups, page, run_files, runs, scalars
+from mpstrain.api.errors import InputError
+from mpstrain.api.report import Summary
+from mpstrain.results import experiments, report
+from mpstrain.run import layout, records, scalars
+from tests.configs import plain
 from tests.programs import mpstrain
 from tests.testbed.cache import REPOSITORY
 
@@ -35,24 +37,22 @@ def write_run(
     directory.mkdir(parents=True)
     names = {"task": "pendulum", "algorithm": "sac", "simulator": "torch"} | names
     given = {"algo.seed": seed, "training.log_dir": ascii(directory)} | (keys or {})
-    values = TrainRequest(**names, overrides=given).config().values()
-    config = run_files.RunConfig(mpstrain_version="0", run_id=str(seed), given=list(given), values=values, **names)
-    (directory / run_files.CONFIG).write_text(config.model_dump_json())
+    records.write_config(directory, plain(**names, keys=given))
     log(directory, {1: 0, 2: 1} if returns is None else returns, ms=ms)
     if status:
         evaluation = score and {"episodes": 10, "mean_return": score, "std_return": 99, "mean_length": 5}
         manifest = {"cuda_process_sharing": seen or {"learner_device": "cpu"}}
         summary = Summary(status=status, evaluation=evaluation, final_mean_reward=score, runtime_manifest=manifest)
-        (directory / run_files.SUMMARY).write_text(summary.model_dump_json())
+        (directory / layout.SUMMARY).write_text(summary.model_dump_json())
     return directory
 
 
 def names(*paths):
-    return [run.name for run in runs.load(paths)[0]]
+    return [run.name for run in experiments.load_runs(paths)[0]]
 
 
 def grouped(*paths):
-    return groups.by_experiment(runs.load(paths)[0])
+    return experiments.by_experiment(experiments.load_runs(paths)[0])
 
 
 def members(*paths):
@@ -61,15 +61,15 @@ def members(*paths):
 
 def return_curve(folder, axis="steps"):
     (group,) = grouped(folder)
-    return averages.curve(group, "episode/return", axis)
+    return report.mean_curve(group, "episode/return", axis)
 
 
 def pairs(line):
     return list(zip(line.x.tolist(), line.y.tolist(), strict=True))
 
 
-def report(folder, **options):
-    page.write([folder], folder / "report.html", **options)
+def page(folder, **options):
+    report.write([folder], folder / "report.html", **options)
     return (folder / "report.html").read_text()
 
 
@@ -109,20 +109,20 @@ def test_a_path_with_no_run_is_refused_with_the_cause_and_the_fix(tmp_path, name
     (tmp_path / "empty/plots").mkdir(parents=True)
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match=f"{name} is not a run directory.*{cause}.*Give a run's training.log_dir"):
-        runs.load([write_run(tmp_path / "run"), tmp_path / name])
+        experiments.load_runs([write_run(tmp_path / "run"), tmp_path / name])
 
 
-@pytest.mark.parametrize("file", [run_files.CONFIG, run_files.SUMMARY])
+@pytest.mark.parametrize("file", [layout.CONFIG, layout.SUMMARY])
 def test_a_damaged_run_is_a_warning_beneath_a_folder_and_an_error_when_named_or_alone(tmp_path, file):
     write_run(tmp_path / "sound")
     broken = write_run(tmp_path / "pack/broken")
     (broken / file).write_text("{")
-    found, warnings = runs.load([tmp_path])
+    found, warnings = experiments.load_runs([tmp_path])
     assert ([run.name for run in found], warnings) == (["sound"], [f"broken is left out: {broken / file} is damaged."])
     with pytest.raises(InputError, match="is damaged"):
-        runs.load([tmp_path, broken])
+        experiments.load_runs([tmp_path, broken])
     with pytest.raises(InputError, match=r"none of the runs can be read.*is damaged"):
-        runs.load([tmp_path / "pack"])
+        experiments.load_runs([tmp_path / "pack"])
 
 
 def test_a_run_whose_metrics_cannot_be_opened_is_a_warning(tmp_path):
@@ -130,7 +130,7 @@ def test_a_run_whose_metrics_cannot_be_opened_is_a_warning(tmp_path):
     (events,) = write_run(tmp_path / "broken").glob("events.*")
     events.unlink()
     events.symlink_to(tmp_path / "gone")
-    found, (warning,) = runs.load([tmp_path])
+    found, (warning,) = experiments.load_runs([tmp_path])
     assert [run.name for run in found] == ["sound"]
     assert f"{events} cannot be read" in warning
 
@@ -185,10 +185,8 @@ def test_a_value_of_a_users_task_means_the_same_however_it_was_typed(tmp_path):
 
 def test_an_unrecorded_default_does_not_split_a_group_and_an_unknown_key_does(tmp_path):
     def rewrite(run, change):
-        config = run_files.read(run_files.RunConfig, run / run_files.CONFIG)
-        (run / run_files.CONFIG).write_text(
-            config.model_copy(update={"values": change(config.values)}).model_dump_json()
-        )
+        config = records.read_config(run)
+        records.write_config(run, replace(config, values=change(config.values)))
 
     write_run(tmp_path / "a")
     rewrite(write_run(tmp_path / "older"), lambda values: {k: v for k, v in values.items() if k != "algo.use_symmetry"})
@@ -209,8 +207,8 @@ def test_the_mean_and_its_band_span_only_what_every_run_covers(tmp_path):
 def test_the_chart_draws_the_band_one_deviation_either_side_in_a_fitting_unit_of_time(tmp_path, monkeypatch):
     for seed in (1, 2, 3):
         write_run(tmp_path / str(seed), seed, {1: seed, 5: 10 * seed}, ms=60_000)
-    monkeypatch.setattr(charts, "_svg", lambda axes: axes)
-    axes = charts.curves([(return_curve(tmp_path, "time"), charts.pen(0))], "time", charts.LARGE)
+    monkeypatch.setattr(report, "_svg", lambda axes: axes)
+    axes = report.curve_chart([(return_curve(tmp_path, "time"), report.pen_of(0))], "time", report.LARGE)
     (band,) = axes.collections
     assert set(map(tuple, band.get_paths()[0].vertices)) == {(1, 1), (1, 3), (5, 10), (5, 30)}
     assert axes.get_xlabel() == "wall time in minutes"
@@ -267,7 +265,7 @@ def test_final_results_average_completed_runs_and_name_the_others(tmp_path):
     write_run(tmp_path / "a5", 5, status="interrupted", score=-1000, ms=1)
     write_run(tmp_path / "a6", 6, status=None, ms=1)
     write_run(tmp_path / "b", keys={"algo.gamma": 0.5})
-    text = report(tmp_path)
+    text = page(tmp_path)
     # The deviations are the roots of 1400 / 2 for the returns, 46,667 / 2 for the speeds and 1.167 / 2 for the times.
     counts = "3 of 6, 1 failed, 1 interrupted, 1 unfinished"
     assert table(text, "final-results") == [
@@ -282,11 +280,11 @@ def test_final_results_average_completed_runs_and_name_the_others(tmp_path):
 def test_a_tasks_own_measures_are_averaged_over_seeds_and_drawn_before_the_tables(tmp_path):
     for seed, error in ((1, 0.1), (2, 0.3)):
         run = write_run(tmp_path / f"a{seed}", seed, score=5)
-        stored = run_files.read(Summary, run / run_files.SUMMARY)
+        stored = records.read_summary(run)
         measured = stored.model_copy(update={"task_measures": {"velocity_error": error}})
-        (run / run_files.SUMMARY).write_text(measured.model_dump_json())
+        (run / layout.SUMMARY).write_text(measured.model_dump_json())
         log(run, {3: error}, first=3, tag="task/velocity_error")
-    text = report(tmp_path)
+    text = page(tmp_path)
     assert "velocity_error 0.200 ± 0.141" in " ".join(table(text, "final-results")[0])
     assert text.index('alt="task/velocity_error') < text.index("<table")
 
@@ -294,14 +292,14 @@ def test_a_tasks_own_measures_are_averaged_over_seeds_and_drawn_before_the_table
 def test_a_seed_that_is_counted_twice_is_pointed_out(tmp_path):
     write_run(tmp_path / "a")
     write_run(tmp_path / "copy")
-    assert "have the same seed" in report(tmp_path)
+    assert "have the same seed" in page(tmp_path)
 
 
 def test_runs_that_were_refused_or_have_logged_nothing_are_listed(tmp_path):
     write_run(tmp_path / "starting", returns={}, status=None)
     (tmp_path / "refused").mkdir()
-    (tmp_path / "refused" / run_files.SUMMARY).write_text(Summary(status="failed").model_dump_json())
-    rows = [row[:2] for row in table(report(tmp_path), "final-results")]
+    (tmp_path / "refused" / layout.SUMMARY).write_text(Summary(status="failed").model_dump_json())
+    rows = [row[:2] for row in table(page(tmp_path), "final-results")]
     assert rows == [["sac on pendulum", "0 of 1, 1 unfinished"], ["refused", "0 of 1, 1 failed"]]
 
 
@@ -309,7 +307,7 @@ def test_the_page_opens_with_each_tasks_return_on_both_axes_and_needs_no_script(
     write_run(tmp_path / "a", 1)
     write_run(tmp_path / "b", 2)
     write_run(tmp_path / "c", task="reach:make")
-    text = report(tmp_path)
+    text = page(tmp_path)
     assert text.index('class="large"') < text.index("<img") < text.index("<table")
     large = re.findall(r'class="large">.*? alt="(.*?)"', text)
     assert large == ["Return by environment steps", "Return by wall time"] * 2
@@ -321,8 +319,8 @@ def test_a_users_text_stays_text_in_labels_names_and_warnings(tmp_path):
     folder = tmp_path / "<b>sweep"
     write_run(folder / "<b>a", keys={"env.note": "<b>$\\oops{$"}, task="reach:make")
     write_run(folder / "b", keys={"env.note": "plain"}, task="reach:make")
-    (write_run(folder / "<b>broken") / run_files.CONFIG).write_text("")
-    text = report(folder)
+    (write_run(folder / "<b>broken") / layout.CONFIG).write_text("")
+    text = page(folder)
     assert "<b>" not in text
     assert "&lt;b&gt;broken is left out" in text
     assert table(text, "final-results")[0][0] == "env.note=<b>$\\oops{$"
@@ -330,24 +328,24 @@ def test_a_users_text_stays_text_in_labels_names_and_warnings(tmp_path):
 
 def test_a_folder_name_that_is_not_utf8_does_not_end_the_report(tmp_path, caplog):
     # The warning holds the folder's name, and pytest-xdist crashes on a captured log that is not UTF-8.
-    caplog.set_level("ERROR", logger=page.__name__)
+    caplog.set_level("ERROR", logger=report.__name__)
     write_run(tmp_path / "a")
     try:
         write_run(tmp_path / os.fsdecode(b"caf\xe9"), 2)
     except OSError:
         pytest.skip("this file system takes only UTF-8 names")
-    assert "its path is not UTF-8" in report(tmp_path)
+    assert "its path is not UTF-8" in page(tmp_path)
 
 
 def test_runs_of_every_stored_format_are_reported_together(tmp_path):
-    page.write([FORMATS / "1", FORMATS / "2"], tmp_path / "report.html")
+    report.write([FORMATS / "1", FORMATS / "2"], tmp_path / "report.html")
     text = (tmp_path / "report.html").read_text()
     assert [row[0] for row in table(text, "runs")] == ["1/run", "2/run"]
     assert [row[0] for row in table(text, "final-results")] == ["max_iterations=20", "max_iterations=30"]
 
 
 def test_one_run_is_reported_under_its_own_name_with_the_keys_that_were_set(tmp_path):
-    text = report(write_run(tmp_path / "alone", 3, keys={"algo.gamma": 0.5}, score=7))
+    text = page(write_run(tmp_path / "alone", 3, keys={"algo.gamma": 0.5}, score=7))
     assert table(text, "runs") == [
         ["alone", "pendulum (torch)", "sac", "3", "completed", "200", "100", "7.0 ± 99.0 over 10 episodes"]
     ]
@@ -358,7 +356,7 @@ def test_one_run_is_reported_under_its_own_name_with_the_keys_that_were_set(tmp_
 def test_the_command_writes_into_the_folder_warns_on_stderr_and_can_keep_runs_separate(tmp_path):
     write_run(tmp_path / "a", 1)
     write_run(tmp_path / "b", 2)
-    (write_run(tmp_path / "c", 3) / run_files.SUMMARY).write_text("")
+    (write_run(tmp_path / "c", 3) / layout.SUMMARY).write_text("")
     done = mpstrain("report", tmp_path, "--separate")
     assert done.stdout == f"{tmp_path / 'report.html'}\n"
     assert "warning: c is left out" in done.stderr

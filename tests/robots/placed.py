@@ -7,24 +7,24 @@ import mujoco
 import numpy as np
 import torch
 
-from mpstrain.contract.config.keys import flatten
-from mpstrain.contract.config.task_options import Randomize
+from mpstrain.config.keys import flatten
+from mpstrain.config.task_options import Randomize
 from mpstrain.env import Context
-from mpstrain.results import migrations
 from mpstrain.robots import G1
-from mpstrain.robots.rig import Rig
+from mpstrain.robots.model import RobotModel
+from mpstrain.run import migrations
 from mpstrain.tasks.loader import build_environment
 
 STEP_SECONDS, PHYSICS_STEPS = 0.02, 3
-STANDING = np.array(Rig(G1).standing_pose)
+STANDING = np.array(RobotModel(G1).standing_pose)
 JOINTS = len(STANDING)
 X, Y, Z = np.eye(3)
 UNVARIED = flatten({"env.randomize": Randomize(enabled=False).in_effect().model_dump()})
 
 
-def first_release_keys(task):
-    """The keys of a run that the first release stored with no key given, as they are read today."""
-    return migrations.upgraded({"schema_version": 1, "task": task, "values": {}})["values"]
+def stored_keys(task, values=None):
+    """The keys of a run that a release stored with these values, as they are read today."""
+    return migrations.migrated_config({"schema_version": 1, "task": task, "values": values or {}})["values"]
 
 
 def build(name, worlds=1, **options):
@@ -37,7 +37,7 @@ def build(name, worlds=1, **options):
 
 
 def plain_model():
-    return Rig(G1).model
+    return RobotModel(G1).model
 
 
 def state_of(task, name):

@@ -165,9 +165,9 @@ def test_the_mirror_of_a_walk_is_the_walk_of_the_mirror(task):
 
 def test_a_robot_placed_on_the_clip_is_exactly_on_it():
     tracking = build("g1_motion_tracking")
-    world, bodies = tracking._look(tracking.simulator.state()), tracking._goal.bodies
+    world, bodies = tracking._look(tracking.simulator.state()), tracking._command.bodies
     found = world.body_position(*bodies), world.body_quat(*bodies), *world.body_velocities(*bodies)
-    wanted = tracking._goal.wanted_bodies()
+    wanted = tracking._command.wanted_bodies()
     assert all(torch.allclose(a, b, atol=1e-4) for a, b in zip(found, wanted, strict=True))
 
 

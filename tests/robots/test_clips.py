@@ -12,12 +12,11 @@ import numpy as np
 import pytest
 import torch
 
-from mpstrain.clips import layouts
-from mpstrain.clips.frames import compute_frames
-from mpstrain.clips.reading import read_clip
-from mpstrain.contract.config.registry import find_task
-from mpstrain.contract.report.errors import InputError
+from mpstrain.api.errors import InputError
+from mpstrain.config.registry import find_task
 from mpstrain.results.evaluate import evaluate
+from mpstrain.robots import clip_layouts
+from mpstrain.robots.clips import compute_frames, read_clip
 from tests import holosoma
 from tests.programs import mpstrain, summary, training
 from tests.robots import clip_files, placed
@@ -180,7 +179,7 @@ def test_a_pickle_is_never_opened_and_the_command_in_the_refusal_converts_it(tmp
 def test_a_zip_bomb_is_refused_unopened(tmp_path):
     with zipfile.ZipFile(tmp_path / "bomb.npz", "w") as archive:
         archive.writestr("joint_pos.npy", b"")
-        archive.filelist[0].file_size = layouts.MAX_BYTES + 1
+        archive.filelist[0].file_size = clip_layouts.MAX_BYTES + 1
     with pytest.raises(InputError, match="over the limit"):
         read_clip(tmp_path / "bomb.npz", MODEL)
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from mpstrain.contract.config.registry import TASKS
-from mpstrain.contract.report.errors import InputError
+from mpstrain.api.errors import InputError
+from mpstrain.config.registry import TASKS
 from mpstrain.env import Context
 from mpstrain.robots import G1_WALK, GO1_WALK, Reward
 from mpstrain.tasks.loader import build_environment
@@ -89,8 +89,8 @@ def test_the_clocks_mirror_follows_from_the_gait(offsets, expected):
 
 def test_the_walking_g1_holds_its_arms_and_says_where_it_sees_its_last_action():
     task = placed.build("g1_walk_flat", **{"observations.last_action": 3})
-    held = [name for name, high in zip(task.rig.joints, task.spec.action_high, strict=True) if not high]
-    assert held == task.rig.joints[15:]
+    held = [name for name, high in zip(task.robot_model.joints, task.spec.action_high, strict=True) if not high]
+    assert held == task.robot_model.joints[15:]
     (first, scale), action = task.spec.last_action, torch.rand(1, 29) / 10
     assert torch.allclose(task.step(action).observation.actor[:, first : first + 29], scale * action)
     for pattern, said in (("tail", "no joint matches"), ("(", "no regular expression")):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from mpstrain.contract.report.errors import InputError
+from mpstrain.api.errors import InputError
 from mpstrain.robots import G1
 from tests.robots import clip_files, placed
 
@@ -99,7 +99,7 @@ def stand(task):
 
 def ground_frictions(task, world):
     """Returns the sliding friction of each contact with the ground in one world, with 0 for none."""
-    model, batch = task.rig.model, task.simulator._batch
+    model, batch = task.robot_model.model, task.simulator._batch
     if task._options.randomize.friction:
         model.geom_friction = batch.expand("geom_friction")[world]
         if model.npair:
@@ -175,7 +175,7 @@ def test_on_rough_terrain_heights_are_above_the_ground_that_mujoco_has():
     task = placed.build("go1_walk_flat", 32, terrain="rough", terrain_height=0.1)
     for _ in range(25):
         task.step(torch.zeros(32, 12))
-    world, model = task._look(task.simulator.state()), task.rig.model
+    world, model = task._look(task.simulator.state()), task.robot_model.model
     data, down, floor = placed.plain_data(model, model.qpos0), np.array([0.0, 0, -1]), model.geom("floor").id
     positions = world.base_position.double().numpy()
     true = [mujoco.mj_rayHfield(model, data, floor, position, down) for position in positions]

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from mpstrain import robots
-from mpstrain.contract.report.errors import InputError
+from mpstrain.api.errors import InputError
 from mpstrain.env import Context
-from mpstrain.results import scalars
 from mpstrain.robots import G1_WALK, GO1, GO1_WALK, Measure, Observed, Reward, Termination, Variable, velocity_task
+from mpstrain.run import scalars
 from tests.programs import mpstrain, summary, training
 from tests.robots.placed import UNVARIED
 from tests.testbed.cache import REPOSITORY

@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 import torch
 
-from mpstrain.contract.report.errors import InputError
-from mpstrain.results import sim2sim, snapshot, trials
+from mpstrain.api.errors import InputError
+from mpstrain.results import sim2sim, trials
 from mpstrain.results.evaluate import LoadedPolicy
-from mpstrain.robots import GO1, model_files
+from mpstrain.robots import GO1
+from mpstrain.robots.robot import load_model
+from mpstrain.run import snapshot
 from tests.programs import mpstrain, training
 from tests.robots import placed
 
@@ -28,7 +30,7 @@ def run(tmp_path_factory):
 
 
 def scene(run):
-    return sim2sim.build_scene(model_files.load(GO1.model_file), json.loads((run / "policy.json").read_text()))
+    return sim2sim.build_scene(load_model(GO1.model_file), json.loads((run / "policy.json").read_text()))
 
 
 def test_the_controller_imports_nothing_of_mpstrain():
@@ -41,9 +43,9 @@ def test_the_controller_imports_nothing_of_mpstrain():
 def test_from_what_a_robot_senses_the_controller_gives_the_targets_of_the_policy_in_its_task(run, command):
     task, stored = placed.build("go1_walk_flat", **KEYS), snapshot.find(run)
     act, ported = LoadedPolicy(stored.policy(), stored.header.spec), sim2sim.Controller(run / "policy.onnx")
-    task._observer._noise = None
+    task._observations._noise = None
     placed.set_state(task, command=command, phase=[0, -1, -1, 0])
-    observation = task._observer.observe(task._look(task.simulator.state()), torch.tensor([True]))
+    observation = task._observations.observe(task._look(task.simulator.state()), torch.tensor([True]))
     # The twelfth step is the last before a phase lands on the point where it wraps.
     for _ in range(12):
         qpos, qvel = (field[0].double().numpy() for field in task.simulator.state()[:2])

@@ -40,8 +40,7 @@ def test_a_share_of_the_commands_lies_at_each_end_of_the_range_and_none_beyond(s
 def test_a_step_is_paid_by_the_command_that_the_actor_saw_and_not_by_the_next():
     keys = {"commands.vx": [5, 5], "commands.standing_share": 0, "commands.zero_share": 0, "terms.miss.seconds": 0}
     task = placed.build("g1_walk_flat", **keys, **{"rewards.velocity": 1})
-    placed.set_state(task, command_ends=1)
-    found = step(task, Situation(command=(0, 0, 0)))
+    found = step(task, Situation(command=(0, 0, 0)), command_ends=1)
     assert (part(found, "velocity"), found.observation.actor[0, 93]) == pytest.approx((STEP_SECONDS, 5), rel=1e-3)
 
 
@@ -74,7 +73,9 @@ def test_the_g1_pays_for_the_roll_and_yaw_of_its_hips_and_not_for_their_pitch():
 @pytest.mark.parametrize(("lift", "turn", "expected"), [(0.5, 0, 4), (0.5, 0.1, 0), (0, 0, 0)])
 def test_the_go1_pays_for_each_foot_in_the_air_while_it_is_told_to_stand(lift, turn, expected):
     task = placed.build("go1_walk_flat", **{"rewards.restless": 1})
-    qpos = placed.qpos_of((0, 0, task.rig.standing_height - 0.005 + lift), np.eye(3), task.rig.standing_pose)
+    qpos = placed.qpos_of(
+        (0, 0, task.robot_model.standing_height - 0.005 + lift), np.eye(3), task.robot_model.standing_pose
+    )
     task.simulator.place(torch.tensor([True]), torch.tensor(qpos[None], dtype=torch.float32), torch.zeros(1, 18))
     placed.set_state(task, command=(0, 0, turn))
     assert part(task.step(torch.zeros(1, 12)), "restless") == pytest.approx(STEP_SECONDS * expected)
@@ -90,6 +91,7 @@ def test_rewards_and_measures_follow_running_means_of_the_miss():
     drifting = Situation(qvel=np.concatenate(((0.5, 0.4, 0), np.zeros(3 + JOINTS))), command=(0.2, 0, 0.6))
     for _ in range(10):
         found = step(task, drifting)
+        drifting.miss = placed.state_of(task, "miss")[0].tolist()
     paid, measured = 1 - 0.9**10, 1 - 0.96**10
     assert part(found, "velocity") == pytest.approx(STEP_SECONDS * math.exp(-0.5 * paid / 0.4), rel=1e-3)
     assert part(found, "yaw_rate") == pytest.approx(STEP_SECONDS * math.exp(-0.6 * paid / 0.4), rel=1e-3)

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from mpstrain.contract.config.settings import TrainRequest
-from mpstrain.devices import routing
+from mpstrain.config.request import Request
+from mpstrain.cuda import routing
 from mpstrain.env import Context
 from tests.testbed.cache import REPOSITORY
 from tests.testbed.commands import run
@@ -27,7 +27,7 @@ TORQUES = torch.tensor([[-2.0], [0.0], [0.5], [2.0]])
 @pytest.fixture(scope="module")
 def pendulum():
     sys.path.append(str(FOLDER))
-    route = routing.route(TrainRequest(TASK, "sac", NAME, {}).config(), "cpu")
+    route = routing.route(Request(TASK, "sac", NAME), "cpu")
     routing.bind(route)
     device = torch.device(route.collector_device)
     context = Context(num_envs=len(EVERY), seed=1, device=device, simulator=NAME, simulator_options=route.options)

@@ -11,8 +11,8 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from mpstrain.contract.config.keys import parse_assignments
-from mpstrain.contract.report.errors import InputError
+from mpstrain.api.errors import InputError
+from mpstrain.config.keys import parse_assignments
 from mpstrain.env import Context
 from mpstrain.results import video
 from mpstrain.tasks.loader import build_environment

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 import torch
 
-from mpstrain.contract.report.errors import InputError
+from mpstrain.api.errors import InputError
 from tests.programs import mpstrain, summary, training
 from tests.tasks.test_simple_tasks import EVERY, build
 

@@ -6,9 +6,8 @@ from importlib import metadata
 import pytest
 import torch
 
-from mpstrain.contract.config.keys import parse_assignments
-from mpstrain.contract.report.errors import InputError
-from mpstrain.contract.report.reasons import Reason
+from mpstrain.api.errors import InputError, Reason
+from mpstrain.config.keys import parse_assignments
 from mpstrain.env import Context
 from mpstrain.tasks.loader import build_environment
 from mpstrain.tasks.mjlab_config import with_keys

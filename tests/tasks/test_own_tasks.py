@@ -6,12 +6,12 @@ import subprocess
 import pytest
 import torch
 
-from mpstrain.contract.config.settings import TrainRequest
-from mpstrain.contract.report.errors import InputError
-from mpstrain.devices.routing import route
+from mpstrain.api.errors import InputError
+from mpstrain.cuda.routing import route
 from mpstrain.host import shared_memory
-from mpstrain.results import scalars
-from mpstrain.runtime.collector import server
+from mpstrain.run import scalars
+from mpstrain.training.collector import start
+from tests.configs import plain
 from tests.programs import has_ended, is_clean, mpstrain, started, summary, training
 from tests.testbed.commands import wait_until
 
@@ -19,8 +19,8 @@ ODD = "tests.tasks.odd_tasks:"
 
 
 def collector(name, keys=None):
-    config = TrainRequest(ODD + name, overrides=keys or {}).config()
-    return server.start(config, route(config, "cpu"), 1, shared_memory.create())
+    config = plain(ODD + name, keys=keys)
+    return start(config, route(config.request(), "cpu"), 1, shared_memory.create())
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 
-from mpstrain.contract.report.errors import InputError
+from mpstrain.api.errors import InputError
 from mpstrain.env import Context, Observation
 from mpstrain.tasks.checks import ResultChecks
 from mpstrain.tasks.loader import build_environment
@@ -57,8 +57,8 @@ gymnasium.register("Camera-v0", Camera)
         ("gym:Pendulm-v1", {}, "Did you mean"),
         ("gym:Pendulum-v1", {"env.gg": 1}, "gg"),
         ("no_such_module:make", {}, "needs the module no_such_module"),
-        ("tests.runtime.toy_tasks:Missing", {}, "no callable Missing"),
-        ("tests.runtime.toy_tasks:Counter", {"env.nan_att": 1}, "Did you mean env.nan_at"),
+        ("tests.training.toy_tasks:Missing", {}, "no callable Missing"),
+        ("tests.training.toy_tasks:Counter", {"env.nan_att": 1}, "Did you mean env.nan_at"),
         ("builtins:repr", {}, "must return an Environment"),
     ],
 )

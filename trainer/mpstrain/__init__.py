@@ -7,7 +7,7 @@ other task. The rest is private.
 import importlib
 from typing import TYPE_CHECKING
 
-from mpstrain.contract.version import VERSION
+from mpstrain.api import VERSION
 
 if TYPE_CHECKING:
     from mpstrain.interface import Error, load_policy, probe, train

@@ -12,19 +12,18 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mpstrain.contract.config import keys
-from mpstrain.contract.config.registry import find_task
-from mpstrain.contract.config.settings import TrainRequest
-from mpstrain.contract.report.errors import MpstrainError
-from mpstrain.contract.report.reasons import Reason
-from mpstrain.contract.report.records import Report, Summary
-from mpstrain.results import run_files
-from mpstrain.runtime import run_directory, settling
+from mpstrain.api.errors import MpstrainError, Reason
+from mpstrain.api.report import Report
+from mpstrain.config import keys
+from mpstrain.config.registry import find_task
+from mpstrain.config.request import Request
+from mpstrain.config.resolve import check_here
+from mpstrain.run import records
+from mpstrain.run.directory import directory_for
 
 if TYPE_CHECKING:
     from mpstrain.results.evaluate import LoadedPolicy
@@ -47,17 +46,17 @@ def train(
             "task must be a name, because another process imports it. Save your task in a file, as a notebook does "
             "with %%writefile my_task.py, and give task='my_task:task'."
         )
-    request = TrainRequest(task, algorithm, simulator, _plain(overrides))
-    config = settling.check_request(request)
-    directory = run_directory.named_directory(config) or run_directory.new_under_runs(config)
-    request = replace(request, overrides={**request.overrides, "training.log_dir": str(directory)})
+    request = Request(task, algorithm, simulator, _plain(overrides))
+    check_here(request)
+    directory = directory_for(request)
+    request = request.with_keys({"training.log_dir": str(directory)})
     report = _run(["train", *request.argv()], _folders_of(task))
-    written = run_files.read_if_sound(Summary, directory / run_files.SUMMARY)
+    written = records.summary_if_sound(directory)
     # The report may have cut its message short, and a run that was refused its directory has left the summary alone.
     if report.error and written and written.error and written.error.reason == report.error.reason:
         raise Error(Reason(written.error.reason), written.error.message)
     _raise_failure(report)
-    return run_files.read(Summary, directory / run_files.SUMMARY).model_dump(mode="json") | {"log_dir": str(directory)}
+    return records.read_summary(directory).model_dump(mode="json") | {"log_dir": str(directory)}
 
 
 def probe(overrides: Mapping[str, object] | None = None) -> dict[str, Any]:
@@ -80,8 +79,8 @@ def load_policy(run: str | os.PathLike[str], *, best: bool = False) -> "LoadedPo
     """
     import torch
 
-    from mpstrain.results import snapshot
     from mpstrain.results.evaluate import LoadedPolicy
+    from mpstrain.run import snapshot
 
     stored = snapshot.find(Path(run).expanduser(), best=best)
     # Making a network draws its first weights, which must not disturb the caller's random numbers.
@@ -125,7 +124,7 @@ def _run(words: Sequence[str], python_path: Sequence[str] = ()) -> Report:
             errors="replace",
         ) as process:
             _relay(process)
-        report = run_files.read_if_sound(Report, file)
+        report = records.read_if_sound(Report, file)
     if report is None or report.state not in ("completed", "interrupted", "failed"):
         raise Error(Reason.LEARNER_FAILED, f"the trainer ended with exit code {process.returncode} and gave no result.")
     return report

@@ -23,19 +23,14 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- printf "%s/%s%s" (trimSuffix "/" $registry) $image.repository $version }}
 {{- end }}
 
-{{/* `helm upgrade --reuse-values` leaves out the values that are new, so their defaults are repeated here. */}}
 {{- define "mpstrain.assignedUserIds" -}}
-{{- $value := dig "assignedUserIds" "auto" (.Values.platform | default dict) | toString }}
+{{- $value := .Values.platform.assignedUserIds | toString }}
 {{- ternary (.Capabilities.APIVersions.Has "security.openshift.io/v1") $value (eq $value "auto") }}
-{{- end }}
-
-{{- define "mpstrain.pullSeconds" -}}
-{{ .Values.test.pullSeconds | default 1800 | int }}
 {{- end }}
 
 {{- define "mpstrain.settings" -}}
 {{- $assigned := eq (include "mpstrain.assignedUserIds" .) "true" }}
-{{- $platform := dict "assignedUserIds" $assigned "affinityRules" (dig "affinityRules" true (.Values.platform | default dict)) }}
+{{- $platform := dict "assignedUserIds" $assigned "affinityRules" .Values.platform.affinityRules }}
 {{- $images := dict "trainer" (include "mpstrain.image" (list . "trainer")) "mps" (include "mpstrain.image" (list . "mps")) "pullPolicy" .Values.image.pullPolicy }}
 {{- $own := pick .Values.operator "namespaces" "workers" "progressSeconds" "relistSeconds" }}
 {{- merge (dict "images" $images "gpu" .Values.gpu "platform" $platform "runDefaults" .Values.runDefaults) $own | toPrettyJson }}

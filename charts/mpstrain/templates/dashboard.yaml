@@ -1,5 +1,4 @@
-{{- /* `helm upgrade --reuse-values` leaves out the values that are new. */}}
-{{- $values := .Values.dashboard | default dict }}
+{{- $values := .Values.dashboard }}
 {{- if $values.enabled }}
 {{- $forGrafana := dict "grafana_dashboard" "1" }}
 apiVersion: v1
@@ -7,7 +6,7 @@ kind: ConfigMap
 metadata:
   name: {{ include "mpstrain.name" . }}-dashboard
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{ merge (include "mpstrain.labels" . | fromYaml) ($values.labels | default dict) $forGrafana | toJson }}
+  labels: {{ merge (include "mpstrain.labels" . | fromYaml) $values.labels $forGrafana | toJson }}
 data:
   mpstrain.json: |
     {{- .Files.Get "files/dashboard.json" | trim | nindent 4 }}

@@ -1,7 +1,6 @@
-{{- /* `helm upgrade --reuse-values` leaves out the values that are new, so their defaults are repeated here. */}}
-{{- $values := .Values.prometheusRule | default dict }}
+{{- $values := .Values.prometheusRule }}
 {{- if $values.enabled }}
-{{- $runbook := printf "%s/troubleshooting.md" ($values.docsUrl | default "docs" | trimSuffix "/") }}
+{{- $runbook := printf "%s/troubleshooting.md" ($values.docsUrl | trimSuffix "/") }}
 {{- /* The PodMonitor's job tells this release from another. The job of any other scrape is not known here. */}}
 {{- $job := printf "job=\"%s/%s\"" .Release.Namespace (include "mpstrain.name" .) }}
 {{- $own := ternary $job "job!=\"\"" .Values.podMonitor.enabled }}
@@ -10,7 +9,7 @@ kind: PrometheusRule
 metadata:
   name: {{ include "mpstrain.name" . }}
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{ merge (include "mpstrain.labels" . | fromYaml) ($values.labels | default dict) | toJson }}
+  labels: {{ merge (include "mpstrain.labels" . | fromYaml) $values.labels | toJson }}
 spec:
   groups:
     - name: mpstrain

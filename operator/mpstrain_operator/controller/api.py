@@ -11,7 +11,7 @@ from urllib.request import getproxies
 
 from kubernetes.aio import client, config
 
-from mpstrain.contract.config.keys import invalid
+from mpstrain.config.keys import invalid
 from mpstrain_operator.controller import metrics
 from mpstrain_operator.objects import Kind, Object
 

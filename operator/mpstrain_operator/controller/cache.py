@@ -9,8 +9,8 @@ import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from mpstrain.contract.resource.spec import RUN_LABEL
-from mpstrain.contract.resource.status import Phase, Status
+from mpstrain.api.spec import RUN_LABEL
+from mpstrain.api.status import Phase, Status
 from mpstrain_operator.objects import CLAIMS, GONE, JOBS, PODS, TRAININGS, Key, Kind, Object, uid_of, version_of
 from mpstrain_operator.plan.model import Observed
 

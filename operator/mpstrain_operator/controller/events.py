@@ -10,9 +10,9 @@ from collections.abc import Sized
 from datetime import datetime
 from typing import Literal, NamedTuple
 
-from mpstrain.contract.report.reasons import Reason
-from mpstrain.contract.resource.spec import API_VERSION, KIND
-from mpstrain.contract.resource.status import ConditionType, Phase, Status
+from mpstrain.api.errors import Reason
+from mpstrain.api.spec import API_VERSION, KIND
+from mpstrain.api.status import ConditionType, Phase, Status
 from mpstrain_operator.controller.api import Api
 from mpstrain_operator.objects import EVENTS, Object
 

@@ -1,6 +1,7 @@
-"""Wires the controller's parts together, and stops them all as soon as any one of them ends.
+"""Wires the controller's parts together, serves its health and metrics, and stops all parts as soon as one ends.
 
-An operator that had lost its watches or its workers would look alive and do nothing, so it exits and is restarted.
+An operator that had lost its watches or its workers would look alive and do nothing, so it exits and is restarted. kopf
+has a liveness endpoint too, but it knows nothing of the watches.
 """
 
 import asyncio
@@ -9,17 +10,19 @@ from collections.abc import Coroutine
 from datetime import UTC, datetime
 
 import aiohttp
+from aiohttp import web
+from prometheus_client import generate_latest
 
-from mpstrain_operator.controller.api import Api
+from mpstrain.api.status import Phase
+from mpstrain_operator.controller import metrics
+from mpstrain_operator.controller.api import Api, ApiError
 from mpstrain_operator.controller.cache import Cache
-from mpstrain_operator.controller.endpoints import start_serving
 from mpstrain_operator.controller.events import EventRecorder
-from mpstrain_operator.controller.informer import Informer
+from mpstrain_operator.controller.informer import Informer, Watches
+from mpstrain_operator.controller.metrics import ActiveRuns
 from mpstrain_operator.controller.queue import WorkQueue
 from mpstrain_operator.controller.reconciler import Reconciler
 from mpstrain_operator.controller.reports import ReportPuller
-from mpstrain_operator.controller.watches import Watches
-from mpstrain_operator.controller.worker import keep_working
 from mpstrain_operator.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -60,3 +63,50 @@ async def _run_together(
         task.cancel()
     results = await asyncio.gather(*tasks, watching, return_exceptions=True)
     return [result for result in results if isinstance(result, Exception)]
+
+
+async def keep_working(queue: WorkQueue, reconciler: Reconciler) -> None:
+    while True:
+        await reconcile_next(queue, reconciler)
+        # A pass that needs no request never yields to the other tasks by itself.
+        await asyncio.sleep(0)
+
+
+async def reconcile_next(queue: WorkQueue, reconciler: Reconciler) -> None:
+    """Waits for a run, gives it one pass, and hands it back to the queue."""
+    key = await queue.take()
+    try:
+        with metrics.PASSES.time():
+            requeue_after = await reconciler.reconcile(key)
+    except Exception as error:
+        expected = isinstance(error, ApiError | aiohttp.ClientError | TimeoutError)
+        log.warning("%s/%s: this pass failed, and is tried again: %r", *key, error, exc_info=not expected)
+        metrics.FAILED_PASSES.inc()
+        queue.failed(key)
+    else:
+        queue.done(key, requeue_after)
+
+
+async def start_serving(informer: Informer, cache: Cache, queue: WorkQueue, host: str, port: int) -> None:
+    """Returns once the port is open. The endpoints are served for as long as the event loop runs."""
+
+    async def liveness(_: web.Request) -> web.Response:
+        # A restart cannot mend an API server that is down, and a stalled watch ends the process by itself.
+        return web.Response(text="alive")
+
+    async def readiness(_: web.Request) -> web.Response:
+        return web.Response(text="watching") if informer.healthy else web.Response(status=503, text="behind")
+
+    async def scrape(_: web.Request) -> web.Response:
+        counts = cache.count_phases()
+        for phase in Phase:
+            metrics.RUNS.labels(phase).set(counts[phase])
+        metrics.QUEUE_DEPTH.set(len(queue))
+        metrics.WATCHES_HEALTHY.set(informer.healthy)
+        return web.Response(body=generate_latest() + generate_latest(ActiveRuns(cache)), content_type="text/plain")
+
+    app = web.Application()
+    app.add_routes([web.get("/healthz", liveness), web.get("/readyz", readiness), web.get("/metrics", scrape)])
+    runner = web.AppRunner(app, access_log=None)
+    await runner.setup()
+    await web.TCPSite(runner, host, port).start()

@@ -7,8 +7,8 @@ any point, without harm. A run in which nothing has changed costs no request.
 from collections.abc import Callable
 from datetime import datetime
 
-from mpstrain.contract.resource.spec import RUN_LABEL
-from mpstrain_operator.controller import inquiries, run_metrics
+from mpstrain.api.spec import RUN_LABEL
+from mpstrain_operator.controller import lookups, metrics
 from mpstrain_operator.controller.api import Api, ApiError
 from mpstrain_operator.controller.cache import Cache
 from mpstrain_operator.controller.events import EventRecorder
@@ -16,9 +16,9 @@ from mpstrain_operator.controller.reports import ReportPuller
 from mpstrain_operator.controller.writer import Writer
 from mpstrain_operator.objects import JOBS, PODS, TRAININGS, Key, Kind, Object, uid_of
 from mpstrain_operator.plan import backup, planner
-from mpstrain_operator.plan.confirmation import needs_live_read
 from mpstrain_operator.plan.creation import what_to_create
 from mpstrain_operator.plan.model import Observed, Plan
+from mpstrain_operator.plan.planner import needs_live_read
 from mpstrain_operator.settings import Settings
 
 _RETRY_CONFLICT_AFTER_S = 0.1
@@ -102,7 +102,7 @@ class Reconciler:
 
     async def _explain_wait(self, observed: Observed, plan: Plan, now: datetime) -> Plan:
         """Plans again with the warnings, the Workload or the node that the plan asks about."""
-        informed = await inquiries.inquire(self._api, observed, plan, now)
+        informed = await lookups.look_up_causes(self._api, observed, plan, now)
         return plan if informed == observed else planner.plan(informed, self._settings, now)
 
     async def _store_status(self, key: Key, observed: Observed, plan: Plan, now: datetime) -> Object:
@@ -116,13 +116,13 @@ class Reconciler:
             self._events.record(observed.resource, observed.status, plan.status, now)
             # What a restored run had used or suffered before its backup was counted then.
             before = backup.status_to_start_from(observed.resource, observed.status)
-            run_metrics.count_changes(key.namespace, before, plan.status)
+            metrics.count_changes(key.namespace, before, plan.status)
         self._cache.drop_gone_pods(key, observed.pods)
         return resource
 
     def _requeue_after(self, plan: Plan, now: datetime) -> float | None:
         until_wake = max(_MIN_REQUEUE_S, (plan.wake_at - self._clock()).total_seconds()) if plan.wake_at else None
-        return min(filter(None, (until_wake, inquiries.seconds_until_next(plan, now))), default=None)
+        return min(filter(None, (until_wake, lookups.seconds_until_next_lookup(plan, now))), default=None)
 
     async def _refresh_cache(self, key: Key, *kinds: Kind) -> None:
         """Reads the run's objects of these kinds from the API server, in this order."""

@@ -8,16 +8,25 @@ import logging
 from dataclasses import replace
 from typing import assert_never
 
-from mpstrain.contract.resource.spec import RECORD_ANNOTATION
-from mpstrain.contract.resource.status import Status
+from mpstrain.api.spec import RECORD_ANNOTATION
+from mpstrain.api.status import Status
 from mpstrain_operator.controller.api import Api, ApiError
 from mpstrain_operator.controller.cache import Cache
-from mpstrain_operator.controller.survey import Survey
+from mpstrain_operator.controller.lookups import ClusterLookups
 from mpstrain_operator.manifests import workload
-from mpstrain_operator.manifests.upload import upload_placements
+from mpstrain_operator.manifests.placement import upload_placements
 from mpstrain_operator.objects import CLAIMS, JOBS, PODS, TRAININGS, Key, Object, kind_of
-from mpstrain_operator.plan.actions import Action, CreateClaim, CreateJob, Creation, DeleteJob, DeletePod, PatchJob
-from mpstrain_operator.plan.model import Observed, Refusal
+from mpstrain_operator.plan.model import (
+    Action,
+    CreateClaim,
+    CreateJob,
+    Creation,
+    DeleteJob,
+    DeletePod,
+    Observed,
+    PatchJob,
+    Refusal,
+)
 from mpstrain_operator.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -31,18 +40,18 @@ class Writer:
 
     def __init__(self, api: Api, cache: Cache, settings: Settings) -> None:
         self._api, self._cache, self._settings = api, cache, settings
-        self._survey = Survey(api, settings.gpu)
+        self._cluster = ClusterLookups(api, settings.gpu)
 
     async def create(self, key: Key, creation: Creation, observed: Observed) -> Observed:
         """Creates what the run lacks, and returns `observed` with the outcome."""
-        gpu = await self._survey.gpu_access()
+        gpu = await self._cluster.gpu_access()
         match creation:
             case CreateClaim(resource, spec, restored):
-                placements = upload_placements(resource, spec, self._settings, gpu, await self._survey.nodes())
+                placements = upload_placements(resource, spec, self._settings, gpu, await self._cluster.nodes())
                 manifests = workload.claims(resource, spec, self._settings, gpu, restored)
                 return await self._create_all(key, manifests, replace(observed, upload_placements=placements))
             case CreateJob(resource, spec, restored):
-                claim = await self._survey.one_node_claim(key.namespace, spec)
+                claim = await self._cluster.one_node_claim(key.namespace, spec)
                 manifests = workload.workload(resource, spec, self._settings, gpu, claim, restored)
                 return await self._create_all(key, manifests, observed)
             case _:

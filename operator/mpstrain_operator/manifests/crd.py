@@ -1,4 +1,4 @@
-"""Generates the CustomResourceDefinition from the contract's models.
+"""Generates the CustomResourceDefinition from the API's models.
 
 The API server and the Python code thus check a resource by the same rules. `make generate` writes it into the chart.
 """
@@ -7,17 +7,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from mpstrain.contract.resource.spec import (
-    GROUP,
-    KIND,
-    MUTABLE_FIELDS,
-    NAME_LENGTH,
-    NAME_PATTERN,
-    PLURAL,
-    VERSION,
-    Spec,
-)
-from mpstrain.contract.resource.status import Status
+from mpstrain.api.spec import GROUP, KIND, MUTABLE_FIELDS, NAME_LENGTH, NAME_PATTERN, PLURAL, VERSION, Spec
+from mpstrain.api.status import Status
 
 Schema = dict[str, Any]
 

@@ -2,23 +2,29 @@
 
 import json
 
-from mpstrain.contract.report.errors import ExitCode
-from mpstrain.contract.resource.labels import NOT_IN_BACKUPS
-from mpstrain.contract.resource.spec import QUEUE_LABEL, Spec, mounted_label
-from mpstrain.contract.resource.status import Output
-from mpstrain_operator.manifests import placement, trainer
-from mpstrain_operator.manifests.cluster import GpuAccess
-from mpstrain_operator.manifests.gpu_request import gpu_request
-from mpstrain_operator.manifests.metadata import inherited_labels, own_labels, owner_reference
+from mpstrain.api.errors import ExitCode
+from mpstrain.api.pod import INIT_DIR, MPS_DIR, RUNS_DIR
+from mpstrain.api.spec import NOT_IN_BACKUPS, QUEUE_LABEL, Spec, mounted_label
+from mpstrain.api.status import Allocation, Output
+from mpstrain.config.members import MemberRequest
+from mpstrain.config.request import Request
+from mpstrain_operator.manifests import placement
+from mpstrain_operator.manifests.identity import inherited_labels, own_labels, owner_reference
+from mpstrain_operator.manifests.placement import GpuAccess, gpu_request, requirements
 from mpstrain_operator.manifests.rendering import render
-from mpstrain_operator.manifests.requirements import requirements
-from mpstrain_operator.manifests.volumes import volumes_and_mounts
 from mpstrain_operator.objects import BUILT_FOR_ANNOTATION, OWN_SUSPENSION_ANNOTATION, REPORT_PORT, Object
 from mpstrain_operator.settings import Settings
 
 # A service mesh's proxy never exits, and so would hold the GPU after the trainer has ended.
 _NO_MESH_LABELS = {"sidecar.istio.io/inject": "false", "kuma.io/sidecar-injection": "disabled"}
 _NO_MESH_ANNOTATIONS = {"linkerd.io/inject": "disabled", "consul.hashicorp.com/connect-inject": "false"}
+
+_KERNEL_CACHES = {
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "TRITON_CACHE_DIR": "triton",
+    "WARP_CACHE_PATH": "warp",
+    "CUDA_CACHE_PATH": "cuda",
+}
 
 
 def job(
@@ -30,7 +36,7 @@ def job(
     allocation, gpu_claim, gpu_limit = request.allocation, request.container_claims, request.limit
     labels = inherited_labels(resource, settings, with_queue=True) | NOT_IN_BACKUPS
     pod_labels = _NO_MESH_LABELS | inherited_labels(resource, settings, with_queue=False) | NOT_IN_BACKUPS
-    volumes, mounts = volumes_and_mounts(spec, output)
+    volumes, mounts = _volumes_and_mounts(spec, output)
     claims = [volume["persistentVolumeClaim"]["claimName"] for volume in volumes if "persistentVolumeClaim" in volume]
     mounted_labels = {mounted_label(claim): "true" for claim in claims}
     built_for = {
@@ -69,10 +75,95 @@ def job(
         pin_resources=requirements(defaults.sidecar_resources, None, gpu_limit),
         sidecar_resources=requirements(defaults.sidecar_resources, None, {}) | gpu_claim,
         trainer_resources=requirements(defaults.resources, pod.resources, gpu_limit) | gpu_claim,
-        args=trainer.arguments(spec, output, allocation),
-        env=trainer.environment(spec, output),
-        code_directory=trainer.code_directory(spec),
+        args=_arguments(spec, output, allocation),
+        env=_environment(spec, output),
+        code_directory=_code_directory(spec),
         report_port=REPORT_PORT,
         volumes=volumes,
         mounts=mounts,
     )
+
+
+def _arguments(spec: Spec, output: Output, allocation: Allocation | None) -> list[str]:
+    """Returns the arguments of `mpstrain`. Where there is no sidecar, `mps run` provides the daemon around them."""
+    words = ["probe", "--json"] if spec.probe_only else _train_arguments(spec, output)
+    if spec.uses_mps and allocation == "inContainer":
+        paths = (f"--pipe-dir={MPS_DIR}/pipe", f"--log-dir={MPS_DIR}/log", "--failure-file=/dev/termination-log")
+        words = ["mps", "run", *paths, "--", "mpstrain", *words]
+    return [_escape(word) for word in words]
+
+
+def _code_directory(spec: Spec) -> str | None:
+    """Returns the folder to which `kubectl mpstrain submit --code` uploaded the user's code."""
+    return f"{RUNS_DIR}/code/{spec.code.sha256}" if spec.code else None
+
+
+def _environment(spec: Spec, output: Output) -> list[Object]:
+    """Returns the variables that a user may override. The Job's template adds those that a user may not."""
+    # A user's own image may set neither. torch looks up USER, since the pod's UID is in no /etc/passwd.
+    defaults = {"HOME": "/tmp", "USER": "mpstrain"}
+    if output.access and output.claim_name and spec.device == "cuda":
+        # Compiled kernels outlive the pod. They are code, so runs on one claim share them only if they share a UID.
+        caches = f"{RUNS_DIR}/kernel_caches_{output.access.run_as_user or 'assigned'}"
+        defaults |= {name: f"{caches}/{folder}" for name, folder in _KERNEL_CACHES.items()}
+    variables = {name: {"name": name, "value": value} for name, value in defaults.items()}
+    variables |= {variable.name: variable.manifest() for variable in spec.pod.env}
+    if code := _code_directory(spec):
+        rest = variables.get("PYTHONPATH", {}).get("value")
+        variables["PYTHONPATH"] = {"name": "PYTHONPATH", "value": f"{code}:{rest}" if rest else code}
+    return [item | {"value": _escape(item["value"])} if "value" in item else item for item in variables.values()]
+
+
+def _train_arguments(spec: Spec, output: Output) -> list[str]:
+    log_dir = f"training.log_dir={RUNS_DIR}/{output.path}"
+    if not spec.members:
+        return ["train", *_request(spec, output).argv(), log_dir]
+    members = [MemberRequest.of(name, _request(trainer, output)) for name, trainer in spec.trainers().items()]
+    return ["train", *(member.argument() for member in members), log_dir]
+
+
+def _request(spec: Spec, output: Output) -> Request:
+    request, source = spec.request(), spec.init_from
+    if source is None:
+        return request
+    root = RUNS_DIR if source.claim_name in (None, output.claim_name) else INIT_DIR
+    start = {"training.init_from": f"{root}/{source.path}", "training.init_weights_only": source.weights_only}
+    return request.with_keys(start)
+
+
+def _escape(text: str) -> str:
+    """Makes text arrive as it was typed. Kubernetes expands $(NAME) in arguments and variables, and reads $$ as $."""
+    return text.replace("$", "$$")
+
+
+def _volumes_and_mounts(spec: Spec, output: Output) -> tuple[list[Object], list[Object]]:
+    """Returns the pod's volumes and the trainer's mounts of them.
+
+    A claim becomes one volume however often it is mounted, because a pod that lists a claim twice never starts.
+    """
+    claims: dict[str, Object] = {}
+    others: list[Object] = []
+    mounts: list[Object] = []
+
+    def mount_claim(claim: str, path: str, read_only: bool) -> None:
+        source = {"claimName": claim, "readOnly": True}
+        volume = claims.setdefault(claim, {"name": f"claim-{len(claims)}", "persistentVolumeClaim": source})
+        # Unless the volume itself is read-only, fsGroup regroups every file on it.
+        volume["persistentVolumeClaim"]["readOnly"] &= read_only
+        mounts.append({"name": volume["name"], "mountPath": path, "readOnly": read_only})
+
+    if output.claim_name:
+        mount_claim(output.claim_name, RUNS_DIR, False)
+    elif not spec.probe_only:
+        others.append({"name": "runs", "emptyDir": {}})
+        mounts.append({"name": "runs", "mountPath": RUNS_DIR})
+    if spec.init_from and spec.init_from.claim_name and spec.init_from.claim_name != output.claim_name:
+        mount_claim(spec.init_from.claim_name, INIT_DIR, True)
+    for index, mount in enumerate(spec.pod.mounts):
+        if mount.claim_name:
+            mount_claim(mount.claim_name, mount.mount_path, mount.read_only)
+        else:
+            others.append({"name": f"config-{index}", "configMap": {"name": mount.config_map_name}})
+            mounts.append({"name": f"config-{index}", "mountPath": mount.mount_path, "readOnly": True})
+        mounts[-1] |= {"subPath": mount.sub_path} if mount.sub_path else {}
+    return [*claims.values(), *others], mounts

@@ -1,9 +1,19 @@
-"""Decides which nodes a run's pod may land on, by adding the operator's own rules to those of the user."""
+"""Decides where a run's pod may land and what it asks for there, which differs between DRA and the device plugin.
 
-from mpstrain.contract.report.errors import InputError
-from mpstrain.contract.report.reasons import Reason
-from mpstrain.contract.resource.spec import Spec, mounted_label
-from mpstrain_operator.objects import Object
+The first pod to use a new claim decides the zone or the node of its volume. So the plugin's helper pod, which uploads
+to it, must land where the run can.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mpstrain.api.errors import InputError, Reason
+from mpstrain.api.pod import Resources
+from mpstrain.api.schema import parse_quantity
+from mpstrain.api.spec import Spec, mounted_label
+from mpstrain.api.status import Allocation, HelperPlacement
+from mpstrain_operator.manifests.identity import unique_name
+from mpstrain_operator.objects import DRA_VERSIONS, Object
 from mpstrain_operator.settings import Settings
 
 HOSTNAME_LABEL = "kubernetes.io/hostname"
@@ -13,6 +23,23 @@ _NO_NODE_MPS = [
     {"key": "nvidia.com/mps.capable", "operator": "NotIn", "values": ["true"]},
     {"key": "cloud.google.com/gke-gpu-sharing-strategy", "operator": "NotIn", "values": ["mps"]},
 ]
+
+
+@dataclass(frozen=True)
+class GpuAccess:
+    """Says how this cluster hands a GPU to a pod."""
+
+    allocation: Allocation
+    runtime_class: str | None = None
+    dra_version: str = DRA_VERSIONS[0]
+
+
+class Node(NamedTuple):
+    """Says what a node has in all, whether or not it is free now."""
+
+    hostname: str
+    allocatable: Object
+    has_gpu: bool
 
 
 def node_selector(spec: Spec, settings: Settings) -> dict[str, str]:
@@ -72,3 +99,73 @@ def _beside_users_of(own: Object | None, claim: str) -> Object | None:
     selector = {"matchExpressions": [{"key": mounted_label(claim), "operator": "Exists"}]}
     term = {"labelSelector": selector, "topologyKey": HOSTNAME_LABEL}
     return (own or {}) | {"podAffinity": pods | {_REQUIRED: [term]}}
+
+
+@dataclass(frozen=True)
+class GpuRequest:
+    # This is None for a run on the CPU.
+    allocation: Allocation | None
+    # Under DRA, these are the pod's `resourceClaims`, and the part of a container's `resources` that names them.
+    pod_claims: list[Object] | None
+    container_claims: Object
+    # With the device plugin, this joins a container's limits.
+    limit: dict[str, int]
+
+
+def gpu_request(resource: Object, spec: Spec, settings: Settings, gpu: GpuAccess) -> GpuRequest:
+    if spec.device != "cuda":
+        return GpuRequest(None, None, {}, {})
+    if gpu.allocation == "dra":
+        pod_claims = [{"name": "gpu", "resourceClaimTemplateName": unique_name(resource)}]
+        return GpuRequest("dra", pod_claims, {"claims": [{"name": "gpu"}]}, {})
+    return GpuRequest(gpu.allocation, None, {}, {settings.gpu.resource_name: 1})
+
+
+def requirements(defaults: Resources, own: Resources | None, gpu_limit: dict[str, int]) -> Object:
+    """Returns a container's `resources`. A default gives way wherever it would put a request above its limit."""
+    own = own or Resources()
+    requests, limits = defaults.requests | own.requests, defaults.limits | own.limits
+    for name in requests.keys() & limits.keys():
+        if parse_quantity(requests[name]) > parse_quantity(limits[name]):
+            if name not in own.limits:
+                limits[name] = requests[name]
+            elif name not in own.requests:
+                requests[name] = limits[name]
+    return {"requests": requests, "limits": limits | gpu_limit}
+
+
+def upload_placements(
+    resource: Object, spec: Spec, settings: Settings, gpu: GpuAccess, nodes: list[Node]
+) -> list[HelperPlacement]:
+    """Returns the ways to place the helper, in the order in which to try them.
+
+    The first names the nodes that could hold the run, and needs no free GPU. The last asks for all that the run asks
+    for, so it waits as the run would, and makes an autoscaler add the node that the run needs.
+    """
+    request = gpu_request(resource, spec, settings, gpu)
+    resources = requirements(settings.run_defaults.sized_for(spec).resources, spec.pod.resources, request.limit)
+    as_the_run = HelperPlacement(
+        node_selector=node_selector(spec, settings),
+        tolerations=tolerations(spec, settings),
+        affinity=affinity(spec, settings),
+        resources=resources | request.container_claims,
+        resource_claims=request.pod_claims,
+    )
+    needs = [resources["requests"], *([settings.run_defaults.sidecar_resources.requests] if spec.uses_mps else [])]
+    hostnames = [node.hostname for node in nodes if _holds(node, needs) and (node.has_gpu or spec.device != "cuda")]
+    if not hostnames or not settings.platform.affinity_rules:
+        return [as_the_run]
+    named = {"key": HOSTNAME_LABEL, "operator": "In", "values": sorted(hostnames)}
+    on_a_known_node = HelperPlacement(
+        node_selector=as_the_run.node_selector,
+        tolerations=as_the_run.tolerations,
+        affinity=only_on_nodes(as_the_run.affinity, [named]),
+    )
+    return [on_a_known_node, as_the_run]
+
+
+def _holds(node: Node, requests: list[Object]) -> bool:
+    return all(
+        sum(parse_quantity(request.get(name, 0)) for request in requests) <= parse_quantity(amount)
+        for name, amount in node.allocatable.items()
+    )

@@ -1,11 +1,13 @@
 """Lists everything that must exist for a run to train, in the order in which the controller creates it."""
 
-from mpstrain.contract.resource.spec import Spec
-from mpstrain.contract.resource.status import Output
-from mpstrain_operator.manifests.claims import gpu_claim_template, results_claim
-from mpstrain_operator.manifests.cluster import GpuAccess
+import json
+
+from mpstrain.api.spec import NOT_IN_BACKUPS, OUTPUT_ANNOTATION, Spec, Storage
+from mpstrain.api.status import Output
+from mpstrain_operator.manifests.identity import inherited_labels, output_of, own_labels, owner_reference, unique_name
 from mpstrain_operator.manifests.job import job
-from mpstrain_operator.manifests.output import output_of
+from mpstrain_operator.manifests.placement import GpuAccess
+from mpstrain_operator.manifests.rendering import render
 from mpstrain_operator.objects import Object
 from mpstrain_operator.settings import Settings
 
@@ -39,3 +41,30 @@ def workload(
         *claims(resource, spec, settings, gpu, restored),
         job(resource, spec, output, settings, gpu, one_node_claim),
     ]
+
+
+def results_claim(resource: Object, spec: Spec, output: Output, settings: Settings) -> Object:
+    """Returns the PersistentVolumeClaim. It copies the resource's labels, so that `fetch -l` finds it afterwards."""
+    storage, defaults = spec.storage or Storage(), settings.run_defaults.sized_for(spec)
+    return render(
+        "claim",
+        output=output,
+        namespace=resource["metadata"]["namespace"],
+        labels=inherited_labels(resource, settings, with_queue=True) | own_labels(resource),
+        annotations={OUTPUT_ANNOTATION: json.dumps(output.manifest())},
+        storage_class=storage.storage_class_name or defaults.storage_class_name or None,
+        size=defaults.storage_size if storage.size is None else storage.size,
+    )
+
+
+def gpu_claim_template(resource: Object, settings: Settings, api_version: str) -> Object:
+    """Returns the ResourceClaimTemplate from which each of the run's pods gets a claim on one GPU."""
+    return render(
+        "gpu-claim",
+        api_version=api_version,
+        name=unique_name(resource),
+        namespace=resource["metadata"]["namespace"],
+        owner=owner_reference(resource),
+        labels=inherited_labels(resource, settings, with_queue=False) | NOT_IN_BACKUPS | own_labels(resource),
+        device_class=settings.gpu.device_class_name,
+    )

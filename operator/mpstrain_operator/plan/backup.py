@@ -10,10 +10,10 @@ import re
 
 from pydantic import ValidationError
 
-from mpstrain.contract.report.errors import InputError
-from mpstrain.contract.resource.schema import DNS_LABEL
-from mpstrain.contract.resource.spec import MUTABLE_FIELDS, RECORD_ANNOTATION, parse_resource
-from mpstrain.contract.resource.status import Output, Phase, Status, Stored
+from mpstrain.api.errors import InputError
+from mpstrain.api.schema import DNS_LABEL
+from mpstrain.api.spec import MUTABLE_FIELDS, RECORD_ANNOTATION, parse_resource
+from mpstrain.api.status import Output, Phase, Status, Stored
 from mpstrain_operator.objects import Object, created_at, is_being_deleted, uid_of
 
 # A run that has not ended takes these along. The rest describes a Job and pods that a restore does not bring back.

@@ -8,10 +8,9 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from mpstrain.contract.report.errors import ExitCode
-from mpstrain.contract.report.packs import unfold
-from mpstrain.contract.report.reasons import Reason
-from mpstrain.contract.report.records import DaemonFailure, Report, saved_iteration
+from mpstrain.api.errors import ExitCode, Reason
+from mpstrain.api.packs import unfold
+from mpstrain.api.report import DaemonFailure, Report, saved_iteration
 from mpstrain_operator.objects import GONE, Object, created_at, is_being_deleted, true_condition, uid_of
 from mpstrain_operator.plan.model import Cause
 

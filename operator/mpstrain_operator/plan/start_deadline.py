@@ -2,28 +2,26 @@
 
 from datetime import datetime, timedelta
 
-from mpstrain.contract.report.reasons import Reason
-from mpstrain.contract.resource.status import ConditionType, Phase
+from mpstrain.api.errors import Reason
+from mpstrain.api.status import ConditionType, Phase
 from mpstrain_operator.objects import Object, true_condition, uid_of
-from mpstrain_operator.plan.actions import DeleteJob
-from mpstrain_operator.plan.active import ActiveRun
-from mpstrain_operator.plan.draft import Draft
-from mpstrain_operator.plan.model import Cause
+from mpstrain_operator.plan.model import Cause, DeleteJob
+from mpstrain_operator.plan.status_builder import ActiveRun, StatusBuilder
 
 
-def fail_if_missed(draft: Draft, run: ActiveRun) -> DeleteJob | None:
+def fail_if_missed(builder: StatusBuilder, run: ActiveRun) -> DeleteJob | None:
     """Fails a run whose trainer has not started in time, and deletes its Job so that it cannot start later."""
-    deadline = deadline_with_job(draft, run)
-    if deadline is None or draft.now < deadline:
+    deadline = deadline_with_job(builder, run)
+    if deadline is None or builder.now < deadline:
         return None
-    started = draft.condition(ConditionType.STARTED)
-    fail(draft, run.resource, Cause(started.reason, started.message))
+    started = builder.condition(ConditionType.STARTED)
+    fail(builder, run.resource, Cause(started.reason, started.message))
     return DeleteJob(run.job["metadata"]["name"], uid_of(run.job))
 
 
-def deadline_with_job(draft: Draft, run: ActiveRun) -> datetime | None:
+def deadline_with_job(builder: StatusBuilder, run: ActiveRun) -> datetime | None:
     """Returns the deadline if its clock is running, which it is not while the Job is suspended or queued."""
-    if draft.status.start_time or run.job["spec"].get("suspend") or true_condition(run.job, "Suspended"):
+    if builder.status.start_time or run.job["spec"].get("suspend") or true_condition(run.job, "Suspended"):
         return None
     # Kubernetes sets the Job's start time anew at each resume and each admission.
     job_started = run.job.get("status", {}).get("startTime")
@@ -35,9 +33,9 @@ def deadline_after(wait_began: datetime, resource: Object) -> datetime | None:
     return wait_began + timedelta(seconds=seconds) if seconds else None
 
 
-def fail(draft: Draft, resource: Object, obstacle: Cause) -> None:
+def fail(builder: StatusBuilder, resource: Object, obstacle: Cause) -> None:
     """Ends the run, with a message that names what it was waiting for."""
     seconds = resource["spec"]["startDeadlineSeconds"]
-    draft.update(usage=draft.status.usage and draft.status.usage.model_copy(update={"held_since": None}))
+    builder.update(usage=builder.status.usage and builder.status.usage.model_copy(update={"held_since": None}))
     message = f"the trainer did not start in {seconds} s. {obstacle.reason}: {obstacle.message}"
-    draft.set_phase(Phase.FAILED, Cause(Reason.START_DEADLINE_EXCEEDED, message))
+    builder.set_phase(Phase.FAILED, Cause(Reason.START_DEADLINE_EXCEEDED, message))

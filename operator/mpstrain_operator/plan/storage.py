@@ -1,55 +1,52 @@
 """Watches over the claim that holds a run's results, so that a run never loses them in silence."""
 
-from mpstrain.contract.report.packs import unfold
-from mpstrain.contract.report.reasons import Reason
-from mpstrain.contract.report.records import Report, saved_iteration
-from mpstrain.contract.resource.status import ConditionType, Phase
+from mpstrain.api.errors import Reason
+from mpstrain.api.packs import unfold
+from mpstrain.api.report import Report, saved_iteration
+from mpstrain.api.status import ConditionType, Phase
 from mpstrain_operator.objects import is_being_deleted
-from mpstrain_operator.plan.active import ActiveRun, PhaseChoice
-from mpstrain_operator.plan.draft import Draft
 from mpstrain_operator.plan.model import Cause
+from mpstrain_operator.plan.status_builder import ActiveRun, PhaseChoice, StatusBuilder
 
 
-def check_claim(draft: Draft, run: ActiveRun) -> None:
+def check_claim(builder: StatusBuilder, run: ActiveRun) -> None:
     """Warns of a claim that is being deleted or is gone. A warning of lost progress stays, since that is for good."""
-    output, claim = draft.status.output, run.observed.claim
+    output, claim = builder.status.output, run.observed.claim
     if output is None or output.claim_name is None or output.claim_name != _claim_looked_for(run):
         return
     if claim and is_being_deleted(claim):
         cause = _claim_deleted(output.claim_name, run)
-    elif claim is None and (draft.status.start_time or draft.status.restore_time):
+    elif claim is None and (builder.status.start_time or builder.status.restore_time):
         cause = Cause(
             Reason.CLAIM_LOST,
             f"the claim {output.claim_name}, which held the run's results, does not exist. Restore it from a backup. "
             "With an empty claim of that name, the run starts again from its beginning.",
         )
-    elif draft.condition(ConditionType.STORAGE_INTACT).reason != Reason.PROGRESS_LOST:
+    elif builder.condition(ConditionType.STORAGE_INTACT).reason != Reason.PROGRESS_LOST:
         cause = None
     else:
         return
-    draft.set_warning(ConditionType.STORAGE_INTACT, cause)
+    builder.set_warning(ConditionType.STORAGE_INTACT, cause)
 
 
-def waiting_for_claim(draft: Draft, run: ActiveRun) -> PhaseChoice | None:
+def waiting_for_claim(builder: StatusBuilder, run: ActiveRun) -> PhaseChoice | None:
     """Applies while no pod can be scheduled because the run's claim is being deleted or is gone."""
-    cause = draft.warning(ConditionType.STORAGE_INTACT)
+    cause = builder.warning(ConditionType.STORAGE_INTACT)
     is_blocked = cause and cause.reason != Reason.PROGRESS_LOST and not (run.pod and run.pod.node)
     return PhaseChoice(Phase.PENDING, cause) if cause and is_blocked else None
 
 
-def check_for_lost_progress(draft: Draft, report: Report) -> None:
+def check_for_lost_progress(builder: StatusBuilder, report: Report) -> None:
     """Warns if a trainer has not got as far as the checkpoint that the status names. Call it before that is updated."""
-    status = draft.status
+    status = builder.status
     if not (status.output and status.output.claim_name):
         return
     is_first_progress = not (status.evidence and status.evidence.replay)
     reports = {member.name: member.report for member in unfold(report)} or {"": report}
     for name, checkpoint in status.checkpoints.items():
         own, saved = reports.get(name), saved_iteration(checkpoint)
-        if not (own and own.progress and saved):
+        if not (own and own.progress and saved) or (began := own.first_iteration) is None:
             continue
-        # A trainer of the first release does not say where it began.
-        began = own.progress.iteration if own.first_iteration is None else own.first_iteration
         # Soon the trainer has newer checkpoints of its own, and then only its beginning tells.
         if (own.last_checkpoint or "") < checkpoint or (is_first_progress and began < saved):
             message = (
@@ -57,7 +54,7 @@ def check_for_lost_progress(draft: Draft, report: Report) -> None:
                 f"iteration {began}. Its claim {status.output.claim_name} was made again or restored from an older "
                 "backup, or the checkpoint was damaged."
             )
-            draft.set_warning(ConditionType.STORAGE_INTACT, Cause(Reason.PROGRESS_LOST, message))
+            builder.set_warning(ConditionType.STORAGE_INTACT, Cause(Reason.PROGRESS_LOST, message))
 
 
 def newer_checkpoint(stored: str | None, report: Report) -> dict[str, str | None]:

@@ -1,33 +1,34 @@
-"""Reports a run that is held back, whether by `spec.suspend`, by Kueue or by someone else.
+"""Holds a run back and lets it go on, and reports one that is held, whether by `spec.suspend`, Kueue or someone else.
 
 Once a Job has a queue label, its `suspend` field belongs to Kueue, and `spec.suspend` no longer applies.
 """
 
-from mpstrain.contract.report.reasons import Reason
-from mpstrain.contract.resource.spec import QUEUE_LABEL
-from mpstrain.contract.resource.status import ConditionType, Phase
-from mpstrain_operator.objects import OWN_SUSPENSION_ANNOTATION, Object
-from mpstrain_operator.plan.active import ActiveRun, PhaseChoice
-from mpstrain_operator.plan.draft import Draft
-from mpstrain_operator.plan.model import Cause
+import json
+
+from mpstrain.api.errors import Reason
+from mpstrain.api.spec import QUEUE_LABEL
+from mpstrain.api.status import ConditionType, Phase
+from mpstrain_operator.objects import OWN_SUSPENSION_ANNOTATION, Object, uid_of
+from mpstrain_operator.plan.model import Cause, PatchJob
+from mpstrain_operator.plan.status_builder import ActiveRun, PhaseChoice, StatusBuilder
 
 _SUSPENDED = Cause(Reason.SUSPENDED, "set spec.suspend to false to go on")
 
 
-def set_suspended_condition(draft: Draft, run: ActiveRun) -> None:
+def set_suspended_condition(builder: StatusBuilder, run: ActiveRun) -> None:
     """Says whether a suspension that the user asked for has taken effect."""
     if not run.resource["spec"].get("suspend"):
-        draft.set_condition(ConditionType.SUSPENDED, False, Reason.NOT_SUSPENDED)
+        builder.set_condition(ConditionType.SUSPENDED, False, Reason.NOT_SUSPENDED)
     elif queue_of(run.job):
         message = "spec.suspend does not apply to a queued run. Set spec.active: false on its Kueue Workload."
-        draft.set_condition(ConditionType.SUSPENDED, False, Reason.MANAGED_BY_QUEUE, message)
+        builder.set_condition(ConditionType.SUSPENDED, False, Reason.MANAGED_BY_QUEUE, message)
     elif _job_is_at_rest(run):
-        draft.set_condition(ConditionType.SUSPENDED, True, *_SUSPENDED)
+        builder.set_condition(ConditionType.SUSPENDED, True, *_SUSPENDED)
     else:
-        draft.set_condition(ConditionType.SUSPENDED, False, Reason.SUSPENDING, "the pod has not ended yet")
+        builder.set_condition(ConditionType.SUSPENDED, False, Reason.SUSPENDING, "the pod has not ended yet")
 
 
-def check_queue_label(draft: Draft, run: ActiveRun) -> None:
+def check_queue_label(builder: StatusBuilder, run: ActiveRun) -> None:
     """Warns of a queue label that was added or changed after the Job was made, which Kueue therefore never sees."""
     wanted, actual = queue_of(run.resource), queue_of(run.job)
     message = (
@@ -35,18 +36,18 @@ def check_queue_label(draft: Draft, run: ActiveRun) -> None:
         f"{f'queue {actual}' if actual else 'no queue'}. To change that, make the run again with the label."
     )
     is_ignored = wanted and wanted != actual
-    draft.set_warning(
+    builder.set_warning(
         ConditionType.QUEUE_LABEL_APPLIED, Cause(Reason.QUEUE_LABEL_IGNORED, message) if is_ignored else None
     )
 
 
-def suspended_by_user(draft: Draft, run: ActiveRun) -> PhaseChoice | None:
+def suspended_by_user(builder: StatusBuilder, run: ActiveRun) -> PhaseChoice | None:
     """Applies once `set_suspended_condition` has found the suspension to be in effect."""
-    in_effect = draft.condition(ConditionType.SUSPENDED).status == "True"
+    in_effect = builder.condition(ConditionType.SUSPENDED).status == "True"
     return PhaseChoice(Phase.SUSPENDED, _SUSPENDED) if in_effect else None
 
 
-def queued_by_kueue(draft: Draft, run: ActiveRun) -> PhaseChoice | None:
+def queued_by_kueue(builder: StatusBuilder, run: ActiveRun) -> PhaseChoice | None:
     """Applies until Kueue admits the Job, and again after it has evicted it."""
     if (queue := queue_of(run.job)) and _job_is_at_rest(run):
         message = f"Kueue has not admitted the Job from queue {queue}{_kueues_own_words(run)}"
@@ -54,7 +55,7 @@ def queued_by_kueue(draft: Draft, run: ActiveRun) -> PhaseChoice | None:
     return None
 
 
-def held_by_another(draft: Draft, run: ActiveRun) -> PhaseChoice | None:
+def held_by_another(builder: StatusBuilder, run: ActiveRun) -> PhaseChoice | None:
     """Applies to a Job in no queue that someone else has suspended, as Kueue's `manageJobsWithoutQueueName` does."""
     if is_held_by_another(run.job) and _job_is_at_rest(run):
         message = (
@@ -66,7 +67,6 @@ def held_by_another(draft: Draft, run: ActiveRun) -> PhaseChoice | None:
 
 
 def is_held_by_another(job: Object) -> bool:
-    """A Job of the first release has no annotation, and its suspension counts as the operator's own."""
     return bool(job["spec"].get("suspend")) and job["metadata"]["annotations"].get(OWN_SUSPENSION_ANNOTATION) == "false"
 
 
@@ -87,3 +87,14 @@ def _kueues_own_words(run: ActiveRun) -> str:
 
 def _job_is_at_rest(run: ActiveRun) -> bool:
     return bool(run.job["spec"].get("suspend")) and not run.has_any_pod
+
+
+def patch_job_to_match_spec(builder: StatusBuilder, run: ActiveRun) -> PatchJob | None:
+    """Applies when the Job differs from the resource. It undoes no suspension but the operator's own."""
+    spec = run.resource["spec"]
+    wanted = {"activeDeadlineSeconds": spec.get("activeDeadlineSeconds")}
+    if not queue_of(run.job) and not is_held_by_another(run.job):
+        wanted["suspend"] = spec.get("suspend", False)
+    changes = {name: value for name, value in wanted.items() if run.job["spec"].get(name) != value}
+    annotations = {OWN_SUSPENSION_ANNOTATION: json.dumps(changes["suspend"])} if "suspend" in changes else {}
+    return PatchJob(run.job["metadata"]["name"], uid_of(run.job), changes, annotations) if changes else None

@@ -7,11 +7,11 @@ import torch
 import warp
 from torch._inductor import config
 
-from mpstrain.contract.config.settings import TrainRequest
 from mpstrain.env import Context
 from mpstrain.replay.layout import ENDED
-from mpstrain.runtime.collector.stepper import Stepper
 from mpstrain.tasks.loader import build_environment
+from mpstrain.training.stepper import Stepper
+from tests.configs import plain
 from tests.cuda.generated_kernels.comparing import (
     GPU,
     differences,
@@ -32,7 +32,7 @@ def four_steps(task, *, compiled):
     torch.compiler.reset()
     warp.set_device("cuda:0")
     keys = {"algo.num_envs": WORLDS, "algo.algo_params.actor_layers": [8], "algo.algo_params.use_compile": compiled}
-    settings = TrainRequest(task, "fastsac", "mjwarp", keys).config()
+    settings = plain(task, "fastsac", "mjwarp", keys)
     torch.manual_seed(0)
     context = Context(num_envs=WORLDS, seed=0, device=GPU, simulator="mjwarp")
     environment = build_environment(task, settings.env, context)

@@ -3,8 +3,8 @@ import functools
 import pytest
 import torch
 
-from mpstrain.contract.config.registry import ALGORITHMS
-from mpstrain.execution import stages
+from mpstrain.config.registry import ALGORITHMS
+from mpstrain.cuda import compiler
 from tests.algorithms.agents import ROWS, rows, updater
 from tests.cuda.generated_kernels.comparing import (
     GPU,
@@ -58,7 +58,7 @@ def test_the_kernels_of_an_update_compute_what_the_eager_code_does(algorithm, pr
 
 
 def test_so_do_those_of_a_large_batch_whose_sums_take_two_kernels(monkeypatch):
-    monkeypatch.setattr(stages, "_FEW_ROWS", 0)
+    monkeypatch.setattr(compiler, "_FEW_ROWS", 0)
     found, kernels = results_and_kernels(two_updates("fastsac", batch=128, compiled=True))
     assert len(kernels) > len(results_and_kernels(two_updates("fastsac", "float32", compiled=True))[1])
     assert differences(found, two_updates("fastsac", batch=128, compiled=False)(), TOLERANCE["float32"]) == {}

@@ -7,7 +7,7 @@ from mpstrain.replay import streams
 from mpstrain.replay.layout import GOES_ON
 from mpstrain.replay.memory import Shape
 from mpstrain.replay.pipelines import open_pipeline
-from mpstrain.replay.sampler import Sampling
+from mpstrain.replay.ring import Sampling
 from tests.algorithms.agents import LAYOUT, rows
 from tests.testbed.drivers import counts
 

@@ -4,7 +4,7 @@ import torch
 
 from mpstrain.algorithms.networks import Normalizer
 from mpstrain.algorithms.sac import Sac
-from mpstrain.contract.config.registry import ALGORITHMS
+from mpstrain.config.registry import ALGORITHMS
 from mpstrain.replay.layout import GOES_ON
 from mpstrain.replay.memory import Shape
 from mpstrain.replay.pipelines import open_pipeline

@@ -1,23 +1,22 @@
-"""Defines what the trainer needs of an off-policy algorithm: an actor, critics with their targets, and an update."""
+"""Defines what the trainer needs of an off-policy algorithm, and builds those parts for the one that a run names."""
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import ClassVar, Generic, TypeVar, cast
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from mpstrain.contract.config.algo_params import AlgoParams
-from mpstrain.contract.config.settings import Algo
-from mpstrain.contract.config.task_recipes import Keys
+from mpstrain.algorithms.optimizer import Adam, Metrics
+from mpstrain.config.config import Config, derive_seed
+from mpstrain.config.registry import find_algorithm
+from mpstrain.config.schema import Algo, AlgoParams
+from mpstrain.cuda.compiler import StageRunner
 from mpstrain.env import EnvSpec
-from mpstrain.execution.optimizer import Adam, Metrics
-from mpstrain.execution.stages import StageRunner
 from mpstrain.replay.layout import Batch
-from mpstrain.replay.sampler import Sampling
+from mpstrain.replay.ring import Sampling
 
 Params = TypeVar("Params", bound=AlgoParams)
 
@@ -41,10 +40,8 @@ class Agent(nn.Module, ABC, Generic[Params]):
     random number: its noise is an argument. Mark the losses with `@stage`, and they are compiled too.
     """
 
-    # This model declares the algorithm's keys under `algo.algo_params`.
+    # This model declares its keys under `algo.algo_params`. `make generate` copies them into the schema of keys.
     PARAMS: ClassVar[type[AlgoParams]]
-    # The algorithm adds these keys to the tasks' recipes, which go by their names in contract/config/task_recipes.py.
-    RECIPES: ClassVar[Mapping[str, Keys]] = {}
 
     def __init__(self, spec: EnvSpec, algo: Algo, device: torch.device) -> None:
         super().__init__()
@@ -106,3 +103,48 @@ class Agent(nn.Module, ABC, Generic[Params]):
 
     def update_targets(self) -> None:
         torch._foreach_lerp_(self._target_parameters, self._critic_parameters, self.algo.tau)
+
+
+class Noise(nn.Module):
+    """Draws standard normal noise. Each environment holds a draw for k <= `max_repeat` steps, with P(k) ~ 1 / k^2."""
+
+    held: Tensor
+    steps_left: Tensor
+    odds_up_to: Tensor
+
+    def __init__(self, num_envs: int, action_dim: int, max_repeat: int) -> None:
+        super().__init__()
+        odds = torch.arange(1, max_repeat + 1) ** -2.0
+        self.register_buffer("odds_up_to", odds.cumsum(0) / odds.sum(), persistent=False)
+        self.register_buffer("held", torch.zeros(num_envs, action_dim))
+        self.register_buffer("steps_left", torch.zeros(num_envs, 1, dtype=torch.int64))
+
+    def forward(self, random: torch.Generator | None) -> Tensor:
+        fresh = torch.empty_like(self.held).normal_(generator=random)
+        if len(self.odds_up_to) == 1:
+            return fresh
+        luck = torch.rand(self.steps_left.shape, generator=random, device=fresh.device)
+        due = self.steps_left == 0
+        self.steps_left.copy_(torch.where(due, torch.bucketize(luck, self.odds_up_to[:-1]), self.steps_left - 1))
+        return self.held.copy_(torch.where(due, fresh, self.held))
+
+
+def make_agent(config: Config, spec: EnvSpec, device: torch.device) -> Agent[Any]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(config.algo.seed, "networks"))
+        return _agent_class(config.algorithm)(spec, config.algo, device)
+
+
+def make_policy(config: Config, spec: EnvSpec) -> Policy:
+    """Makes an actor that only acts, for weights to be loaded into."""
+    return _agent_class(config.algorithm).make_policy(spec, config.algo.algo_params).requires_grad_(False)
+
+
+def make_noise(config: Config, spec: EnvSpec, device: torch.device) -> Noise:
+    repeat = _agent_class(config.algorithm).max_noise_repeat(config.algo.algo_params)
+    return Noise(config.algo.num_envs, spec.action_dim, repeat).to(device)
+
+
+def _agent_class(algorithm: str) -> type[Agent[Any]]:
+    found: type[Agent[Any]] = find_algorithm(algorithm).agent_class()
+    return found

@@ -8,16 +8,13 @@ from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor, nn
 
-from mpstrain.algorithms.categorical import Atoms, cross_entropy, probabilities
+from mpstrain.algorithms.categorical import Atoms, RewardScale, cross_entropy, probabilities
 from mpstrain.algorithms.networks import Normalizer, mlp
-from mpstrain.algorithms.reward_scale import RewardScale
+from mpstrain.algorithms.optimizer import Adam, Metrics
 from mpstrain.algorithms.soft import GaussianPolicy, SoftAgent, Temperature
-from mpstrain.contract.config.algo_params import AlgoParams, Layers
-from mpstrain.contract.config.settings import Algo
-from mpstrain.contract.config.task_recipes import Keys
+from mpstrain.config.schema import Algo, AlgoParams, Layers
+from mpstrain.cuda.compiler import stage
 from mpstrain.env import EnvSpec
-from mpstrain.execution.optimizer import Adam, Metrics
-from mpstrain.execution.stages import stage
 from mpstrain.replay.layout import Batch
 
 
@@ -37,42 +34,6 @@ class FastSacParams(AlgoParams):
         0.0, ge=0, description="The actor's own cost on its squared change of action, if it observes its last one."
     )
     scale_rewards: bool = Field(False, description="Scale rewards so that returns fit the atoms.")
-
-
-_ROBOT: Keys = {
-    "algo.algo_params.actor_layers": [256, 128],
-    "algo.algo_params.critic_layers": [256, 128],
-    "algo.algo_params.num_atoms": 51,
-    "algo.algo_params.initial_alpha": 0.003,
-    "algo.algo_params.entropy_ratio": 0.75,
-    "algo.algo_params.final_rate_share": 0.05,
-    "algo.algo_params.smoothness": 0.08,
-}
-# The paper's atoms suit only the G1's rewards, so other tasks have theirs scaled.
-RECIPES: dict[str, Keys] = {
-    "pendulum": {
-        "algo.algo_params.actor_layers": [64, 64],
-        "algo.algo_params.critic_layers": [64, 64],
-        "algo.algo_params.scale_rewards": True,
-        "algo.algo_params.value_range": 5,
-        "algo.algo_params.entropy_ratio": 1,
-    },
-    "general": {
-        "algo.algo_params.actor_layers": [256, 128],
-        "algo.algo_params.critic_layers": [256, 256],
-        "algo.algo_params.scale_rewards": True,
-        "algo.algo_params.value_range": 5,
-        "algo.algo_params.entropy_ratio": 1,
-    },
-    "walking": _ROBOT,
-    # Tracking pays a quarter as much as walking.
-    "tracking": {
-        **_ROBOT,
-        "algo.algo_params.value_range": 6,
-        "algo.algo_params.initial_alpha": 0.001,
-        "algo.algo_params.smoothness": 0.01,
-    },
-}
 
 
 class ActionChange(nn.Module):
@@ -100,7 +61,6 @@ class ActionChange(nn.Module):
 
 class FastSac(SoftAgent[FastSacParams]):
     PARAMS = FastSacParams
-    RECIPES = RECIPES
 
     def __init__(self, spec: EnvSpec, algo: Algo, device: torch.device) -> None:
         super().__init__(spec, algo, device)

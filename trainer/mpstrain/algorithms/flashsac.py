@@ -9,16 +9,13 @@ from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor, nn
 
-from mpstrain.algorithms.categorical import Atoms, cross_entropy, probabilities
-from mpstrain.algorithms.residual import ResidualNet, SingleResidualNet
-from mpstrain.algorithms.reward_scale import RewardScale
+from mpstrain.algorithms.categorical import Atoms, RewardScale, cross_entropy, probabilities
+from mpstrain.algorithms.networks import ResidualNet, SingleResidualNet
+from mpstrain.algorithms.optimizer import Metrics
 from mpstrain.algorithms.soft import GaussianPolicy, SoftAgent, Temperature
-from mpstrain.contract.config.algo_params import AlgoParams, Width
-from mpstrain.contract.config.settings import Algo
-from mpstrain.contract.config.task_recipes import Keys
+from mpstrain.config.schema import Algo, AlgoParams, Width
+from mpstrain.cuda.compiler import stage
 from mpstrain.env import EnvSpec
-from mpstrain.execution.optimizer import Metrics
-from mpstrain.execution.stages import stage
 from mpstrain.replay.layout import Batch
 
 
@@ -34,29 +31,11 @@ class FlashSacParams(AlgoParams):
     max_noise_repeat: int = Field(16, ge=1, le=1000, description="Most steps that an environment holds its noise.")
 
 
-RECIPES: dict[str, Keys] = {
-    "pendulum": {"algo.algo_params.actor_width": 32, "algo.algo_params.critic_width": 32, "algo.algo_params.blocks": 1},
-    "general": {"algo.algo_params.actor_width": 32, "algo.algo_params.critic_width": 64, "algo.algo_params.blocks": 1},
-    "walking": {
-        "algo.algo_params.actor_width": 64,
-        "algo.algo_params.critic_width": 96,
-        "algo.algo_params.blocks": 1,
-        "algo.algo_params.initial_alpha": 0.003,
-    },
-    "tracking": {
-        "algo.algo_params.actor_width": 64,
-        "algo.algo_params.critic_width": 96,
-        "algo.algo_params.blocks": 1,
-        "algo.algo_params.initial_alpha": 0.003,
-    },
-}
-
 Params = TypeVar("Params", bound=FlashSacParams)
 
 
 class FlashSac(SoftAgent[Params]):
     PARAMS = FlashSacParams
-    RECIPES = RECIPES
 
     critics: ResidualNet
 

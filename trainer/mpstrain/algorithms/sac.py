@@ -9,12 +9,11 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from mpstrain.algorithms.networks import mlp
+from mpstrain.algorithms.optimizer import Metrics
 from mpstrain.algorithms.soft import GaussianPolicy, SoftAgent, Temperature
-from mpstrain.contract.config.algo_params import AlgoParams, Layers
-from mpstrain.contract.config.task_recipes import Keys
+from mpstrain.config.schema import AlgoParams, Layers
+from mpstrain.cuda.compiler import stage
 from mpstrain.env import EnvSpec
-from mpstrain.execution.optimizer import Metrics
-from mpstrain.execution.stages import stage
 from mpstrain.replay.layout import Batch
 
 log = logging.getLogger(__name__)
@@ -30,17 +29,8 @@ class SacParams(AlgoParams):
     entropy_ratio: float = Field(1.0, description="Target entropy is -this x action size.")
 
 
-RECIPES: dict[str, Keys] = {
-    "pendulum": {"algo.algo_params.actor_layers": [64, 64], "algo.algo_params.critic_layers": [64, 64]},
-    "general": {"algo.algo_params.initial_alpha": 0.2},
-    "walking": {"algo.algo_params.initial_alpha": 0.003, "algo.algo_params.entropy_ratio": 0.5},
-    "tracking": {"algo.algo_params.initial_alpha": 0.003, "algo.algo_params.entropy_ratio": 0.5},
-}
-
-
 class Sac(SoftAgent[SacParams]):
     PARAMS = SacParams
-    RECIPES = RECIPES
     _has_warned = False
 
     @staticmethod

@@ -10,9 +10,9 @@ from torch.nn import functional as F
 
 from mpstrain.algorithms.agent import Agent, Params, Policy
 from mpstrain.algorithms.networks import Normalizer
-from mpstrain.contract.config.settings import Algo
+from mpstrain.algorithms.optimizer import Adam, Metrics
+from mpstrain.config.schema import Algo
 from mpstrain.env import EnvSpec
-from mpstrain.execution.optimizer import Adam, Metrics
 
 
 class GaussianPolicy(Policy):

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from mpstrain.algorithms.agent import Agent
-from mpstrain.contract.config.keys import invalid
-from mpstrain.contract.report.evidence import Execution, HowItRan
+from mpstrain.algorithms.optimizer import Metrics
+from mpstrain.api.report import Execution, HowItRan
+from mpstrain.config.config import derive_seed
+from mpstrain.config.keys import invalid
+from mpstrain.cuda.compiler import StageRunner, compiler_options
+from mpstrain.cuda.device import choose_matmul_kernels, has_bfloat16
+from mpstrain.cuda.fast_path import accelerate
 from mpstrain.env import EnvSpec
-from mpstrain.execution.fast_path import accelerate
-from mpstrain.execution.optimizer import Metrics
-from mpstrain.execution.precision import choose_matmul_kernels, has_bfloat16
-from mpstrain.execution.stages import StageRunner, compiler_options
-from mpstrain.host.seeds import derive
 from mpstrain.replay.layout import Batch, RowLayout
 from mpstrain.replay.pipelines import Gather
 
@@ -79,7 +79,7 @@ class Updater:
 
     def train(self, gather: Gather, iteration: int) -> None:
         """Queues `updates_per_step` updates, each on its own slice of the gathered rows."""
-        self._random.manual_seed(derive(self._algo.seed, "updates", iteration))
+        self._random.manual_seed(derive_seed(self._algo.seed, "updates", iteration))
         self._noise.normal_(generator=self._random)
         self.agent.schedule(iteration / self._algo.max_iterations)
         turns = self._actor_turns(self.count)

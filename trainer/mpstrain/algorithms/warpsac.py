@@ -5,12 +5,10 @@ from dataclasses import replace
 from pydantic import Field
 from torch import Tensor, nn
 
-from mpstrain.algorithms import flashsac
 from mpstrain.algorithms.flashsac import FlashSac, FlashSacParams
-from mpstrain.contract.config.task_recipes import Keys
-from mpstrain.execution.optimizer import Metrics
+from mpstrain.algorithms.optimizer import Metrics
 from mpstrain.replay.layout import Batch
-from mpstrain.replay.sampler import Sampling
+from mpstrain.replay.ring import Sampling
 
 
 class WarpSacParams(FlashSacParams):
@@ -21,15 +19,8 @@ class WarpSacParams(FlashSacParams):
     single_critic: bool = Field(False, description="One critic instead of two.")
 
 
-# A row's weight falls over the life of the robots' rings.
-RECIPES: dict[str, Keys] = flashsac.RECIPES | {
-    name: {**flashsac.RECIPES[name], "algo.algo_params.age_decay": 512} for name in ("walking", "tracking")
-}
-
-
 class WarpSac(FlashSac[WarpSacParams]):
     PARAMS = WarpSacParams
-    RECIPES = RECIPES
 
     def make_critics(self, inputs: int, members: int = 2) -> nn.Module:
         return super().make_critics(inputs, 1 if self.params.single_critic else members)

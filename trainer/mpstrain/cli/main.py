@@ -2,15 +2,15 @@
 
 import typer
 
-from mpstrain.cli import bench, mps, results, robots, train
+from mpstrain.api import VERSION
+from mpstrain.cli import bench, mps, results, train
 from mpstrain.cli.shell import new_app
-from mpstrain.contract.version import VERSION
 
 app = new_app("Train robots off-policy, with proof that CUDA MPS was in effect.")
 for command in (train.train, train.probe, results.play, results.export, results.metrics, results.report):
     app.command()(command)
-app.command()(robots.sim2sim)
-app.command()(robots.clip)
+app.command()(results.sim2sim)
+app.command()(results.clip)
 app.command(hidden=True)(train.member)
 app.add_typer(mps.app, name="mps")
 app.add_typer(bench.app, name="bench")

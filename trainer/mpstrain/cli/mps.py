@@ -10,12 +10,11 @@ from typing import Annotated
 
 import typer
 
+from mpstrain.api.errors import MpstrainError, Reason
 from mpstrain.cli.shell import Json, new_app, show
-from mpstrain.contract.report.errors import MpstrainError
-from mpstrain.contract.report.reasons import Reason
-from mpstrain.devices import uuids
+from mpstrain.cuda.nvml import display_uuid
 from mpstrain.mps import doctor as checks
-from mpstrain.mps import serving, workstation
+from mpstrain.mps import supervisor, workstation
 from mpstrain.mps.supervisor import Supervisor, ready_server
 
 log = logging.getLogger(__name__)
@@ -31,11 +30,11 @@ FailureFile = Annotated[Path | None, typer.Option(help="On a failure, write its 
 @app.command()
 def start(gpu: Gpu = None, name: Name = None, as_json: Json = False) -> None:
     """Start a daemon in the background, and wait for its server. Trainers then find it by themselves."""
-    record = workstation.start(serving.choose_gpu(gpu), name)
+    record = workstation.start(supervisor.choose_gpu(gpu), name)
     if as_json:
         show(workstation.describe(record), as_json)
     else:
-        print(f"{record.name} serves {uuids.display(record.gpu_uuid)}. Train with training.cuda_process_sharing=mps.")
+        print(f"{record.name} serves {display_uuid(record.gpu_uuid)}. Train with training.cuda_process_sharing=mps.")
 
 
 @app.command()
@@ -69,7 +68,7 @@ def env(name: Name = None, as_json: Json = False) -> None:
     live = [record for record in workstation.select(name) if record.state() == "live"]
     if not live:
         raise MpstrainError(Reason.NO_LIVE_DAEMON, "no daemon is running. Start one with `mpstrain mps start`.")
-    variables = live[0].variables() | {"CUDA_VISIBLE_DEVICES": uuids.display(live[0].gpu_uuid)}
+    variables = live[0].variables() | {"CUDA_VISIBLE_DEVICES": display_uuid(live[0].gpu_uuid)}
     exports = [f"export {variable}={shlex.quote(value)}" for variable, value in variables.items()]
     print(json.dumps(variables, indent=2) if as_json else "\n".join(exports))
 
@@ -92,12 +91,12 @@ def run(
     failure_file: FailureFile = None,
 ) -> None:
     """Run a command under a daemon of its own, and exit as the command does."""
-    with serving.failure_written_to(failure_file), contextlib.ExitStack() as stack:
-        chosen = serving.choose_gpu(gpu)
+    with supervisor.failure_written_to(failure_file), contextlib.ExitStack() as stack:
+        chosen = supervisor.choose_gpu(gpu)
         if pipe_dir is None:
-            pipe_dir = serving.new_pipe_directory()
+            pipe_dir = supervisor.new_pipe_directory()
             stack.callback(shutil.rmtree, pipe_dir)
-        raise typer.Exit(serving.run_under(Supervisor(chosen, pipe_dir, log_dir or pipe_dir), command))
+        raise typer.Exit(supervisor.run_under(Supervisor(chosen, pipe_dir, log_dir or pipe_dir), command))
 
 
 @app.command()
@@ -110,8 +109,8 @@ def serve(
 ) -> None:
     """Keep a daemon and its server in the foreground until SIGTERM. This is the sidecar."""
     logging.getLogger("mpstrain.mps").setLevel(logging.DEBUG)
-    with serving.failure_written_to(failure_file):
-        serving.serve(Supervisor(serving.sidecar_gpu(gpu, gpu_file), pipe_dir, log_dir or pipe_dir))
+    with supervisor.failure_written_to(failure_file):
+        supervisor.serve(Supervisor(supervisor.sidecar_gpu(gpu, gpu_file), pipe_dir, log_dir or pipe_dir))
 
 
 @app.command()
@@ -124,5 +123,5 @@ def ready(pipe_dir: PipeDirectory) -> None:
 @app.command()
 def pin(gpu_file: Annotated[Path, typer.Option(help="Where to write it.")], failure_file: FailureFile = None) -> None:
     """Write the UUID of this container's one GPU, for `serve --gpu-file`."""
-    with serving.failure_written_to(failure_file):
-        log.info("this run's GPU is %s", serving.pin(gpu_file))
+    with supervisor.failure_written_to(failure_file):
+        log.info("this run's GPU is %s", supervisor.pin(gpu_file))

@@ -1,19 +1,41 @@
-"""Defines the commands that read a run directory."""
+"""Defines the commands that read a run directory, an exported policy or a clip."""
 
+import json
+import logging
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from mpstrain.api.report import MAX_EPISODE_STEPS, MEASURE_PREFIX
 from mpstrain.cli.shell import Json, parse_command, show
-from mpstrain.contract.config import keys
-from mpstrain.contract.report.records import MAX_EPISODE_STEPS, MEASURE_PREFIX
+from mpstrain.config import keys
 from mpstrain.host import console
-from mpstrain.results import run_files
+from mpstrain.run import layout
+
+if TYPE_CHECKING:
+    from mpstrain.results.trials import Trial
+
+log = logging.getLogger(__name__)
 
 Run = Annotated[Path, typer.Argument(help="A run directory.")]
 Policy = Annotated[Path, typer.Argument(metavar="RUN", help="A run directory, or one of its checkpoints.")]
 Best = Annotated[bool, typer.Option("--best", help="Take the best policy so far, not the latest.")]
+
+Model = Annotated[Path | None, typer.Option(metavar="FILE", help="The robot's MJCF file, if not the usual one.")]
+
+# These give each column's heading, and its field of a trial with that field's format.
+_COLUMNS = {
+    "error m/s": ("velocity_error", ".2f"),
+    "rad/s": ("yaw_rate_error", ".2f"),
+    "stepping": ("stepping", ".0%"),
+    "slip m/s": ("slip", ".2f"),
+    "change rad": ("target_change", ".3f"),
+    "jitter": ("jitter", ".1%"),
+    "swings/s": ("swings_per_s", ".1f"),
+    "clearance m": ("clearance", ".3f"),
+    "stray": ("stray_contact", ".0%"),
+}
 
 
 def play(
@@ -35,9 +57,10 @@ def play(
 ) -> None:
     """Evaluate a policy, without exploration noise."""
     overrides, held = keys.parse_assignments(settings or ()), parse_command(command) if command else None
-    from mpstrain.results import play, snapshot
+    from mpstrain.results import play
+    from mpstrain.run import snapshot
 
-    film = output or (_folder(run) / "play.mp4" if video else None)
+    film = output or (_folder(run) / layout.VIDEO if video else None)
     found = snapshot.find(run, best=best)
     details = {"iteration": found.header.iteration} | ({"video": str(film)} if film else {})
     with console.results_alone() as results:
@@ -55,9 +78,10 @@ def export(
     """Write a policy as ONNX, with a description for a robot's controller beside it."""
     if output and output.suffix != ".onnx":
         raise keys.invalid(f"--output cannot be {output}: its name must end in .onnx.")
-    from mpstrain.results import export, snapshot
+    from mpstrain.results import export
+    from mpstrain.run import snapshot
 
-    path = output or _folder(run) / ("best_policy.onnx" if best else run_files.ONNX)
+    path = output or _folder(run) / (layout.BEST_ONNX if best else layout.ONNX)
     export.export(snapshot.find(run, best=best), path)
     print(path)
 
@@ -68,9 +92,9 @@ def metrics(
     as_json: Json = False,
 ) -> None:
     """Print the mean speed and timings of a run's last iterations."""
-    from mpstrain.results import scalars
+    from mpstrain.run import scalars
 
-    run_files.require_run(run)
+    layout.require_run(run)
     show(scalars.mean_timings(scalars.read_points(run), last), as_json)
 
 
@@ -84,12 +108,83 @@ def report(
     separate: Annotated[bool, typer.Option("--separate", help="Draw every run, not the mean over seeds.")] = False,
 ) -> None:
     """Write one HTML page with learning curves and final results over seeds, where the time went, and the evidence."""
-    from mpstrain.results import page
+    from mpstrain.results.report import write
 
     path = output or (paths[0] if len(paths) == 1 else Path()) / "report.html"
-    page.write(paths, path, separate=separate)
+    write(paths, path, separate=separate)
     print(path)
 
 
 def _folder(path: Path) -> Path:
     return path.parent if path.is_file() else path
+
+
+def sim2sim(
+    run: Annotated[Path, typer.Argument(help="A run directory, or an exported .onnx file with its .json beside it.")],
+    command: Annotated[
+        list[str] | None, typer.Option(metavar="VX,VY,YAW", help="In m/s and rad/s. Unset: 29 of the trained range.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(min=0.1, max=3600, help="How long each command is measured.")] = 10,
+    delay_ms: Annotated[float, typer.Option(min=0, max=1000, help="How late the motors get their targets.")] = 10,
+    model: Model = None,
+    as_json: Json = False,
+) -> None:
+    """Run an exported walking policy in plain MuJoCo, and judge how it follows commands and how it steps."""
+    commands = [parse_command(text) for text in command or ()]
+    from mpstrain.results import trials
+
+    policy = run if run.suffix == ".onnx" else run / layout.ONNX
+    found = trials.try_commands(policy, commands, seconds, delay_ms / 1000, model)
+    if as_json:
+        print(json.dumps([trial._asdict() for trial in found], indent=2))
+        return
+    print(f"{'commanded vx, vy, yaw':>21}  {'real vx, vy, yaw':>21}", *_COLUMNS, "misses", sep="  ")
+    for trial in found:
+        print(_row(trial))
+    met = sum(not trial.misses for trial in found)
+    print(f"{met} of {len(found)} commands meet the bar.")
+
+
+def _row(trial: "Trial") -> str:
+    def triple(values: list[float]) -> str:
+        return "".join(f"{value:z7.2f}" for value in values)
+
+    if trial.motion is None:
+        return f"{triple(trial.command)}  fell after {trial.fell_at_s:.1f} s"
+    cells = [
+        ("?" if (value := getattr(trial, name)) is None else format(value, form)).rjust(len(head))
+        for head, (name, form) in _COLUMNS.items()
+    ]
+    return "  ".join((triple(trial.command), triple(trial.motion), *cells, ", ".join(trial.misses))).rstrip()
+
+
+def clip(
+    file: Annotated[Path, typer.Argument(help="A motion clip for the G1, as .npz or .csv.")],
+    fps: Annotated[float | None, typer.Option(min=1, max=10_000, help="As env.motion_fps, if it gives none.")] = None,
+    video: Annotated[bool, typer.Option("--video", help="Film the clip.")] = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The video. Unset: NAME.clip.mp4, in this folder.")
+    ] = None,
+    model: Model = None,
+    as_json: Json = False,
+) -> None:
+    """Say what a motion clip holds, and warn of what looks wrong with it."""
+    film = output or (Path(f"{file.stem}.clip.mp4") if video else None)
+    if film:
+        from mpstrain.results.video import choose_gl
+
+        choose_gl()
+    from mpstrain.results import clip_view
+    from mpstrain.robots import G1
+    from mpstrain.robots.clips import read_clip
+    from mpstrain.robots.model import RobotModel
+
+    robot_model = RobotModel(G1, str(model) if model else None)
+    found = read_clip(file, robot_model.model, fps)
+    remarks = [f"the clip {remark}" for remark in (*found.warnings, *found.notes)]
+    for remark in remarks:
+        log.warning("%s", remark)
+    if film:
+        clip_view.film(found, robot_model, film)
+    details = ({"video": str(film)} if film else {}) | ({"warnings": remarks} if as_json else {})
+    show(clip_view.describe(found) | details, as_json)

@@ -9,8 +9,8 @@ from typing import Annotated, TextIO
 
 import typer
 
-from mpstrain.contract.config.keys import invalid
-from mpstrain.contract.report.errors import MpstrainError
+from mpstrain.api.errors import MpstrainError
+from mpstrain.config.keys import invalid
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

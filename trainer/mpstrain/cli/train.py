@@ -2,27 +2,34 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
+from pydantic import ValidationError
 
-from mpstrain.cli import request
+from mpstrain.api.errors import MpstrainError, ProbeRefused
+from mpstrain.api.report import MAX_MEMBERS
 from mpstrain.cli.shell import Json, show
-from mpstrain.contract.config import keys
-from mpstrain.contract.config.members import about_member
-from mpstrain.contract.config.registry import ALGORITHMS, TASKS, one_of
-from mpstrain.contract.report.errors import MpstrainError, ProbeRefused
-from mpstrain.contract.report.rows import MAX_MEMBERS
+from mpstrain.config import keys
+from mpstrain.config.config import Config
+from mpstrain.config.members import MemberRequest, about_member, member_names, parse_sweeps
+from mpstrain.config.registry import ALGORITHMS, TASKS, one_of
+from mpstrain.config.request import Request
+from mpstrain.config.schema import Training
 from mpstrain.host import console
-from mpstrain.runtime import full_disk
-from mpstrain.runtime.reporter import Reporter
-from mpstrain.runtime.signals import Interrupted, StopRequest
+from mpstrain.mps.probe import prove
+from mpstrain.run import layout, records
+from mpstrain.run.pack import stored_requests
+from mpstrain.training import pack, trainer
+from mpstrain.training.member import PackReporter
+from mpstrain.training.outcome import failure_of
+from mpstrain.training.reporter import Reporter
+from mpstrain.training.stopping import Interrupted, StopRequest
 
 if TYPE_CHECKING:
-    from mpstrain.contract.resource.spec import Spec
+    from mpstrain.api.spec import Spec
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +38,10 @@ ReportFile = Annotated[
     Path | None, typer.Option(envvar="MPSTRAIN_REPORT_FILE", help="For a scheduler: keep a report here.")
 ]
 ReportId = Annotated[str, typer.Option(envvar="MPSTRAIN_REPORT_ID", help="For a scheduler: the report's ID.")]
+
+_FLAGS = "the command line"
+_KEY_OF_FIELD = {"seed": "algo.seed", "iterations": "algo.max_iterations", "algo": "algorithm", "sim": "simulator"}
+_SHARED_KEYS = {"training.device", "training.devices", "training.cuda_process_sharing", "training.log_dir"}
 
 
 def train(
@@ -76,7 +87,7 @@ def train(
     with _reported(reporter) as stop:
         if report_port:
             reporter.serve(report_host, report_port)
-        flags = request.Flags(task, algo, sim, keys.parse_assignments(settings or ()))
+        flags = Request(task or "", algo, sim, keys.parse_assignments(settings or ()))
         if sum(map(bool, (file, resume, member))) > 1:
             raise keys.invalid("-f, --resume and --member each give a run's own settings. Keep one of them.")
         spec = _read_spec(file) if file else None
@@ -88,69 +99,123 @@ def train(
             raise typer.Exit(_probe(flags.overrides, reporter, as_json=False))
         if sweep and (resume or member or (spec and spec.members)):
             raise keys.invalid("--sweep makes members, and this run is set up already. Remove one.")
+        # A run that has no members is the one entry of `requests`, with the name "".
+        resumed = None
         if resume:
-            asked = request.members_of_run(resume, flags)
+            requests, resumed = _from_run(resume, flags)
         elif member:
-            asked = request.members_of_arguments(member, flags)
+            requests = _from_members(member, flags)
         elif spec and spec.members:
-            asked = request.members_of_resource(spec, flags)
+            requests = _from_members_of(spec, flags)
         else:
-            variants = request.swept(sweep, flags) if sweep else {"": flags}
-            asked = {
-                name: request.from_resource(spec, own) if spec else request.from_flags(own)
-                for name, own in variants.items()
-            }
-        if parallel and "" in asked:
+            variants = _swept(sweep, flags) if sweep else {"": flags}
+            requests = {name: from_resource(spec, own) if spec else _alone(own) for name, own in variants.items()}
+        if parallel and "" in requests:
             raise keys.invalid("--parallel has no effect on a run that has no members. Add --sweep KEY=A,B.")
-        if (report_file or report_port) and len(asked) > MAX_MEMBERS:
+        if (report_file or report_port) and len(requests) > MAX_MEMBERS:
             raise keys.invalid(
-                f"a report holds {MAX_MEMBERS} members at most, and this sweep has {len(asked)}. Split it."
+                f"a report holds {MAX_MEMBERS} members at most, and this sweep has {len(requests)}. Split it."
             )
         if dry_run:
-            _show_settings(asked)
-            return
-        raise typer.Exit(_train(asked, parallel or MAX_MEMBERS, reporter, stop))
+            _show_settings(requests, resumed)
+        elif "" in requests:
+            raise typer.Exit(trainer.Trainer(requests[""], reporter, stop, resumed=resumed).run())
+        else:
+            raise typer.Exit(pack.train(requests, parallel or MAX_MEMBERS, reporter, stop))
 
 
 def _read_spec(file: str) -> "Spec":
-    from mpstrain.contract.resource.documents import read_run
+    from mpstrain.api.documents import read_run
 
     return read_run(file).spec
 
 
-def _train(asked: dict[str, request.Asked], parallel: int, reporter: Reporter, stop: StopRequest) -> int:
-    """A run that has no members is the one entry of `asked`, with the name ""."""
-    from mpstrain.pack import supervisor
-    from mpstrain.runtime import session
-
-    if alone := asked.get(""):
-        return session.train(alone.request, alone.resumed, reporter, stop)
-    return supervisor.train({name: member.request for name, member in asked.items()}, parallel, reporter, stop)
+def _alone(flags: Request) -> Request:
+    if not flags.task:
+        raise keys.invalid("nothing to train. Give --task, as in --task pendulum, or -f run.yaml, or --resume RUN.")
+    return flags.given_in(_FLAGS)
 
 
-def _show_settings(asked: dict[str, request.Asked]) -> None:
+def from_resource(spec: "Spec", flags: Request) -> Request:
+    from mpstrain.api.spec import check_request
+
+    implied: dict[str, object] = {}
+    if spec.init_from and "training.init_from" not in flags.overrides:
+        raise keys.invalid("spec.initFrom names a claim, which is not here. Add training.init_from=PATH.")
+    if spec.init_from and spec.init_from.weights_only:
+        implied["training.init_weights_only"] = True
+    if spec.process_sharing is None and str(flags.overrides.get("training.device")).lower() in ("cpu", "mps"):
+        # MPS was only the default of the device that has just been overridden.
+        implied["training.cuda_process_sharing"] = None
+    request = spec.request()
+    check_request(request, own_image=False)
+    return flags.given_in(_FLAGS).over(request.with_keys(implied).given_in("the resource"))
+
+
+def _from_members_of(spec: "Spec", flags: Request) -> dict[str, Request]:
+    requests = {}
+    for name, own in spec.trainers().items():
+        with about_member(name):
+            requests[name] = from_resource(own, flags)
+    return requests
+
+
+def _from_members(arguments: list[str], flags: Request) -> dict[str, Request]:
+    try:
+        given = [MemberRequest.model_validate_json(argument) for argument in arguments]
+    except ValidationError as error:
+        raise keys.invalid(f"--member takes JSON with a name and a task. {' '.join(keys.describe(error))}") from None
+    if len({own.name for own in given}) < len(given):
+        raise keys.invalid("two members have the same name. Rename one.")
+    return {own.name: flags.given_in(_FLAGS).over(own.request().given_in("--member")) for own in given}
+
+
+def _from_run(directory: Path, flags: Request) -> tuple[dict[str, Request], Config | None]:
+    """Returns what was asked for there, and the config of a run that has no members."""
+    if "training.log_dir" in flags.overrides:
+        raise keys.invalid("--resume names the run directory, so training.log_dir has no effect. Remove one.")
+    flags = flags.with_keys({"training.log_dir": str(directory)}).given_in(_FLAGS)
+    if (members := stored_requests(directory)) is not None:
+        return {name: flags.over(own) for name, own in members.items()}, None
+    layout.require_run(directory)
+    config = records.read_config(directory)
+    return {"": flags.over(config.request().given_in(layout.CONFIG))}, config
+
+
+def _swept(sweeps: list[str], flags: Request) -> dict[str, Request]:
+    """Returns the flags of each combination, by its member's name. A resource's names for the keys work too."""
+    combinations, members = parse_sweeps(sweeps), {}
+    for name, values in zip(member_names(combinations), combinations, strict=True):
+        own = {_KEY_OF_FIELD.get(key, key): str(value) for key, value in values.items()}
+        if both := own.keys() & set(flags.names):
+            raise keys.invalid(f"{both.pop()} is both set and swept. Keep one.")
+        if shared := own.keys() & _SHARED_KEYS:
+            raise keys.invalid(f"members share their device and their folder, so {shared.pop()} cannot be swept.")
+        members[name] = Request(own.pop("task", ""), own.pop("algorithm", None), own.pop("simulator", None), own).over(
+            flags
+        )
+    return members
+
+
+def _show_settings(requests: Mapping[str, Request], resumed: Config | None) -> None:
     with console.results_alone() as results:
-        from mpstrain.runtime import dry_run
-
-        for name, (own, sources, resumed) in asked.items():
+        for name, request in requests.items():
             if name:
                 print(f"# member {name}", file=results)
-                if parent := own.overrides.get("training.log_dir"):
-                    own = replace(own, overrides={**own.overrides, "training.log_dir": f"{parent}/{name}"})
+                if parent := request.overrides.get("training.log_dir"):
+                    request = request.with_keys({"training.log_dir": f"{parent}/{name}"})
             with about_member(name):
-                found = dry_run.settings(own, resumed, sources)
-            for key, value, source in found:
-                print(f"{f'{key}={keys.as_text(value)}':60}  # {source}", file=results)
+                config = trainer.dry_run(request, resumed)
+            names = {"task": config.task, "algorithm": config.algorithm, "simulator": config.simulator}
+            for key, value in {**names, **config.values}.items():
+                print(f"{f'{key}={keys.as_text(value)}':60}  # {config.sources.get(key, 'the default')}", file=results)
 
 
 def member(descriptor: int) -> None:
     """Train as one member of a pack, which is at the other end of this socket."""
-    from mpstrain.pack.link import Link
-    from mpstrain.runtime import session
-
-    link = Link(descriptor)
-    with _reported(link) as stop:
-        raise typer.Exit(session.train(link.receive_request(), None, link, stop, link.admit))
+    reporter = PackReporter(descriptor)
+    with _reported(reporter) as stop:
+        raise typer.Exit(trainer.Trainer(reporter.wait_for_request(), reporter, stop, admit=reporter.admit).run())
 
 
 def probe(
@@ -162,10 +227,7 @@ def probe(
         raise typer.Exit(_probe(keys.parse_assignments(settings or ()), reporter, as_json=as_json))
 
 
-def _probe(overrides: dict[str, object], reporter: Reporter, *, as_json: bool) -> int:
-    from mpstrain.contract.config.settings import Training
-    from mpstrain.mps.probe import prove
-
+def _probe(overrides: Mapping[str, object], reporter: Reporter, *, as_json: bool) -> int:
     if other := [key for key in overrides if key not in ("training.device", "training.devices")]:
         raise keys.invalid(f"{other[0]} has no effect on the probe. It takes training.device or training.devices.")
     try:
@@ -196,5 +258,5 @@ def _reported(reporter: Reporter) -> Iterator[StopRequest]:
         reporter.update(state="interrupted")
         raise typer.Exit(128 + (stop.signal or 0)) from None
     except MpstrainError as error:
-        reporter.update(state="failed", error=full_disk.failure_of(error))
+        reporter.update(state="failed", error=failure_of(error))
         raise

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import os
 import select
 import sys
@@ -43,3 +44,20 @@ def results_alone() -> Iterator[TextIO]:
         os.dup2(2, 1)
         sys.stdout = sys.stderr
         yield results
+
+
+class WarningLog(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.seen: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.seen.append(record.getMessage())
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        logging.getLogger("mpstrain").addHandler(self)
+        try:
+            yield
+        finally:
+            logging.getLogger("mpstrain").removeHandler(self)

@@ -6,8 +6,7 @@ import os
 import sys
 import tempfile
 
-from mpstrain.contract.report.errors import InputError
-from mpstrain.contract.report.reasons import Reason
+from mpstrain.api.errors import InputError, Reason
 
 _MFD_CLOEXEC = 1
 

@@ -1,21 +1,21 @@
-"""Talks to an MPS control daemon, only ever through NVIDIA's own program and with a deadline.
+"""Talks to an MPS control daemon, only ever through NVIDIA's own program and with a deadline, and reads its log.
 
-A connection of our own that stayed silent would freeze the daemon for everyone.
+A connection of our own that stayed silent would freeze the daemon for everyone. The log is mostly the echo of queries.
 """
 
 import fcntl
 import os
+import re
 import shutil
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 
-from mpstrain.contract.report.errors import MpstrainError
-from mpstrain.contract.report.reasons import Reason
+from mpstrain.api.errors import MpstrainError, Reason
 
 CONTROL_PROGRAM, SERVER_PROGRAM = "nvidia-cuda-mps-control", "nvidia-cuda-mps-server"
 PIPE_VARIABLE, LOG_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_LOG_DIRECTORY"
@@ -25,6 +25,15 @@ MAX_PATH_BYTES = 87
 _ANSWER_S = 5.0
 _QUEUE_S = 30.0
 _ATTEMPTS = 4
+
+LOG_FILE = "control.log"
+
+_PREFIX = re.compile(r"^\[[^\]]*\]\s*")
+_ECHO = re.compile(
+    r"Accepting connection|NEW UI|UI closed|Cmd:get_|[\d.\s]*$|(ACTIVE|INITIALIZING)$|Server \d+ not found"
+    r'|Unknown command "get_|User did not send valid'
+)
+_TAIL_BYTES = 65536
 
 
 class Control:
@@ -135,3 +144,29 @@ def _pids(reply: str) -> list[int]:
     """Returns the PIDs in a reply. The list is empty for an error such as `Server 1 not found`."""
     words = reply.split()
     return [int(word) for word in words] if all(word.isdigit() for word in words) else []
+
+
+def log_text(line: str) -> str:
+    return _PREFIX.sub("", line).strip()
+
+
+def is_echo(line: str) -> bool:
+    return bool(_ECHO.match(log_text(line)))
+
+
+def server_failure(lines: Iterable[str]) -> str | None:
+    """Returns the newest cause that a server gave for not starting."""
+    causes = [line.partition("Failed to start :")[2].strip() for line in lines if "Failed to start :" in line]
+    return causes[-1] if causes else None
+
+
+def logged_server_failure(directory: Path | None) -> str | None:
+    lines: list[str] = []
+    for path in (directory / LOG_FILE, directory / "server.log") if directory else ():
+        try:
+            with path.open("rb") as file:
+                file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
+                lines += file.read().decode(errors="replace").splitlines()
+        except OSError:
+            continue
+    return server_failure(lines)

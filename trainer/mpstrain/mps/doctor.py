@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from mpstrain.contract.report.errors import MpstrainError
-from mpstrain.contract.report.reasons import Reason
-from mpstrain.devices import libcuda, nvml, toolchain
-from mpstrain.devices.torch_build import torch_build
-from mpstrain.mps import pipes
+from mpstrain.api.errors import MpstrainError, Reason
+from mpstrain.cuda import libcuda, nvml, toolchain
+from mpstrain.cuda.toolchain import torch_build
+from mpstrain.mps import discovery
 from mpstrain.mps.control import CONTROL_PROGRAM, SERVER_PROGRAM, find_program
 from mpstrain.mps.probe import check_capability, check_driver, check_platform
-from mpstrain.mps.serving import choose_gpu
+from mpstrain.mps.supervisor import choose_gpu
 
 
 class Finding(NamedTuple):
@@ -32,13 +31,13 @@ def examine(gpu_name: str | None) -> list[Finding]:
         except MpstrainError as error:
             findings[name] = Finding(name, "failed", error.message, error.reason)
 
-    def daemon() -> pipes.Daemon:
-        return pipes.find_daemon(choose_gpu(gpu_name).uuid)
+    def daemon() -> discovery.Daemon:
+        return discovery.find_daemon(choose_gpu(gpu_name).uuid)
 
     check("platform", _platform)
     check("programs", lambda: ", ".join(map(find_program, (CONTROL_PROGRAM, SERVER_PROGRAM))))
     check("torch", _torch)
-    check("compiler", lambda: f"{toolchain.check(cuda=True)} builds with Python.h", needs="platform")
+    check("compiler", lambda: f"{toolchain.check_compiler(cuda=True)} builds with Python.h", needs="platform")
     check("gpu", lambda: _gpu(gpu_name), needs="platform")
     check("driver", _driver, needs="gpu")
     check("daemon", lambda: daemon().control.directory, needs="gpu")
@@ -68,7 +67,7 @@ def _driver() -> str:
     return "supports CUDA {}.{}".format(*libcuda.driver_version())
 
 
-def _server(daemon: pipes.Daemon) -> str:
+def _server(daemon: discovery.Daemon) -> str:
     server = next(iter(daemon.control.servers()), None)
     if server is None:
         complaint = "the daemon has no server yet. `mpstrain probe` starts one, or says why not."

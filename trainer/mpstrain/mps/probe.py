@@ -1,7 +1,9 @@
 """Proves that the learner and the collector are clients of one MPS server, or refuses.
 
-When MPS is misconfigured, CUDA carries on without it and says nothing. A daemon that answers proves
-little, so the last three steps ask the two processes themselves, and then the daemon about them.
+When MPS is misconfigured, CUDA carries on without it and says nothing. A daemon that answers proves little, so the last
+three steps ask the two processes themselves, and then the daemon about them.
+
+A run that did not ask for MPS is only observed, because a daemon that it is under anyway would spoil it as a baseline.
 """
 
 import contextlib
@@ -13,20 +15,21 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import psutil
 
-from mpstrain.contract.config.settings import Training, mps_obstacle
-from mpstrain.contract.report.errors import MpstrainError, ProbeRefused
-from mpstrain.contract.report.evidence import Check, CheckResult, ProcessSharing
-from mpstrain.contract.report.reasons import Reason
-from mpstrain.devices import libcuda, nvml, ranks, uuids, visibility
-from mpstrain.devices.deadline import within
-from mpstrain.devices.torch_build import torch_build
-from mpstrain.host.worker import Worker, WorkerDied, WorkerFailed
-from mpstrain.mps import logs, pipes
-from mpstrain.mps.control import server_process
+from mpstrain.api.errors import MpstrainError, ProbeRefused, Reason
+from mpstrain.api.report import Check, CheckResult, ProcessSharing
+from mpstrain.config.request import mps_obstacle
+from mpstrain.config.schema import Training
+from mpstrain.cuda import libcuda, nvml, routing, visibility
+from mpstrain.cuda.nvml import display_uuid, within
+from mpstrain.cuda.toolchain import torch_build
+from mpstrain.host.process import Worker, WorkerDied, WorkerFailed
+from mpstrain.mps import discovery
+from mpstrain.mps.control import PIPE_VARIABLE, Control, logged_server_failure, server_process
 from mpstrain.mps.watch import DaemonWatch, Watch
 
 log = logging.getLogger(__name__)
@@ -36,6 +39,9 @@ _CONTEXT_S = 60.0
 # After a fault the server waits for its old clients, and one of ours that hangs leaves within 90 s.
 _NOT_READY_S = 120.0
 _RETRY_S = 2.0
+
+_NVIDIA_DEFAULT = "/tmp/nvidia-mps"
+_OBSERVE_S = 120.0
 
 
 @dataclass(frozen=True)
@@ -52,15 +58,15 @@ def prove(training: Training, simulator: str | None, spawn: Callable[[], Worker]
     with seen.check("topology"):
         _check_topology(training, simulator)
     with seen.check("gpu"):
-        gpu = visibility.resolve(nvml.list_gpus(), ranks.cuda_ordinal(training), os.environ)
+        gpu = visibility.resolve(nvml.list_gpus(), routing.cuda_ordinal(training), os.environ)
         check_driver()
         check_capability(gpu)
     with seen.check("daemon"):
-        daemon = pipes.find_daemon(gpu.uuid)
+        daemon = discovery.find_daemon(gpu.uuid)
         seen.values.update(control_pipe=str(daemon.control.socket), daemon=daemon.identity)
 
     # The daemon renumbers devices for its clients, so only a UUID keeps its meaning.
-    os.environ.update(daemon.variables | {visibility.VISIBLE: uuids.display(gpu.uuid)})
+    os.environ.update(daemon.variables | {visibility.VISIBLE: display_uuid(gpu.uuid)})
     with contextlib.ExitStack() as on_refusal:
         with seen.check("context"):
             collector, context = _first_client(spawn)
@@ -136,7 +142,7 @@ def check_capability(gpu: nvml.Gpu) -> None:
 
 def _check_topology(training: Training, simulator: str | None) -> None:
     check_platform()
-    ranks.refuse_several(training)
+    routing.refuse_several(training)
     if obstacle := mps_obstacle(training, simulator):
         raise MpstrainError(Reason.UNSUPPORTED_TOPOLOGY, f"{obstacle}, or unset training.cuda_process_sharing.")
 
@@ -149,7 +155,7 @@ def _first_client(spawn: Callable[[], Worker]) -> tuple[Worker, libcuda.Context 
     deadline = time.monotonic() + _NOT_READY_S
     for attempt in itertools.count():
         collector = spawn()
-        context = _try(partial(collector.call, libcuda.open_context, 0, timeout=_CONTEXT_S))
+        context = _try(partial(collector.submit(libcuda.open_context, 0).result, _CONTEXT_S))
         if not _is_not_ready(context) or time.monotonic() > deadline:
             break
         collector.close(1)
@@ -183,7 +189,7 @@ def _is_not_ready(context: libcuda.Context | libcuda.CudaError) -> bool:
 
 
 def _accept(
-    role: str, context: libcuda.Context | libcuda.CudaError, daemon: pipes.Daemon, gpu: nvml.Gpu, seen: _Findings
+    role: str, context: libcuda.Context | libcuda.CudaError, daemon: discovery.Daemon, gpu: nvml.Gpu, seen: _Findings
 ) -> libcuda.Context:
     if isinstance(context, libcuda.CudaError):
         raise _no_context(role, context, daemon, gpu)
@@ -191,13 +197,13 @@ def _accept(
     if context.uuid != gpu.uuid:
         raise MpstrainError(
             Reason.GPU_MISMATCH,
-            f"the {role} got {uuids.display(context.uuid)}, and the run is for {gpu}. "
+            f"the {role} got {display_uuid(context.uuid)}, and the run is for {gpu}. "
             "Start the daemon and the trainer on the same GPU.",
         )
     return context
 
 
-def _no_context(role: str, error: libcuda.CudaError, daemon: pipes.Daemon, gpu: nvml.Gpu) -> MpstrainError:
+def _no_context(role: str, error: libcuda.CudaError, daemon: discovery.Daemon, gpu: nvml.Gpu) -> MpstrainError:
     if error.code in (libcuda.NO_DEVICE, libcuda.INVALID_DEVICE):
         return MpstrainError(
             Reason.GPU_MISMATCH,
@@ -210,7 +216,7 @@ def _no_context(role: str, error: libcuda.CudaError, daemon: pipes.Daemon, gpu: 
             f"the MPS server took no new client in {_NOT_READY_S:g} s: {error.text}. After a GPU fault it waits until "
             "all its clients have left. End those that `mpstrain mps status` lists, or restart the daemon.",
         )
-    cause = logs.logged_server_failure(daemon.log_directory)
+    cause = logged_server_failure(daemon.log_directory)
     advice = f'The server said: "{cause}".' if cause else "The daemon's log has the cause."
     return MpstrainError(
         Reason.SERVER_UNAVAILABLE,
@@ -219,7 +225,7 @@ def _no_context(role: str, error: libcuda.CudaError, daemon: pipes.Daemon, gpu: 
     )
 
 
-def _served_gpus(daemon: pipes.Daemon) -> str:
+def _served_gpus(daemon: discovery.Daemon) -> str:
     for process in filter(None, map(server_process, daemon.control.servers())):
         with contextlib.suppress(psutil.Error, KeyError):
             return process.environ()[visibility.VISIBLE]
@@ -234,7 +240,7 @@ def _check_attribute(contexts: dict[str, libcuda.Context], seen: _Findings) -> N
             raise _not_attached(f"the driver says that the {role}'s context is outside MPS")
 
 
-def _find_server(daemon: pipes.Daemon, contexts: dict[str, libcuda.Context], seen: _Findings) -> int:
+def _find_server(daemon: discovery.Daemon, contexts: dict[str, libcuda.Context], seen: _Findings) -> int:
     pids = {context.pid for context in contexts.values()}
     clients = {server: daemon.control.clients(server) for server in daemon.control.servers()}
     for server, listed in clients.items():
@@ -260,3 +266,31 @@ def _not_attached(found: str) -> MpstrainError:
         f"{found}. CUDA went on without MPS: make sure that nothing starts CUDA before the trainer does, "
         "and that it shares /dev/shm and the pipe directory with the daemon.",
     )
+
+
+def observe(learner_device: str, collector_device: str, collector: Worker) -> ProcessSharing:
+    """Returns the evidence of what both processes use.
+
+    Call it only once the collector is bound to its device, because it starts CUDA there.
+    """
+    contexts = {}
+    if learner_device.startswith("cuda"):
+        contexts["learner"] = libcuda.open_context(routing.ordinal_of(learner_device))
+    if collector_device.startswith("cuda"):
+        ordinal = routing.ordinal_of(collector_device)
+        contexts["collector"] = collector.submit(libcuda.open_context, ordinal).result(_OBSERVE_S)
+    values: dict[str, object] = {"learner_device": learner_device, "collector_device": collector_device}
+    control = Control(Path(os.environ.get(PIPE_VARIABLE) or _NVIDIA_DEFAULT))
+    for role, context in contexts.items():
+        # ROCm calls its devices cuda, and has no libcuda.
+        if isinstance(context, libcuda.Context):
+            values |= {f"{role}_gpu_uuid": context.uuid, f"{role}_pid": context.pid}
+            if context.under_mps or (context.under_mps is None and _lists(control, context.pid)):
+                values |= {"effective": "mps", "control_pipe": str(control.socket)}
+    return ProcessSharing.model_validate(values)
+
+
+def _lists(control: Control, pid: int) -> bool:
+    with contextlib.suppress(MpstrainError):
+        return any(pid in control.clients(server) for server in control.servers())
+    return False

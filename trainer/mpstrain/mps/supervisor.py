@@ -1,34 +1,43 @@
-"""Runs one control daemon on one GPU, and counts as ready only while it has a sound server."""
+"""Runs one control daemon on one GPU, as a sidecar or around one command. It is ready only with a sound server."""
 
 import collections
 import contextlib
 import json
 import logging
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
-from mpstrain.contract.report.errors import MpstrainError
-from mpstrain.contract.report.reasons import Reason
-from mpstrain.devices import uuids, visibility
-from mpstrain.devices.nvml import Gpu
-from mpstrain.mps import logs
+from mpstrain.api.errors import InputError, MpstrainError, Reason
+from mpstrain.api.report import DaemonFailure, encode
+from mpstrain.config.keys import invalid
+from mpstrain.cuda import nvml, visibility
+from mpstrain.cuda.nvml import Gpu, display_uuid
+from mpstrain.host.process import stop_signals
 from mpstrain.mps.control import (
     CONTROL_PROGRAM,
+    LOG_FILE,
     LOG_VARIABLE,
+    MAX_PATH_BYTES,
     PIPE_VARIABLE,
     SERVER_PROGRAM,
     Control,
     check_path_length,
     find_program,
+    is_echo,
+    log_text,
+    server_failure,
     server_process,
 )
+from mpstrain.mps.probe import check_platform
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +56,11 @@ _MAX_LOG_BYTES = 2**20
 # A supervisor that is killed cannot clean up. Its end closes this program's input, which then ends the daemon's group.
 _REAPER = "import os, sys; sys.stdin.read(); os.killpg(int(sys.argv[1]), 9)"
 
+_OTHER_MODES = (
+    "The cluster's administrator can choose another gpu.allocation in the chart: inContainer works where "
+    "neither dra nor devicePlugin lets two containers see one GPU."
+)
+
 
 class Supervisor:
     def __init__(self, gpu: Gpu, pipe_directory: Path, log_directory: Path) -> None:
@@ -56,9 +70,9 @@ class Supervisor:
         self.variables = {
             PIPE_VARIABLE: str(self.control.directory),
             LOG_VARIABLE: str(log_directory.absolute()),
-            visibility.VISIBLE: uuids.display(gpu.uuid),
+            visibility.VISIBLE: display_uuid(gpu.uuid),
         }
-        self._log_file = log_directory / logs.LOG_FILE
+        self._log_file = log_directory / LOG_FILE
         self._lines: collections.deque[str] = collections.deque(maxlen=50)
         self._listening = threading.Event()
         self._next_status = 0.0
@@ -190,7 +204,7 @@ class Supervisor:
     def _check_server_log(self) -> None:
         lines = list(self._lines)
         if any("exited with status" in line for line in lines):
-            cause = logs.server_failure(lines) or logs.text_of(lines[-1])
+            cause = server_failure(lines) or log_text(lines[-1])
             raise MpstrainError(
                 Reason.SERVER_UNAVAILABLE,
                 f'the MPS daemon runs, but its server could not start on {self.gpu}: "{cause}". '
@@ -198,7 +212,7 @@ class Supervisor:
             )
 
     def _failure(self, reason: Reason, found: str) -> MpstrainError:
-        said = f'Its last log line: "{logs.text_of(self._lines[-1])}".' if self._lines else "It logged nothing."
+        said = f'Its last log line: "{log_text(self._lines[-1])}".' if self._lines else "It logged nothing."
         return MpstrainError(reason, f"{found}. {said}")
 
     def _read_log(self) -> None:
@@ -207,7 +221,7 @@ class Supervisor:
             for line in output:
                 if "Starting control daemon" in line:
                     self._listening.set()
-                if logs.is_echo(line):
+                if is_echo(line):
                     continue
                 self._lines.append(line)
                 log.debug("%s", line.rstrip())
@@ -226,3 +240,92 @@ def ready_server(pipe_directory: Path) -> int | None:
         return server if server in control.servers() and not control.has_faulted(server) else None
     except (OSError, ValueError, MpstrainError):
         return None
+
+
+def choose_gpu(name: str | None) -> nvml.Gpu:
+    """Finds a GPU by its UUID or its index in `nvidia-smi -L`. With no name, it takes the one that is `cuda:0`."""
+    check_platform()
+    named = {visibility.VISIBLE: name.strip(), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if name else None
+    return visibility.resolve(nvml.list_gpus(), 0, named or os.environ)
+
+
+def sidecar_gpu(name: str | None, gpu_file: Path | None) -> nvml.Gpu:
+    try:
+        return choose_gpu(gpu_file.read_text() if gpu_file else name)
+    except OSError as error:
+        raise invalid(f"cannot read the GPU's UUID: {error}. `mpstrain mps pin` writes that file.") from None
+    except InputError as error:
+        if error.reason != Reason.NO_GPU:
+            raise
+        found = error.found if isinstance(error, nvml.NoGpuListed) else error.message.rstrip(".")
+        raise MpstrainError(Reason.SIDECAR_SEES_NO_GPU, f"{found}. {_OTHER_MODES}") from None
+
+
+def pin(gpu_file: Path) -> nvml.Gpu:
+    """Writes down the one GPU that this container was given."""
+    gpus = nvml.list_gpus()
+    if len(gpus) > 1:
+        raise MpstrainError(
+            Reason.GPU_MISMATCH,
+            f"this container asked for one GPU and sees {len(gpus)}, so it cannot tell which is the run's. "
+            f"{_OTHER_MODES}",
+        )
+    gpu_file.write_text(display_uuid(gpus[0].uuid))
+    return gpus[0]
+
+
+def serve(supervisor: Supervisor) -> None:
+    """Keeps a server running until a signal to stop. Raises MpstrainError if there is no live server any more."""
+
+    def leave(*_: object) -> None:
+        for number in stop_signals():
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    for number in stop_signals():
+        signal.signal(number, leave)
+    with contextlib.suppress(KeyboardInterrupt), supervisor:
+        supervisor.wait_for_daemon()
+        supervisor.start_server()
+        while True:
+            time.sleep(0.5)
+            supervisor.check()
+
+
+def run_under(supervisor: Supervisor, command: Sequence[str]) -> int:
+    """Runs a command, and returns its exit code as a shell would. The daemon stops only after the command has."""
+    if not shutil.which(command[0]):
+        raise invalid(f"cannot run {command[0]!r}: it is not a program on PATH.")
+    received: list[int] = []
+    for number in stop_signals():
+        signal.signal(number, lambda got, _: received.append(got))
+    with supervisor:
+        supervisor.wait_for_daemon()
+        supervisor.start_server()
+        if received:
+            return 128 + received[0]
+        child = subprocess.Popen(command, env=os.environ | supervisor.variables)
+        while child.poll() is None:
+            while received:
+                child.send_signal(received.pop(0))
+            time.sleep(0.05)
+    return child.returncode if child.returncode >= 0 else 128 - child.returncode
+
+
+def new_pipe_directory() -> Path:
+    """Makes a directory that is private to this user, and short enough for a socket whatever TMPDIR is."""
+    fits = len(os.fsencode(tempfile.gettempdir())) < MAX_PATH_BYTES - 30
+    return Path(tempfile.mkdtemp(prefix="mpstrain-", dir=None if fits else "/tmp"))
+
+
+@contextlib.contextmanager
+def failure_written_to(path: Path | None) -> Iterator[None]:
+    """Writes the block's MpstrainError to `path`. In a pod, that file is the container's termination message."""
+    try:
+        yield
+    except MpstrainError as error:
+        if path:
+            failure = DaemonFailure(kind="daemon-failure", version=1, reason=error.reason, message=error.message)
+            path.write_bytes(encode(failure))
+        # Exit 1, whatever the cause: only the operator knows whether this run has work to lose.
+        raise MpstrainError(error.reason, error.message) from None

@@ -5,11 +5,10 @@ import itertools
 import threading
 from functools import partial
 
-from mpstrain.contract.report.errors import MpstrainError
-from mpstrain.contract.report.reasons import Reason
-from mpstrain.devices.deadline import within
-from mpstrain.host.worker import Worker
-from mpstrain.mps import pipes
+from mpstrain.api.errors import MpstrainError, Reason
+from mpstrain.cuda.nvml import within
+from mpstrain.host.process import Worker
+from mpstrain.mps import discovery
 from mpstrain.mps.control import Control, server_process
 
 _LOOK_S = 0.25
@@ -52,7 +51,7 @@ class Watch:
 class DaemonWatch(Watch):
     """Watches the daemon from a thread of its own, so that the training loop only has to read `lost`."""
 
-    def __init__(self, daemon: pipes.Daemon, server: int) -> None:
+    def __init__(self, daemon: discovery.Daemon, server: int) -> None:
         self._daemon, self._server = daemon, server
         self._server_is_visible = server_process(server) is not None
         self._stopped = threading.Event()
@@ -84,7 +83,7 @@ class DaemonWatch(Watch):
         if self._server_is_visible and not server_process(self._server):
             return f"the MPS server (PID {self._server}) ended"
         try:
-            same = pipes.identity(self._daemon.control.socket) == self._daemon.identity
+            same = discovery.identity(self._daemon.control.socket) == self._daemon.identity
         except MpstrainError:
             return "the MPS daemon's socket went away"
         return None if same else "the MPS daemon was replaced"

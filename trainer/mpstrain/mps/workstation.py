@@ -11,20 +11,18 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
 
-from mpstrain.contract.config.keys import invalid
-from mpstrain.contract.report.errors import MpstrainError
-from mpstrain.contract.report.reasons import Reason
-from mpstrain.contract.report.records import DaemonFailure
-from mpstrain.devices import uuids
-from mpstrain.devices.nvml import Gpu
-from mpstrain.mps import records, strays
-from mpstrain.mps.control import Control
-from mpstrain.mps.records import DaemonRecord
-from mpstrain.mps.serving import new_pipe_directory
-from mpstrain.mps.supervisor import ready_server
+from mpstrain.api.errors import MpstrainError, Reason
+from mpstrain.api.report import DaemonFailure
+from mpstrain.config.keys import invalid
+from mpstrain.cuda.nvml import Gpu, canonical_uuid, display_uuid
+from mpstrain.mps import discovery
+from mpstrain.mps.control import CONTROL_PROGRAM, PIPE_VARIABLE, SERVER_PROGRAM, Control
+from mpstrain.mps.discovery import DaemonRecord
+from mpstrain.mps.supervisor import new_pipe_directory, ready_server
 
 log = logging.getLogger(__name__)
 
@@ -50,14 +48,14 @@ def start(gpu: Gpu, name: str | None) -> DaemonRecord:
                 log.info("%s is %s at %s, so it is replaced.", record.name, state, record.pipe_directory)
                 stop(record, force=True)
             elif record.name == name:
-                raise invalid(f"{name} already serves {uuids.display(record.gpu_uuid)}. Choose another name.")
+                raise invalid(f"{name} already serves {display_uuid(record.gpu_uuid)}. Choose another name.")
         taken, stem = {record.name for record in _own()}, f"gpu-{gpu.uuid[:8].lower()}"
         names = (stem, *(f"{stem}-{number}" for number in range(2, len(taken) + 2)))
         return _launch(gpu, name or next(free for free in names if free not in taken))
 
 
 def stop(record: DaemonRecord, *, force: bool) -> None:
-    if process := records.process_of(record):
+    if process := discovery.process_of(record):
         if not force and (clients := describe(record)["client_pids"]):
             raise invalid(f"{record.name} has the clients {clients}, which would fail. End them, or add --force.")
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -99,9 +97,9 @@ def describe(record: DaemonRecord) -> dict[str, object]:
 
 def known() -> list[DaemonRecord]:
     """Returns all records, and one for each running supervisor whose record was lost or never written."""
-    stored = records.read_all()
+    stored = discovery.read_records()
     recorded = {record.pipe_directory for record in stored}
-    return stored + [record for record in strays.supervisors() if record.pipe_directory not in recorded]
+    return stored + [record for record in _stray_supervisors() if record.pipe_directory not in recorded]
 
 
 def _own() -> list[DaemonRecord]:
@@ -110,10 +108,10 @@ def _own() -> list[DaemonRecord]:
 
 def _launch(gpu: Gpu, name: str) -> DaemonRecord:
     host, pipe_directory = socket.gethostname(), new_pipe_directory()
-    log_directory = records.folder() / f"{host}-{name}"
+    log_directory = discovery.records_folder() / f"{host}-{name}"
     log_directory.mkdir(exist_ok=True)
     failure_file = pipe_directory / "failure.json"
-    options = {"gpu": uuids.display(gpu.uuid), "pipe-dir": pipe_directory, "log-dir": log_directory}
+    options = {"gpu": display_uuid(gpu.uuid), "pipe-dir": pipe_directory, "log-dir": log_directory}
     arguments = [f"--{option}={value}" for option, value in (options | {"failure-file": failure_file}).items()]
     with (log_directory / "supervisor.log").open("w") as output:
         process = subprocess.Popen(
@@ -145,7 +143,7 @@ def _launch(gpu: Gpu, name: str) -> DaemonRecord:
             pipe_directory=pipe_directory,
             log_directory=log_directory,
             pid=process.pid,
-            start_time=records.start_time(process.pid) or "",
+            start_time=discovery.start_time(process.pid) or "",
         )
         record.save()
         undo.pop_all()
@@ -153,7 +151,7 @@ def _launch(gpu: Gpu, name: str) -> DaemonRecord:
 
 
 def _forget(record: DaemonRecord) -> None:
-    strays.kill_programs_at(record.pipe_directory)
+    _kill_programs_at(record.pipe_directory)
     record.path.unlink(missing_ok=True)
     if record.pipe_directory.name.startswith("mpstrain-"):
         shutil.rmtree(record.pipe_directory, ignore_errors=True)
@@ -163,10 +161,49 @@ def _forget(record: DaemonRecord) -> None:
 def _alone() -> Iterator[None]:
     """Holds a lock, so that two starts at once do not make two daemons."""
     try:
-        records.folder().mkdir(parents=True, exist_ok=True)
-        lock = (records.folder() / ".lock").open("w")
+        discovery.records_folder().mkdir(parents=True, exist_ok=True)
+        lock = (discovery.records_folder() / ".lock").open("w")
     except OSError as error:
         raise invalid(f"cannot keep daemon records: {error}. Set XDG_STATE_HOME to a folder of yours.") from None
     with lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
+
+
+def _stray_supervisors() -> Iterator[DaemonRecord]:
+    """Rebuilds the record of each running supervisor from its command line. Its log directory shows that it is ours."""
+    host = socket.gethostname()
+    for process, words in _own_processes():
+        options = dict(word.removeprefix("--").split("=", 1) for word in words if word.startswith("--") and "=" in word)
+        logs = Path(options.get("log-dir", ""))
+        if (
+            words[1:5] == ["-m", "mpstrain", "mps", "serve"]
+            and logs.parent == discovery.records_folder()
+            and "gpu" in options
+        ):
+            yield DaemonRecord(
+                version=1,
+                name=logs.name.removeprefix(f"{host}-"),
+                uid=os.getuid(),
+                host=host,
+                gpu_uuid=canonical_uuid(options["gpu"]),
+                pipe_directory=Path(options["pipe-dir"]),
+                log_directory=logs,
+                pid=process.pid,
+                start_time=discovery.start_time(process.pid) or "",
+            )
+
+
+def _kill_programs_at(pipe_directory: Path) -> None:
+    """Kills the daemon and the server of this directory, which may have outlived their supervisor."""
+    for process, words in _own_processes():
+        with contextlib.suppress(psutil.Error):
+            is_mps = any(Path(word).name in (CONTROL_PROGRAM, SERVER_PROGRAM) for word in words)
+            if is_mps and process.environ().get(PIPE_VARIABLE) == str(pipe_directory):
+                process.kill()
+
+
+def _own_processes() -> Iterator[tuple[psutil.Process, list[str]]]:
+    for process in psutil.process_iter(["uids", "cmdline"]):
+        if process.info["uids"] and process.info["uids"].real == os.getuid():
+            yield process, process.info["cmdline"] or []

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.typing import NDArray
 
-from mpstrain.contract.report.evidence import ReplayIngress
+from mpstrain.api.report import ReplayIngress
 
 Rows = NDArray[np.float32]
 

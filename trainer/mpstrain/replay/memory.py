@@ -5,12 +5,11 @@ from typing import Self
 
 import torch
 
-from mpstrain.contract.config.settings import TrainConfig
-from mpstrain.contract.report.errors import InputError
-from mpstrain.contract.report.reasons import Reason
+from mpstrain.api.errors import InputError, Reason
+from mpstrain.config.config import Config
 from mpstrain.env import EnvSpec
-from mpstrain.host import limits
-from mpstrain.host.budget import Needs, Wish
+from mpstrain.host import resources
+from mpstrain.host.resources import Needs, Wish
 from mpstrain.replay import streams
 from mpstrain.replay.ingress import Ingress
 from mpstrain.replay.layout import RowLayout
@@ -34,7 +33,7 @@ class Shape:
     batch_rows: int
 
     @classmethod
-    def of(cls, config: TrainConfig, spec: EnvSpec) -> Self:
+    def of(cls, config: Config, spec: EnvSpec) -> Self:
         algo, steps = config.algo, config.training.env_steps_per_sync
         capacity = min(algo.replay_buffer_n, algo.max_iterations * steps)
         return cls(RowLayout(spec), algo.num_envs, capacity, steps, algo.batch_size * algo.updates_per_step)
@@ -58,7 +57,7 @@ def leaves_room_to_train(shape: Shape, device: torch.device) -> bool:
     return free is not None and shape.ring_bytes + shape.batch_bytes + _ROOM_TO_TRAIN_BYTES <= free
 
 
-def refuse_what_no_task_could_fit(config: TrainConfig) -> None:
+def refuse_what_no_task_could_fit(config: Config) -> None:
     """Very many environments may not even fit while they are built, so this check assumes the smallest task.
 
     Fewer are left to the later check, which knows the task's sizes and so can say how much is really needed.
@@ -102,7 +101,7 @@ def _needs(shape: Shape, device: torch.device, update_bytes: int, *, resident: b
 
 
 def _must_fit_on_the_host(needed: int) -> None:
-    _must_fit(needed, limits.free_memory(), "of host memory", ", or raise the memory limit")
+    _must_fit(needed, resources.free_memory(), "of host memory", ", or raise the memory limit")
 
 
 def _must_fit(needed: int, free: int, where: str, other_fix: str) -> None:

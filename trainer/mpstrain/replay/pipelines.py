@@ -8,13 +8,12 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from mpstrain.contract.config.settings import Pipeline as PipelineName
-from mpstrain.execution.pinning import pin
+from mpstrain.config.schema import Pipeline as PipelineName
+from mpstrain.cuda.device import pin
 from mpstrain.replay import streams
 from mpstrain.replay.ingress import Rows
 from mpstrain.replay.memory import Shape, refuse_what_does_not_fit
-from mpstrain.replay.ring import Ring
-from mpstrain.replay.sampler import Sampler, Sampling
+from mpstrain.replay.ring import Ring, Sampler, Sampling
 
 # A gather returns an iteration's rows. It only queues device work on fixed buffers, so a CUDA graph can hold it.
 Gather = Callable[[], Tensor]

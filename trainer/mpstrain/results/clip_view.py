@@ -5,10 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from mpstrain.clips.reading import Clip
 from mpstrain.results import video
-from mpstrain.robots.camera import Camera
-from mpstrain.robots.rig import Rig
+from mpstrain.robots.clips import Clip
+from mpstrain.robots.model import Camera, RobotModel
 from mpstrain.robots.robot import CONTROL_HZ
 
 
@@ -26,11 +25,11 @@ def describe(clip: Clip) -> dict[str, object]:
     }
 
 
-def film(clip: Clip, rig: Rig, path: Path) -> None:
+def film(clip: Clip, robot_model: RobotModel, path: Path) -> None:
     """Films the frames that training would follow."""
     with contextlib.ExitStack() as stack:
         recorder = stack.enter_context(video.Recorder(path, CONTROL_HZ))
         with video.named_drawing_errors():
-            camera = stack.enter_context(contextlib.closing(Camera(rig)))
+            camera = stack.enter_context(contextlib.closing(Camera(robot_model)))
         for qpos in clip.motion.resampled(CONTROL_HZ).qpos:
             recorder.add(camera.draw(qpos))

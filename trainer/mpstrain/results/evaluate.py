@@ -1,4 +1,4 @@
-"""Plays a policy without exploration noise."""
+"""Plays a policy without exploration noise, and averages a task's metrics so that a rare one is not lost."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -9,11 +9,34 @@ import torch
 from torch import Tensor, nn
 
 from mpstrain.algorithms.agent import Policy
-from mpstrain.contract.report.errors import MpstrainError
-from mpstrain.contract.report.reasons import Reason
-from mpstrain.contract.report.records import MAX_EPISODE_STEPS, MEASURE_PREFIX, Evaluation
+from mpstrain.api.errors import MpstrainError, Reason
+from mpstrain.api.report import MAX_EPISODE_STEPS, MEASURE_PREFIX, Evaluation
 from mpstrain.env import Environment, EnvSpec
-from mpstrain.execution.metric_window import MetricWindow
+
+
+class MetricWindow:
+    def __init__(self) -> None:
+        # Each holds the sum and the count of a metric's values that are not NaN, on the metric's own device. They
+        # change in place, so that a CUDA graph can add to them.
+        self._totals: dict[str, Tensor] = {}
+
+    def add(self, metrics: Mapping[str, Tensor]) -> None:
+        for name, given in metrics.items():
+            values = torch.as_tensor(given).float()
+            total = torch.stack((values.nansum(), (~values.isnan()).sum()))
+            if name in self._totals:
+                self._totals[name].add_(total.to(self._totals[name]))
+            else:
+                self._totals[name] = total
+
+    def take_means(self) -> dict[str, float]:
+        totals = {name: total.tolist() for name, total in self._totals.items()}
+        self.clear()
+        return {name: total / count for name, (total, count) in totals.items() if count}
+
+    def clear(self) -> None:
+        for total in self._totals.values():
+            total.zero_()
 
 
 class Played(NamedTuple):

@@ -15,13 +15,13 @@ import torch
 from google.protobuf.message import DecodeError
 from torch import Tensor, nn
 
-from mpstrain.contract.config.registry import find_task
-from mpstrain.contract.report.errors import InputError, MpstrainError
-from mpstrain.contract.report.reasons import Reason
+from mpstrain.api.errors import InputError, MpstrainError, Reason
+from mpstrain.config.registry import find_task
 from mpstrain.env import Context
 from mpstrain.host.files import write_atomically
 from mpstrain.results.evaluate import LoadedPolicy
-from mpstrain.results.snapshot import Header, Snapshot
+from mpstrain.run import migrations
+from mpstrain.run.snapshot import Header, Snapshot
 from mpstrain.tasks import loader
 
 log = logging.getLogger(__name__)
@@ -84,13 +84,13 @@ def check(model: bytes, observations: Tensor, actions: Tensor, ranges: Any) -> N
 
 
 def _deployment(header: Header) -> Mapping[str, Any]:
-    """An older run of a built-in robot stored too few facts, so its task is built again and asked for the rest."""
+    """Where a built-in robot's policy lacks facts, its task is built again and asked for them."""
     run, stored = header.run, header.spec.deployment
-    if find_task(run.task).pattern or "joint_names" not in stored or "foot_offsets" in stored:
+    if find_task(run.task).pattern or not migrations.lacks_robot_facts(stored):
         return stored
     context = Context(num_envs=1, seed=0, device=torch.device("cpu"), simulator="mujoco")
     try:
-        with contextlib.closing(loader.build_environment(run.task, run.config().env, context)) as environment:
+        with contextlib.closing(loader.build_environment(run.task, run.env, context)) as environment:
             return {**environment.spec.deployment, **stored}
     except InputError as error:
         log.warning("the description will lack some facts of the robot, because %s", error.message)

@@ -2,22 +2,21 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from mpstrain.contract.config import keys
-from mpstrain.contract.config.keys import invalid
-from mpstrain.contract.config.registry import find_simulator, find_task
-from mpstrain.contract.config.settings import Training
-from mpstrain.devices import routing
+from mpstrain.config import keys
+from mpstrain.config.keys import invalid
+from mpstrain.config.registry import find_simulator, find_task
+from mpstrain.config.request import Request
+from mpstrain.cuda import routing
 from mpstrain.env import Context
-from mpstrain.host import limits
+from mpstrain.host import resources
 from mpstrain.results import video
 from mpstrain.results.evaluate import LoadedPolicy, Played, evaluate
-from mpstrain.results.snapshot import Snapshot
+from mpstrain.run.snapshot import Snapshot
 from mpstrain.tasks import loader
 
 _MAX_ENVS = 64
@@ -39,30 +38,28 @@ def play(
     if other := [key for key in overrides if not key.startswith("env.")]:
         raise invalid(f"{other[0]} has no effect on playing. Only env.* keys can be changed.")
     run = snapshot.header.run
-    stored = run.config()
-    task = find_task(stored.task)
-    given = {key: value for key, value in stored.env.items() if key in run.given} | overrides
+    task = find_task(run.task)
+    given = {key: value for key, value in run.env.items() if key in run.given} | overrides
     if film:
         video.choose_gl()
         given |= task.video_keys
     torch.set_num_threads(1)
     torch.manual_seed(seed)
-    facts = loader.prepare(run.task, run.origin)
+    facts = loader.prepare(run.task, run.started_in)
     options = keys.defaults_beneath(given, facts.defaults, run.not_given()) | given
     if command:
         options |= _holding(command, options)
     # A robot's task is the same on each of its simulators, so it plays on its default for the host.
-    own_simulator = stored.simulator if task.pattern and not facts.like else None
-    config = replace(stored, training=Training(), simulator=own_simulator).routed_like(facts)
-    simulator = find_simulator(config.simulator_for(cuda=False))
-    route = routing.route(config, "cpu" if simulator.on_host or "cpu" in simulator.learners else "cuda:0")
+    request = Request(facts.like or run.task, simulator=run.simulator if task.pattern and not facts.like else None)
+    simulator = find_simulator(request.simulator_for(cuda=False))
+    route = routing.route(request, "cpu" if simulator.on_host or "cpu" in simulator.learners else "cuda:0")
     routing.bind(route)
     context = Context(
         num_envs=1 if film else min(episodes, _MAX_ENVS),
         seed=seed,
         device=torch.device(route.collector_device),
         simulator=route.simulator,
-        threads=limits.cpu_count(),
+        threads=resources.cpu_count(),
         simulator_options=route.options,
     )
     with contextlib.ExitStack() as stack:

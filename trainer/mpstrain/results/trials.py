@@ -1,23 +1,124 @@
-"""Tries commands on an exported policy with the controller of `sim2sim`, and measures how the robot really moves."""
+"""Tries commands on an exported policy with the controller of `sim2sim`, and judges the gait by the bar."""
 
 import itertools
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import mujoco
 import numpy as np
+from numpy.typing import NDArray
 
-from mpstrain.contract.config.keys import invalid
-from mpstrain.results import gait, sim2sim
-from mpstrain.robots import model_files
+from mpstrain.config.keys import invalid
+from mpstrain.results import sim2sim
+from mpstrain.robots.robot import load_model, model_source
+
+SAMPLE_HZ = 100
+# A foot that is up for less than this many seconds or metres has only bounced.
+_SWING_S, _SWING_HEIGHT = 0.06, 0.005
+_JITTER_HZ = 10
+
+# These are the bar. docs/robots.md gives each figure's unit and method.
+MAX_ERROR = 0.15
+MAX_SLIP, MAX_JITTER = 0.12, 0.03
+# The legs make most of the change. So a robot with fewer joints than the G1's 29 may have the same sum of squares.
+MAX_TARGET_CHANGE, _OF_JOINTS = 0.09, 29
+MAX_CADENCE_ERROR = 1 / 3
+MIN_CLEARANCE, CLEARANCE_FROM_SPEED = 0.04, 0.5
+LATE_S = 0.02
 
 # The robot has this long to get going before it is measured.
 _SETTLE_S = 2.0
 # It has fallen if it leans by more than this, or sinks below this share of its height at the start.
 _MAX_TILT, _MIN_HEIGHT = math.radians(65), 0.35
+
+
+class Gait(NamedTuple):
+    # This is the share of the time for which some foot is off the floor.
+    stepping: float
+    # This is None for an export that does not say where on their bodies the feet are.
+    slip: float | None
+    target_change: float
+    jitter: float
+    swings_per_s: float
+    clearance: float
+    # This is the share of the time for which a part that is no foot is on the floor.
+    stray_contact: float
+
+
+class GaitRecorder:
+    def __init__(self, model: mujoco.MjModel, facts: Mapping[str, Any]) -> None:
+        self._model, self._facts = model, facts
+        self._bodies = [model.body(name).id for name in facts["foot_bodies"]]
+        self._link_of_geom = model.body_weldid[model.geom_bodyid]
+        self._links = model.body_weldid[self._bodies].tolist()
+        collides = (model.geom_contype | model.geom_conaffinity) != 0
+        collides[[*model.pair_geom1, *model.pair_geom2]] = True
+        self._soles = [np.flatnonzero(collides & (self._link_of_geom == link)).tolist() for link in self._links]
+        self._floor = int(np.flatnonzero(model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE)[0])
+        self._offsets = np.array(facts.get("foot_offsets", np.zeros((len(self._bodies), 3))))[..., None]
+        self._samples: list[tuple[Any, ...]] = []
+
+    def add(self, data: mujoco.MjData, targets: NDArray[np.float64]) -> None:
+        """Takes one state, and the joints' latest targets. Call it `SAMPLE_HZ` times a second."""
+        links = self._link_of_geom[data.contact.geom]
+        touching = set(links[(links == 0).any(axis=1)].flat) - {0}
+        down = [link in touching for link in self._links]
+        heights = [0.0 if down[foot] else self._height(data, sole) for foot, sole in enumerate(self._soles)]
+        places = data.xpos[self._bodies] + (data.xmat[self._bodies].reshape(-1, 3, 3) @ self._offsets)[..., 0]
+        self._samples.append((down, heights, places[:, :2], targets, bool(touching - set(self._links))))
+
+    def gait(self) -> Gait:
+        down, heights, places, targets, strays = map(np.array, zip(*self._samples, strict=True))
+        speeds = np.linalg.norm(np.diff(places, axis=0), axis=2)[down[1:] & down[:-1]] * SAMPLE_HZ
+        swings = [_peaks(*foot) for foot in zip(down.T, heights.T, strict=True)]
+        control_hz = self._facts["control_hz"]
+        targets = targets[:: SAMPLE_HZ // control_hz]
+        power = np.square(np.abs(np.fft.rfft(targets - targets.mean(axis=0), axis=0))).sum(axis=1)
+        is_fast = np.fft.rfftfreq(len(targets), 1 / control_hz) > _JITTER_HZ
+        return Gait(
+            stepping=float(1 - down.all(axis=1).mean()),
+            slip=_mean(speeds) if "foot_offsets" in self._facts else None,
+            target_change=math.sqrt(_mean(np.square(np.diff(targets, axis=0)))),
+            jitter=float(power[is_fast].sum() / (power.sum() or 1)),
+            swings_per_s=sum(map(len, swings)) * SAMPLE_HZ / len(down),
+            clearance=min(_mean(np.array(peaks)) for peaks in swings),
+            stray_contact=float(strays.mean()),
+        )
+
+    def _height(self, data: mujoco.MjData, sole: list[int]) -> float:
+        return float(min((mujoco.mj_geomDistance(self._model, data, self._floor, g, 1, None) for g in sole), default=0))
+
+
+def gait_misses(gait: Gait, command: NDArray[np.float64], facts: Mapping[str, Any]) -> list[str]:
+    """Returns the names of the gait's figures that miss the bar."""
+    joints = min(len(facts["joint_names"]), _OF_JOINTS)
+    missed = {
+        "slip": gait.slip is None or gait.slip > MAX_SLIP,
+        "target_change": gait.target_change > MAX_TARGET_CHANGE * math.sqrt(_OF_JOINTS / joints),
+        "stray_contact": gait.stray_contact > 0,
+    }
+    if not command.any():
+        missed["stepping"] = gait.stepping > 0
+    else:
+        cadence = gait.swings_per_s / (facts["gait_hz"] * len(facts["foot_bodies"]))
+        missed["jitter"] = gait.jitter > MAX_JITTER
+        missed["swings_per_s"] = abs(cadence - 1) > MAX_CADENCE_ERROR
+        missed["clearance"] = math.hypot(*command[:2]) >= CLEARANCE_FROM_SPEED and gait.clearance < MIN_CLEARANCE
+    return [name for name, is_missed in missed.items() if is_missed]
+
+
+def _peaks(down: NDArray[np.bool_], heights: NDArray[np.float64]) -> list[float]:
+    """Returns the greatest height of each of one foot's swings."""
+    spells = itertools.groupby(zip(down, heights, strict=True), key=lambda sample: sample[0])
+    flights = [[height for _, height in samples] for is_down, samples in spells if not is_down]
+    return [max(up) for up in flights if len(up) >= round(_SWING_S * SAMPLE_HZ) and max(up) >= _SWING_HEIGHT]
+
+
+def _mean(values: NDArray[np.float64]) -> float:
+    return float(values.mean()) if values.size else 0.0
 
 
 class Trial(NamedTuple):
@@ -49,7 +150,7 @@ def try_commands(
     """With no `commands`, it tries zero, each limit of the trained ranges alone, each corner, and half of each."""
     facts = _facts(policy)
     try:
-        model = sim2sim.build_scene(model_files.load(model_file or model_files.source_of(facts["model"])), facts)
+        model = sim2sim.build_scene(load_model(model_file or model_source(facts["model"])), facts)
     except ValueError as error:
         raise invalid(f"the robot's model does not compile: {error}. Give another with --model.") from None
     if (
@@ -93,19 +194,19 @@ def _usual_commands(ranges: Sequence[Sequence[float]]) -> list[tuple[float, ...]
 
 def _try(policy: Path, model: mujoco.MjModel, command: sim2sim.Vector, seconds: float, delay_s: float) -> Trial:
     controller, motions = sim2sim.Controller(policy), []
-    facts, recorder = controller.facts, gait.GaitRecorder(model, controller.facts)
+    facts, recorder = controller.facts, GaitRecorder(model, controller.facts)
     for time, data in _samples(controller, model, command, seconds, delay_s):
         if _has_fallen(data, facts):
             return Trial(command.tolist(), ["fall"], fell_at_s=time)
         if time > _SETTLE_S:
             motions.append((*(data.qvel[:3] @ sim2sim.rotation_of_base(data))[:2], data.qvel[5]))
             recorder.add(data, controller.targets)
-    late = _samples(sim2sim.Controller(policy), model, command, seconds, gait.LATE_S) if delay_s < gait.LATE_S else ()
+    late = _samples(sim2sim.Controller(policy), model, command, seconds, LATE_S) if delay_s < LATE_S else ()
     fell_late = next((time for time, data in late if _has_fallen(data, facts)), None)
     motion, figures = np.mean(motions, axis=0), recorder.gait()
     errors = {"velocity_error": math.dist(motion[:2], command[:2]), "yaw_rate_error": abs(motion[2] - command[2])}
-    misses = [name for name, error in errors.items() if error > gait.MAX_ERROR]
-    misses += gait.misses(figures, sim2sim.outside_dead_band(command, facts), facts)
+    misses = [name for name, error in errors.items() if error > MAX_ERROR]
+    misses += gait_misses(figures, sim2sim.outside_dead_band(command, facts), facts)
     misses += ["fall_when_late"] if fell_late else []
     return Trial(command.tolist(), misses, None, fell_late, motion.tolist(), **errors, **figures._asdict())
 
@@ -113,9 +214,9 @@ def _try(policy: Path, model: mujoco.MjModel, command: sim2sim.Vector, seconds: 
 def _samples(
     controller: sim2sim.Controller, model: mujoco.MjModel, command: sim2sim.Vector, seconds: float, delay_s: float
 ) -> Iterator[tuple[float, mujoco.MjData]]:
-    stride, steps = sim2sim.PHYSICS_HZ // gait.SAMPLE_HZ, round((_SETTLE_S + seconds) * sim2sim.PHYSICS_HZ)
+    stride, steps = sim2sim.PHYSICS_HZ // SAMPLE_HZ, round((_SETTLE_S + seconds) * sim2sim.PHYSICS_HZ)
     states = itertools.islice(sim2sim.simulate(controller, model, command, delay_s), stride - 1, steps, stride)
-    return ((count / gait.SAMPLE_HZ, data) for count, data in enumerate(states, 1))
+    return ((count / SAMPLE_HZ, data) for count, data in enumerate(states, 1))
 
 
 def _has_fallen(data: mujoco.MjData, facts: dict[str, Any]) -> bool:

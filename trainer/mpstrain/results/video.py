@@ -11,7 +11,7 @@ import imageio_ffmpeg
 import numpy as np
 from numpy.typing import NDArray
 
-from mpstrain.contract.config.keys import invalid
+from mpstrain.config.keys import invalid
 from mpstrain.env import Environment
 
 _TRY_GL = "import mujoco; mujoco.GLContext(8, 8).make_current()"

@@ -1,16 +1,22 @@
-"""The goal of a velocity task: a command that changes now and then, and a clock that tells each foot when to swing."""
+"""A command is what the robot is asked to do, such as to move at a velocity or to follow a clip.
+
+It also says where episodes start. A velocity command changes now and then, and has a clock that tells each foot when to
+swing.
+"""
 
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mpstrain.contract.config.task_options import VelocityOptions
+from mpstrain.config.task_options import RobotOptions, VelocityOptions
 from mpstrain.env import Mirror
-from mpstrain.execution.episodes import Episodic
+from mpstrain.episodic import Episodic
 from mpstrain.robots import ground, rotations
-from mpstrain.robots.goal import Goal, Start
-from mpstrain.robots.rig import Rig
+from mpstrain.robots.model import RobotModel
 from mpstrain.robots.robot import CONTROL_HZ, refusal
 from mpstrain.robots.world import Constants, World
 
@@ -19,29 +25,80 @@ _JOINT_JITTER = 0.02
 _ROUGH_START, _ROUGH_MARGIN = 4.0, 1.0
 
 
-class Commands(Goal):
+class Start(NamedTuple):
+    """Holds a start for every environment."""
+
+    qpos: Tensor
+    qvel: Tensor
+    # These are the first values of the command's entries in the episodes' state.
+    state: dict[str, Tensor]
+
+
+class Command(ABC):
+    """A command keeps what changes in the episodes' state, which checkpoints hold."""
+
+    @abstractmethod
+    def start(self) -> Start: ...
+
+    @abstractmethod
+    def advance(self) -> None:
+        """Moves on by one control step, before the terms judge that step."""
+
+    @abstractmethod
+    def is_over(self, world: World, timed_out: Tensor) -> Tensor:
+        """Returns where the episode is cut off."""
+
+    @abstractmethod
+    def conclude(self, world: World) -> None:
+        """Ends a step that the terms have judged, before the robot observes."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, object]:
+        """Returns what a controller needs to know of the command, for `policy.json`."""
+
+    @abstractmethod
+    def pose_at_no_action(self) -> Tensor:
+        """Returns the joints' targets from which the action that reaches the motors in this step is counted."""
+
+    def clock_mirror(self) -> Mirror | None:
+        """Returns the mirror of the gait's clock, if the command has a gait that looks the same in a mirror."""
+        return None
+
+    def begin_evaluation(self) -> int | None:
+        """From now on, episodes are played to judge a policy. Returns their most steps, if they do not time out."""
+        return None
+
+
+class CommandKind(NamedTuple):
+    options: type[RobotOptions]
+    build: Callable[[Episodic, Constants, Any], Command]
+
+
+class VelocityCommand(Command):
     def __init__(self, episodes: Episodic, constants: Constants, options: VelocityOptions) -> None:
         self._episodes, self._constants, self._options = episodes, constants, options
-        rig, commands = constants.rig, options.commands
+        robot_model, commands = constants.robot_model, options.commands
         low, high = constants.tensor([commands.vx, commands.vy, commands.yaw_rate]).T
         self._middle, self._reach = (low + high) / 2, (high - low) / 2
-        self._offsets = list(options.gait.offsets or _alternating(rig))
-        if len(self._offsets) != len(rig.feet):
-            raise refusal(f"env.gait.offsets has {len(self._offsets)} numbers. Give one for each of {rig.robot.feet}.")
+        self._offsets = list(options.gait.offsets or _alternating(robot_model))
+        if len(self._offsets) != len(robot_model.feet):
+            raise refusal(
+                f"env.gait.offsets has {len(self._offsets)} numbers. Give one for each of {robot_model.robot.feet}."
+            )
         self._phase_shifts = constants.tensor([1 + 2 * offset for offset in self._offsets])
-        self._stances = constants.tensor([[0, 0, 0], *(foot.stance.tolist() for foot in rig.feet)])
-        episodes.state |= {"command": episodes.zeros(3), "phase": episodes.zeros(len(rig.feet))}
+        self._stances = constants.tensor([[0, 0, 0], *(foot.stance.tolist() for foot in robot_model.feet)])
+        episodes.state |= {"command": episodes.zeros(3), "phase": episodes.zeros(len(robot_model.feet))}
         if commands.seconds:
             episodes.state["command_ends"] = episodes.zeros()
 
     def start(self) -> Start:
-        episodes, rig = self._episodes, self._constants.rig
+        episodes, robot_model = self._episodes, self._constants.robot_model
         facing = rotations.about_vertical(math.pi * episodes.uniform())
-        joints = self._constants.standing_pose + _JOINT_JITTER * episodes.uniform(len(rig.joints))
+        joints = self._constants.standing_pose + _JOINT_JITTER * episodes.uniform(len(robot_model.joints))
         state = self._draw(0.0)
         state["phase"] = (episodes.uniform(1) + self._phase_shifts) % 2 - 1
         qpos = torch.cat((self._start_position(facing), facing, joints), dim=1)
-        return Start(qpos, episodes.zeros(6 + len(rig.joints)), state)
+        return Start(qpos, episodes.zeros(6 + len(robot_model.joints)), state)
 
     def pose_at_no_action(self) -> Tensor:
         return self._constants.standing_pose
@@ -78,7 +135,7 @@ class Commands(Goal):
 
     def clock_mirror(self) -> Mirror | None:
         """In a mirror each foot takes its twin's turn. The clock can show that if all twins are equally far apart."""
-        twins = self._constants.rig.foot_mirror
+        twins = self._constants.robot_model.foot_mirror
         if twins is None:
             return None
         shifts = {round(self._offsets[twin] - own, 6) % 1 for own, twin in zip(self._offsets, twins.index, strict=True)}
@@ -116,19 +173,19 @@ class Commands(Goal):
         return {"command": command, "command_ends": age + seconds * CONTROL_HZ}
 
     def _start_position(self, facing: Tensor) -> Tensor:
-        position, rig = self._episodes.zeros(3), self._constants.rig
+        position, robot_model = self._episodes.zeros(3), self._constants.robot_model
         if self._options.terrain == "rough":
             position[:, :2] = _ROUGH_START * self._episodes.uniform(2)
-        if rig.height_map is not None:
+        if robot_model.height_map is not None:
             beneath = position[:, None] + rotations.rotate(facing[:, None], self._stances)
             position[:, 2] = torch.as_tensor(self._constants.ground_height(beneath)).amax(dim=1)
-        position[:, 2] += rig.standing_height
+        position[:, 2] += robot_model.standing_height
         return position
 
 
-def _alternating(rig: Rig) -> list[float]:
+def _alternating(robot_model: RobotModel) -> list[float]:
     """Puts each foot half a cycle after the one before it and the one beside it: a walk on two legs, a trot on four."""
-    stances = [foot.stance for foot in rig.feet]
+    stances = [foot.stance for foot in robot_model.feet]
     turns = [
         int(y < 0) + sum(other_x > x for other_x, other_y, _ in stances if (other_y < 0) == (y < 0))
         for x, y, _ in stances

@@ -6,9 +6,9 @@ from dataclasses import replace
 import mujoco
 import numpy as np
 
-from mpstrain.clips.motion import Motion
-from mpstrain.robots import feet, velocity
-from mpstrain.robots.rig import Rig
+from mpstrain.robots import velocity
+from mpstrain.robots.clip_layouts import Motion
+from mpstrain.robots.model import RobotModel
 from mpstrain.robots.robot import CONTROL_HZ, Motor, Published, Robot, first_match
 from mpstrain.robots.terms import Reward
 from mpstrain.robots.tracking import tracking_task
@@ -61,9 +61,9 @@ _POSE_COSTS = {"hip_pitch|knee": 0.01, "hip_roll": 1, "hip_yaw|ankle": 5, "waist
 G1_WALK = replace(
     velocity.velocity_task(G1, pose_costs=_POSE_COSTS)
     .with_terms(
-        Reward("foot_tilt", feet.foot_tilt, -8, eased=True),
+        Reward("foot_tilt", velocity.foot_tilt, -8, eased=True),
         # Without the first of these, the G1 trips over its own feet. With it alone, it presses its knees together.
-        Reward("close_feet", feet.close_feet, -30, eased=True, parameters={"gap": 0.18}),
+        Reward("close_feet", velocity.close_feet, -30, eased=True, parameters={"gap": 0.18}),
         Reward("hip_twist", velocity.hip_twist, -3, eased=True),
     )
     .with_keys(
@@ -83,15 +83,15 @@ G1_WALK = replace(
 )
 
 
-def _squats(rig: Rig) -> Motion:
+def _squats(robot_model: RobotModel) -> Motion:
     """Makes up two slow squats, with the arms swinging and the feet staying where they stand."""
     reach = {"hip_pitch": -0.35, "knee": 0.6, "ankle_pitch": -0.25, "shoulder_pitch": -0.9}
-    direction = np.array([first_match(reach, name, 0.0) for name in rig.joints])
-    data, foot, poses = mujoco.MjData(rig.model), rig.feet[0], []
-    planted = foot.stance + np.array([0, 0, rig.standing_height])
+    direction = np.array([first_match(reach, name, 0.0) for name in robot_model.joints])
+    data, foot, poses = mujoco.MjData(robot_model.model), robot_model.feet[0], []
+    planted = foot.stance + np.array([0, 0, robot_model.standing_height])
     for depth in np.sin(np.linspace(0, 2 * np.pi, 6 * CONTROL_HZ)) ** 2:
-        data.qpos = 0, 0, 0, 1, 0, 0, 0, *(rig.standing_pose + depth * direction)
-        mujoco.mj_kinematics(rig.model, data)
+        data.qpos = 0, 0, 0, 1, 0, 0, 0, *(robot_model.standing_pose + depth * direction)
+        mujoco.mj_kinematics(robot_model.model, data)
         poses.append([*(planted - data.xpos[foot.body]), *data.qpos[3:]])
     return Motion(np.array(poses), CONTROL_HZ)
 

@@ -1,18 +1,18 @@
-"""A task is a robot, a goal and a list of terms. Its keys, sizes, mirror and metrics all follow from that list."""
+"""A task is a robot, a command and a list of terms. Its keys, sizes, mirror and metrics all follow from that list."""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from mpstrain.contract.config import keys
-from mpstrain.contract.config.keys import Settings
-from mpstrain.contract.config.task_options import RobotOptions, with_defaults
+from mpstrain.config import keys
+from mpstrain.config.keys import Settings
+from mpstrain.config.task_options import RobotOptions, with_defaults
 from mpstrain.env import Context, Environment
+from mpstrain.robots.commands import CommandKind
 from mpstrain.robots.environment import RobotEnvironment
-from mpstrain.robots.goal import GoalKind
 from mpstrain.robots.robot import Robot, refusal
-from mpstrain.robots.terms import Observed, Reward, Term
+from mpstrain.robots.terms import Observed, Reward, Term, Termination
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +23,7 @@ class Task:
     terms: tuple[Term, ...]
     # A run takes the recipe and the simulators of the built-in task of this name.
     like: str
-    _goal: GoalKind
+    _command: CommandKind
     _defaults: Mapping[str, object] = field(default_factory=dict)
 
     def with_terms(self, *terms: Term) -> Self:
@@ -48,13 +48,13 @@ class Task:
     def with_keys(self, defaults: Mapping[str, object]) -> Self:
         """Gives `env.*` keys other defaults, as in `{"env.rewards.alive": 5, "env.terrain": "rough"}`."""
         given = keys.flatten(defaults)
-        checked = keys.flatten({"env": keys.build(options_model(self), given, "env.").model_dump(mode="json")})
+        checked = keys.values_of(keys.build(options_model(self), given, "env."), "env.")
         return replace(self, _defaults={**self._defaults, **{key: checked[key] for key in given}})
 
     def __call__(self, context: Context, **options: Any) -> Environment:
         """Builds the environments. `options` are the `env.*` keys, nested as for any task's factory."""
         checked = keys.build(options_model(self), keys.flatten({"env": options}), "env.")
-        return RobotEnvironment(context, self.robot, self._goal, self.terms, checked)
+        return RobotEnvironment(context, self.robot, self._command, self.terms, checked)
 
     def _defaults_apart_from(self, terms: Sequence[Term]) -> dict[str, object]:
         """A term that comes or goes takes its keys with it."""
@@ -68,13 +68,13 @@ def own_defaults(task: Task) -> dict[str, object]:
     return {
         "env.max_contacts": task.robot.max_contacts,
         "env.max_constraints": task.robot.max_constraints,
-        **{key: float(value) for term in task.terms for key, value in keys_of(term).items()},
+        **{key: value for term in task.terms for key, value in keys_of(term).items()},
         **task._defaults,
     }
 
 
 def options_model(task: Task) -> type[RobotOptions]:
-    return with_defaults(task._goal.options, own_defaults(task))
+    return with_defaults(task._command.options, own_defaults(task))
 
 
 def has_mirror(task: Task) -> bool:
@@ -82,7 +82,9 @@ def has_mirror(task: Task) -> bool:
 
 
 def keys_of(term: Term) -> dict[str, float]:
-    own = {f"env.terms.{term.name}.{name}": value for name, value in term.parameters.items()}
+    own = {f"env.terms.{term.name}.{name}": float(value) for name, value in term.parameters.items()}
     if isinstance(term, Observed):
-        return {f"env.observations.{term.name}": term.scale} | own
-    return {f"env.rewards.{term.name}": term.weight} | own if isinstance(term, Reward) else own
+        return {f"env.observations.{term.name}": float(term.scale)} | own
+    if isinstance(term, Termination):
+        return {f"env.terminations.{term.name}": True} | own
+    return {f"env.rewards.{term.name}": float(term.weight)} | own if isinstance(term, Reward) else own

@@ -56,7 +56,10 @@ class Reward(Term):
 
 @dataclass(frozen=True)
 class Termination(Term):
-    """Gives a flag for each environment, which is true where the episode has failed."""
+    """Gives a flag for each environment, which is true where the episode has failed.
+
+    The key `env.terminations.NAME=false` turns it off.
+    """
 
 
 @dataclass(frozen=True)

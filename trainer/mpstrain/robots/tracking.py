@@ -10,13 +10,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mpstrain.clips.motion import Motion
-from mpstrain.contract.config.task_options import TrackingOptions
+from mpstrain.config.task_options import TrackingOptions
 from mpstrain.robots import common_terms as common
 from mpstrain.robots import rotations
-from mpstrain.robots.goal import GoalKind
-from mpstrain.robots.playback import Bodies, Playback
-from mpstrain.robots.rig import Rig
+from mpstrain.robots.clip_layouts import Motion
+from mpstrain.robots.commands import CommandKind
+from mpstrain.robots.model import RobotModel
+from mpstrain.robots.motion_command import Bodies, MotionCommand
 from mpstrain.robots.robot import Robot
 from mpstrain.robots.task import Task
 from mpstrain.robots.terms import Measure, Observed, Reward, Termination
@@ -26,10 +26,10 @@ from mpstrain.robots.world import World
 _ANCHOR, _ENDS, _HANDS = slice(1, 2), slice(-4, None), slice(-2, None)
 
 
-def tracking_task(robot: Robot, bodies: Sequence[str], default: Callable[[Rig], Motion]) -> Task:
+def tracking_task(robot: Robot, bodies: Sequence[str], default: Callable[[RobotModel], Motion]) -> Task:
     """`bodies` are the tracked ones, in the order above, and `default` makes the clip for a run that names none."""
-    goal = GoalKind(TrackingOptions, partial(Playback, bodies, default))
-    task = Task(robot=robot, terms=(), like="g1_motion_tracking", _goal=goal)
+    command = CommandKind(TrackingOptions, partial(MotionCommand, bodies, default))
+    task = Task(robot=robot, terms=(), like="g1_motion_tracking", _command=command)
     return task.with_keys({"env.episode_seconds": 10, "env.history": 2}).with_terms(
         Observed("reference_joint_position", reference_joint_position),
         Observed("reference_joint_velocity", reference_joint_velocity),
@@ -66,12 +66,12 @@ def tracking_task(robot: Robot, bodies: Sequence[str], default: Callable[[Rig], 
 
 def reference_joint_position(world: World) -> Tensor:
     """These are the clip's joint angles."""
-    return _playback(world).wanted_joints()[0]
+    return _motion_command(world).wanted_joints()[0]
 
 
 def reference_joint_velocity(world: World) -> Tensor:
     """These are the clip's joint speeds."""
-    return _playback(world).wanted_joints()[1]
+    return _motion_command(world).wanted_joints()[1]
 
 
 def reference_anchor_position(world: World) -> Tensor:
@@ -154,20 +154,20 @@ def body_error(world: World) -> Tensor:
 
 def clips_finished(world: World) -> Tensor:
     """Of the episodes that reach their clip's end or are lost, this is the share that reach the end."""
-    return torch.where(world.terminated, 0.0, torch.where(_playback(world).is_finished(), 1.0, math.nan))
+    return torch.where(world.terminated, 0.0, torch.where(_motion_command(world).is_finished(), 1.0, math.nan))
 
 
-def _playback(world: World) -> Playback:
-    playback: Playback = world._goal
-    return playback
+def _motion_command(world: World) -> MotionCommand:
+    command: MotionCommand = world._command
+    return command
 
 
 def _wanted(world: World) -> Bodies:
-    return world._once("wanted", _playback(world).wanted_bodies)
+    return world._once("wanted", _motion_command(world).wanted_bodies)
 
 
 def _found(world: World) -> Bodies:
-    names = _playback(world).bodies
+    names = _motion_command(world).bodies
     return world._once(
         "found", lambda: Bodies(world.body_position(*names), world.body_quat(*names), *world.body_velocities(*names))
     )

@@ -8,26 +8,28 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mpstrain.robots import rotations
-from mpstrain.robots.rig import Rig
+from mpstrain.robots.model import RobotModel
 from mpstrain.robots.robot import CONTROL_HZ, first_match
-from mpstrain.simulators.base import State
+from mpstrain.robots.simulator import State
 
 Value = TypeVar("Value")
 
 
 class Constants:
-    """Keeps a rig's facts on the device. Each is made at its first use, because a CUDA graph can upload nothing."""
+    """Keeps the model's facts on the device. Each is made at its first use, because a CUDA graph can upload nothing."""
 
-    def __init__(self, rig: Rig, device: torch.device) -> None:
-        self.rig, self._device = rig, device
+    def __init__(self, robot_model: RobotModel, device: torch.device) -> None:
+        self.robot_model, self._device = robot_model, device
         self._made: dict[Hashable, Tensor] = {}
-        self.standing_pose = self.tensor(rig.standing_pose)
-        self.foot_bodies = self.tensor([foot.body for foot in rig.feet], torch.long)
-        self.foot_rest_heights = self.tensor([foot.rest_height for foot in rig.feet])
-        offsets = [foot.offset.tolist() for foot in rig.feet]
+        self.standing_pose = self.tensor(robot_model.standing_pose)
+        self.foot_bodies = self.tensor([foot.body for foot in robot_model.feet], torch.long)
+        self.foot_rest_heights = self.tensor([foot.rest_height for foot in robot_model.feet])
+        offsets = [foot.offset.tolist() for foot in robot_model.feet]
         self.foot_offsets = self.tensor(offsets) if any(map(any, offsets)) else None
-        self.joint_limits = self.tensor(rig.model.jnt_range[1:].T.tolist())
-        self._map = None if rig.height_map is None else [self.tensor(part.tolist()) for part in rig.height_map]
+        self.joint_limits = self.tensor(robot_model.model.jnt_range[1:].T.tolist())
+        self._map = (
+            None if robot_model.height_map is None else [self.tensor(part.tolist()) for part in robot_model.height_map]
+        )
 
     def tensor(self, values: Any, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=self._device)
@@ -59,9 +61,9 @@ class World:
     truncated: Tensor
 
     def __init__(
-        self, constants: Constants, goal: Any, state: Mapping[str, Tensor], physics: State, previous_action: Tensor
+        self, constants: Constants, command: Any, state: Mapping[str, Tensor], physics: State, previous_action: Tensor
     ) -> None:
-        self._constants, self._goal, self._physics = constants, goal, physics
+        self._constants, self._command, self._physics = constants, command, physics
         self._computed: dict[str, Any] = {}
         # This holds each `Variable`, the episode's `age` in steps and, in a velocity task, the `command`.
         self.state = state
@@ -143,7 +145,7 @@ class World:
 
     def body_velocities(self, *names: str) -> tuple[Tensor, Tensor]:
         """Returns the linear velocity of each body's centre of mass, and its angular velocity, in the world's frame."""
-        physics, bodies, base = self._physics, self._bodies(names), self._constants.rig.base
+        physics, bodies, base = self._physics, self._bodies(names), self._constants.robot_model.base
         twist = physics.cvel.index_select(1, bodies)
         # MuJoCo gives each velocity at the whole robot's centre of mass.
         lever = physics.xipos.index_select(1, bodies) - physics.subtree_com[:, base : base + 1]
@@ -152,14 +154,14 @@ class World:
     def joints(self, pattern: str) -> Tensor:
         """Returns the columns of the joints in whose names this regular expression is found."""
         return self._constants.once(
-            ("joints", pattern), lambda: self._constants.rig.joints_matching(pattern), torch.long
+            ("joints", pattern), lambda: self._constants.robot_model.joints_matching(pattern), torch.long
         )
 
     def per_joint(self, values: Mapping[str, float], otherwise: float = 0.0) -> Tensor:
         """Returns a number for each joint: that of the first regular expression that is found in its name."""
         return self._constants.once(
             ("per joint", otherwise, *values.keys(), *values.values()),
-            lambda: [first_match(values, name, otherwise) for name in self._constants.rig.joints],
+            lambda: [first_match(values, name, otherwise) for name in self._constants.robot_model.joints],
         )
 
     def constant(self, values: Sequence[float]) -> Tensor:
@@ -167,7 +169,9 @@ class World:
         return self._constants.once(("constant", *values), lambda: values)
 
     def _bodies(self, names: Sequence[str]) -> Tensor:
-        return self._constants.once(("bodies", *names), lambda: list(map(self._constants.rig.body, names)), torch.long)
+        return self._constants.once(
+            ("bodies", *names), lambda: list(map(self._constants.robot_model.body, names)), torch.long
+        )
 
     def _contacts(self) -> Tensor:
         # Before an episode's first step, the sensors still hold the last episode's contacts.

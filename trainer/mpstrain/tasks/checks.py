@@ -10,9 +10,8 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, to_json
 from torch import Tensor
 
-from mpstrain.contract.config import keys
-from mpstrain.contract.report.errors import InputError
-from mpstrain.contract.report.reasons import Reason
+from mpstrain.api.errors import InputError, Reason
+from mpstrain.config import keys
 from mpstrain.env import EnvSpec, Observation, Step
 
 # Libraries write "no limit" as a number from this size on, as MuJoCo does, or as the largest float.

@@ -14,10 +14,10 @@ from gymnasium import spaces
 from gymnasium.wrappers import OrderEnforcing, TimeLimit
 from torch import Tensor
 
-from mpstrain.contract.config.keys import keyword_arguments
-from mpstrain.contract.report.errors import InputError
+from mpstrain.api.errors import InputError
+from mpstrain.config.config import derive_seed
+from mpstrain.config.keys import keyword_arguments
 from mpstrain.env import Context, Environment, EnvSpec, Observation, Step
-from mpstrain.host.seeds import derive
 from mpstrain.tasks.checks import check_spec, refusal
 
 # Many environments hand their seed to NumPy's legacy generator, or to a C int.
@@ -45,7 +45,9 @@ class Gym(Environment):
         check_spec(f"gym:{name}", self.spec)
         self._refuse_the_old_interface(first)
         self._environments = [first, *(_make(name, options) for _ in range(context.num_envs - 1))]
-        self._seeds: list[int | None] = [derive(context.seed, "world", i) % _SEEDS for i in range(context.num_envs)]
+        self._seeds: list[int | None] = [
+            derive_seed(context.seed, "world", i) % _SEEDS for i in range(context.num_envs)
+        ]
 
     def reset(self, mask: Tensor) -> Observation:
         for i in np.flatnonzero(mask.numpy(force=True)):

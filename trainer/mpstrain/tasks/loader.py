@@ -6,25 +6,24 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from mpstrain.contract.config import keys
-from mpstrain.contract.config.registry import find_task
-from mpstrain.contract.config.settings import TaskFacts
+from mpstrain.config.config import WorkingDirectory
+from mpstrain.config.registry import find_task
+from mpstrain.config.resolve import TaskFacts
 from mpstrain.env import Context, Environment
-from mpstrain.host.origin import Origin
 from mpstrain.tasks.checks import check_spec
 
 
-def prepare(task: str, origin: Origin | None) -> TaskFacts:
+def prepare(task: str, started_in: WorkingDirectory | None) -> TaskFacts:
     """Sets this process up to import the task as the run first did, and returns what the task says of itself."""
     entry = find_task(task)
     if entry.options:
-        return TaskFacts(keys.defaults_of(entry.options, "env"))
+        return TaskFacts(entry.defaults)
     # These folders go on the path as with `python -m`, but last, so that a stray file cannot hide a library.
     folders = [str(Path.cwd())]
-    if origin and origin.exists():
+    if started_in and started_in.exists():
         # Only the task knows which of its keys are relative paths, so it runs where it first ran.
-        os.chdir(origin.working_directory)
-        folders = [*origin.python_path, origin.working_directory, *folders]
+        os.chdir(started_in.working_directory)
+        folders = [*started_in.python_path, started_in.working_directory, *folders]
     sys.path.extend(folders)
     if not entry.needs_own_code:
         return TaskFacts()

@@ -18,9 +18,9 @@ from packaging.requirements import Requirement
 from pydantic import PositiveFloat
 from torch import Tensor
 
-from mpstrain.contract.config import keys
+from mpstrain.config import keys
+from mpstrain.config.config import derive_seed
 from mpstrain.env import Context, Environment, EnvSpec, Observation, Step
-from mpstrain.host.seeds import derive
 from mpstrain.tasks.checks import refusal
 from mpstrain.tasks.mjlab_config import with_keys
 
@@ -55,7 +55,7 @@ def build(context: Context, task: str, given: Mapping[str, object]) -> Environme
     if options.render_mode:
         _check_drawing(task)
     config.scene.num_envs = context.num_envs
-    config.seed = derive(context.seed, "world") % _SEEDS
+    config.seed = derive_seed(context.seed, "world") % _SEEDS
     config.auto_reset = False
 
     try:

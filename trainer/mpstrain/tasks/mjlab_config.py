@@ -8,8 +8,8 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from mpstrain.contract.config import keys
-from mpstrain.contract.config.keys import invalid
+from mpstrain.config import keys
+from mpstrain.config.keys import invalid
 
 _SET_BY_THE_TRAINER = {
     "env.scene.num_envs": "Set algo.num_envs instead.",

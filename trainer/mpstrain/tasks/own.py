@@ -7,8 +7,8 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
-from mpstrain.contract.config import keys
-from mpstrain.contract.config.settings import TaskFacts
+from mpstrain.config import keys
+from mpstrain.config.resolve import TaskFacts
 from mpstrain.env import Context, Environment, EnvSpec
 from mpstrain.robots.task import Task, has_mirror, options_model
 from mpstrain.tasks.checks import refusal

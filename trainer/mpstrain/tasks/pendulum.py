@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mpstrain.env import Context, EnvSpec, Mirror, Observation, Step, Symmetry
-from mpstrain.execution.episodes import Episodic
+from mpstrain.episodic import Episodic
 
 _DT, _GRAVITY, _MAX_SPEED, _MAX_TORQUE, _STEPS = 0.05, 10.0, 8.0, 2.0, 200
 

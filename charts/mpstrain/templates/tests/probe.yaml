@@ -46,6 +46,6 @@ spec:
       image: {{ include "mpstrain.image" (list . "operator") | quote }}
       imagePullPolicy: {{ .Values.image.pullPolicy }}
       command: [python, -m, mpstrain_operator.helm_test]
-      args: [{{ quote $namespace }}, {{ quote .Values.test.timeoutSeconds }}, {{ include "mpstrain.pullSeconds" . | quote }}]
+      args: [{{ quote $namespace }}, {{ quote .Values.test.timeoutSeconds }}, {{ .Values.test.pullSeconds | int | quote }}]
       resources: {{ toJson .Values.operator.resources }}
       securityContext: {{- include "mpstrain.containerSecurity" . | nindent 8 }}

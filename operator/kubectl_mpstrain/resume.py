@@ -1,0 +1,105 @@
+"""Suspends and resumes runs, and goes on in a new run from the whole state of one that has ended.
+
+A queued run's Job belongs to Kueue, so there the Workload is changed instead. A retry shares the earlier run's claim,
+so nothing is copied and shipped code is there already. It has a run directory of its own, so the earlier results and
+their evidence stay as they are.
+"""
+
+import copy
+import json
+import logging
+import re
+from collections.abc import Mapping
+
+from kubectl_mpstrain import variants
+from kubectl_mpstrain.client import TRAININGS, Kubectl, Object, failure
+from kubectl_mpstrain.locate import Run
+from kubectl_mpstrain.upload import SOURCE_ANNOTATION
+from mpstrain.api.report import saved_iteration
+from mpstrain.api.spec import QUEUE_LABEL, SWEEP_LABEL, Spec, parse_resource
+from mpstrain.api.status import Phase
+from mpstrain.config.keys import invalid
+
+log = logging.getLogger("mpstrain.kubectl")
+
+_WORKLOADS = "workloads.kueue.x-k8s.io"
+
+# A second retry takes the first one's ending off its name, so that names do not grow.
+_RETRY_ENDING = re.compile(r"-retry-[0-9a-f]{6}$")
+
+
+def set_suspended(kubectl: Kubectl, run: Run, *, suspended: bool) -> bool:
+    """Asks for the change, and returns whether the run can still make it."""
+    if run.status.final:
+        log.warning("%s has ended as %s. To go on from it, use `kubectl mpstrain retry`.", run.name, run.status.phase)
+        return False
+    job = kubectl.get_one("jobs", run.name) if run.status.job else None
+    if job and QUEUE_LABEL in job["metadata"].get("labels", {}):
+        workloads = kubectl.get(_WORKLOADS, selector=f"kueue.x-k8s.io/job-uid={job['metadata']['uid']}")
+        if not workloads:
+            raise failure(f"{run.name} is in a queue, and Kueue has made no Workload for it yet. Try again.")
+        for workload in workloads:
+            _patch(kubectl, _WORKLOADS, workload["metadata"]["name"], {"active": not suspended})
+    else:
+        _patch(kubectl, TRAININGS, run.name, {"suspend": suspended})
+    return True
+
+
+def _patch(kubectl: Kubectl, kind: str, name: str, spec: Object) -> None:
+    kubectl.run("patch", kind, name, "--type=merge", f"--patch={json.dumps({'spec': spec})}")
+
+
+def worth_retrying(resources: list[Object], *, finished_too: bool) -> list[Object]:
+    """Returns those of a sweep's runs that have failed, or have ended, and that no other of them goes on from."""
+    sources = {resource["metadata"].get("annotations", {}).get(SOURCE_ANNOTATION) for resource in resources}
+    phases = (Phase.FAILED, Phase.SUCCEEDED) if finished_too else (Phase.FAILED,)
+    worth = [
+        resource
+        for resource in resources
+        if (run := Run.of(resource)).status.phase in phases and _identity(run) not in sources
+    ]
+    if not worth:
+        raise invalid(f"none of those runs has {'ended' if finished_too else 'failed'} without being retried.")
+    return worth
+
+
+def successor(resource: Object, settings: Mapping[str, object]) -> Object:
+    """Returns the checked resource of the new run, or raises InputError."""
+    run, document = Run.of(resource), copy.deepcopy(resource)
+    if not run.status.final:
+        raise invalid(f"{run.name} has not ended. A suspended run goes on with `kubectl mpstrain resume`.")
+    document["metadata"]["name"] = f"{_RETRY_ENDING.sub('', run.name)[:46].rstrip('-')}-retry"
+    document["spec"]["suspend"] = False
+    # A claim that was never bound may be of a class that does not exist, and holds nothing.
+    has_files = any(
+        {"code", "initFrom"} & part.keys() for part in (document["spec"], *document["spec"].get("members", ()))
+    )
+    if run.has_claim and (run.status.start_time or has_files):
+        document["spec"]["storage"] = {"claimName": run.output.claim_name}
+        parts = {member["name"]: member for member in document["spec"].get("members", ())} or {"": document["spec"]}
+        # One that has no checkpoint starts from where it did before.
+        for name in parts.keys() & run.status.checkpoints.keys():
+            parts[name]["initFrom"] = {"path": run.path_of(name)}
+    (new,) = variants.expand(document, settings, [{}])
+    _refuse_if_nothing_is_left(run, parse_resource(new).spec)
+    # `watch -l` and `fetch -l` of a sweep then find its retries too.
+    new["metadata"]["labels"] |= {SWEEP_LABEL: run.labels[SWEEP_LABEL]} if SWEEP_LABEL in run.labels else {}
+    new["metadata"]["annotations"][SOURCE_ANNOTATION] = _identity(run)
+    return new
+
+
+def _identity(run: Run) -> str:
+    return run.output.path if run.has_claim else run.name
+
+
+def _refuse_if_nothing_is_left(run: Run, spec: Spec) -> None:
+    """A pack needs only one member that has something left. The others stay finished."""
+    progress = {member.name: member.progress for member in run.status.members or ()} or {"": run.status.progress}
+    most = 0
+    for name, trainer in spec.trainers().items():
+        saved, own = saved_iteration(run.status.checkpoints.get(name)), progress.get(name)
+        if not (run.has_claim and saved and own) or (trainer.iterations or own.total) > saved:
+            return
+        most = max(most, saved)
+    done = "has completed" if run.status.phase == Phase.SUCCEEDED else "has a checkpoint after"
+    raise invalid(f"{run.name} {done} {most} iterations. Ask for more in all, as in iterations={2 * most}.")

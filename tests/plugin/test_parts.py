@@ -1,0 +1,107 @@
+import io
+import tarfile
+
+import pytest
+
+from kubectl_mpstrain import code, fetch, remote, variants
+from mpstrain.api.errors import InputError
+from mpstrain.config.members import parse_sweeps
+from tests.operator.world import resource
+
+
+def expand(*sweeps, **settings):
+    return variants.expand(resource(overrides={"algo": {"tau": 0.5}}), settings, parse_sweeps(sweeps))
+
+
+def test_a_sweep_is_every_combination_under_one_label():
+    runs = expand(
+        "algo.seed=1,2",
+        "algo.algo_params.actor_layers=[8,8],[4]",
+        **{"iterations": "1e3", "algo.tau": "0.1", "pod.image": "own"},
+    )
+    assert [(run["spec"]["seed"], run["spec"]["overrides"]["algo.algo_params.actor_layers"]) for run in runs] == [
+        (1, "[8,8]"),
+        (1, "[4]"),
+        (2, "[8,8]"),
+        (2, "[4]"),
+    ]
+    assert {(r["spec"]["iterations"], r["spec"]["overrides"]["algo.tau"], r["spec"]["pod"]["image"]) for r in runs} == {
+        (1000, "0.1", "own")
+    }
+    assert len({run["metadata"]["name"] for run in runs}) == 4
+    assert len({run["metadata"]["labels"]["mpstrain.dev/sweep"] for run in runs}) == 1
+    assert "uid" not in runs[0]["metadata"]
+
+
+@pytest.mark.parametrize(
+    ("sweep", "said"),
+    [
+        ("algo.gama=0.9,0.99", "Did you mean algo.gamma"),
+        ("algo.gamma=0.9,2", "cannot be 2"),
+        ("seed=1,1", "repeated"),
+        ("env.g=1,2", "no keys"),
+    ],
+)
+def test_one_bad_combination_stops_them_all(sweep, said):
+    with pytest.raises(InputError, match=said):
+        expand(sweep)
+
+
+def test_code_leaves_out_what_is_ignored_and_its_hash_follows_its_contents(tmp_path):
+    files = {
+        ".git/HEAD": "",
+        ".gitignore": "*.log\r\n",
+        "robot/.gitignore": "\ufeffdata/\n!keep.log\n",
+        "robot/.env": "SECRET=1",
+    }
+    files |= {
+        f"robot/{name}": ""
+        for name in (
+            "__init__.py",
+            "mesh é.stl",
+            "a.log",
+            "keep.log",
+            "data/big",
+            "env/pyvenv.cfg",
+            "old/run_config.json",
+        )
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    (tmp_path / "robot/loop").symlink_to(".")
+    shipped = code.shipped(tmp_path / "robot")
+    assert list(shipped) == [f"robot/{name}" for name in (".gitignore", "__init__.py", "keep.log", "mesh é.stl")]
+    first = code.pack(shipped, io.BytesIO())
+    (tmp_path / "robot/keep.log").touch()
+    assert code.pack(shipped, io.BytesIO()) == first
+    (tmp_path / "robot/keep.log").write_text("changed")
+    assert code.pack(shipped, io.BytesIO()) != first
+
+
+def test_fetch_writes_plain_files_below_its_folder_and_knows_when_it_was_cut_short(tmp_path):
+    stream = io.BytesIO()
+    with tarfile.open(fileobj=stream, mode="w") as archive:
+        link = tarfile.TarInfo("link")
+        link.type, link.linkname = tarfile.SYMTYPE, str(tmp_path)
+        archive.addfile(link)
+        for name in ("../outside", f"{tmp_path}/absolute", "link/through", "good/file", remote.END_MARK):
+            archive.addfile(tarfile.TarInfo(name))
+    assert fetch.unpack(io.BytesIO(stream.getvalue()), tmp_path / "whole")
+    assert {str(p.relative_to(tmp_path)) for p in tmp_path.rglob("*") if not p.is_dir()} == {
+        "whole/link/through",
+        "whole/good/file",
+    }
+    assert not fetch.unpack(io.BytesIO(stream.getvalue()[:1500]), tmp_path / "cut")
+
+
+def test_a_second_fetch_keeps_what_only_the_first_copy_holds(tmp_path):
+    copy = {"copy/events": "old", "copy/play.mp4": "mine", "copy/run_summary.json": "of an earlier attempt"}
+    for name, text in (copy | {"scratch/new/events": "new"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    fetch.replace(tmp_path / "copy", tmp_path / "scratch/new")
+    assert {path.name: path.read_text() for path in (tmp_path / "copy").iterdir()} == {
+        "events": "new",
+        "play.mp4": "mine",
+    }

@@ -1,1 +1,0 @@
-"""This private package holds the benchmarks that `mpstrain bench` runs."""

@@ -1,4 +1,0 @@
-"""This private package defines what the trainer, the operator and stored files agree on.
-
-It imports nothing heavier than pydantic.
-"""

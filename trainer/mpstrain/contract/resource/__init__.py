@@ -1,1 +1,0 @@
-"""Defines the CudaMpsTraining resource: its spec, its pod options and its status."""

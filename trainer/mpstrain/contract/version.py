@@ -1,3 +1,0 @@
-"""Holds the release's version."""
-
-VERSION = "0.1.0"

@@ -1,0 +1,195 @@
+"""Finds and reads motion clips, says what is wrong with them, and computes where each body is and how it moves.
+
+A file's own bodies and velocities are never used, because in many published clips they contradict the poses. Each
+finding goes on from the words "the clip PATH".
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import mujoco
+import numpy as np
+
+from mpstrain.api.errors import InputError, Reason
+from mpstrain.robots import clip_layouts
+from mpstrain.robots.clip_layouts import Floats, Motion, Unusable, joint_names, sample_frames
+
+MAX_SECONDS = 3600
+_USUAL_FPS, _SHORTEST_SECONDS = 30.0, 0.02
+_LFS_POINTER = b"version https://git-lfs"
+_CONVERT_PICKLE = (
+    "python -c \"import numpy, pickle, sys; d = pickle.load(open(sys.argv[1], 'rb')); "
+    "numpy.savez(sys.argv[2], **{k: d[k] for k in ('fps', 'root_pos', 'root_rot', 'dof_pos')})\" clip.pkl clip.npz"
+)
+
+_FRAMES_CHECKED = 300
+# These are in metres, radians and seconds.
+_MAX_DEPTH, _MAX_CLEARANCE, _MAX_OVERREACH, _MAX_JOINT_SPEED, _MAX_BASE_SPEED = 0.08, 0.1, 0.1, 50.0, 15.0
+
+
+def list_files(given: str | Sequence[str]) -> list[Path]:
+    paths = [Path(name).expanduser() for name in ([given] if isinstance(given, str) else given)]
+    return [file for path in paths for file in (_clips_in(path) if path.is_dir() else [path])]
+
+
+def _clips_in(folder: Path) -> list[Path]:
+    shown = sorted(path for path in folder.rglob("*") if not any(map(_is_hidden, path.relative_to(folder).parts)))
+    # Pickles count only where there is nothing else, so that the reader can say how to convert them.
+    for suffixes in ((".npz", ".csv"), (".pkl",)):
+        if found := [path for path in shown if path.suffix.lower() in suffixes]:
+            return found
+    raise InputError(Reason.INVALID_TASK, f"the folder {folder} holds no .npz or .csv file. Name one that has clips.")
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".")
+
+
+class Clip(NamedTuple):
+    motion: Motion
+    layout: str
+    # Each of these goes on from the words "the clip PATH". A note is about something that does no harm.
+    warnings: list[str]
+    notes: list[str]
+
+
+def read_clip(path: Path, model: mujoco.MjModel, fps: float | None = None) -> Clip:
+    """`fps` is for a file that gives no frame rate. Raises InputError."""
+    try:
+        found = _read(path, model)
+        rate, warnings = _rate(found.fps, fps)
+        motion = _checked(found.qpos, rate)
+    except Unusable as error:
+        raise InputError(Reason.INVALID_TASK, f"the clip {path} {error}") from None
+    notes = stored_velocities(motion, model, found.base_twist)
+    return Clip(motion, found.layout, warnings + motion_warnings(motion, model), notes)
+
+
+def _read(path: Path, model: mujoco.MjModel) -> clip_layouts.Found:
+    try:
+        with path.open("rb") as file:
+            beginning = file.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise Unusable(f"cannot be read: {error.strerror}.") from None
+    if beginning == _LFS_POINTER:
+        raise Unusable("is only a Git LFS pointer. Run `git lfs pull` in its repository.")
+    if path.suffix.lower() in (".pkl", ".pickle"):
+        raise Unusable(
+            "is a pickle, which mpstrain never opens, because that runs any code in it. "
+            f"If it is GMR's and you trust it, convert it: {_CONVERT_PICKLE}"
+        )
+    return clip_layouts.read_csv(path, model) if path.suffix.lower() == ".csv" else clip_layouts.read_npz(path, model)
+
+
+def _rate(stored: Floats | None, given: float | None) -> tuple[float, list[str]]:
+    if stored is None:
+        guess = f"gives no frame rate, so {_USUAL_FPS:g} is assumed. Set env.motion_fps to confirm or change that."
+        return (given, []) if given else (_USUAL_FPS, [guess])
+    if stored.size != 1 or not 1 <= stored.item() <= 10000:
+        raise Unusable(f"has fps={stored!s:.40}. It must be one number from 1 to 10000.")
+    rate = float(stored.item())
+    return rate, [f"gives its own frame rate, {rate:g}, so {given:g} is not used."] if given and given != rate else []
+
+
+def _checked(qpos: Floats, fps: float) -> Motion:
+    if not (finite := np.isfinite(qpos).all(axis=1)).all():
+        raise Unusable(f"has NaN or infinity in frame {finite.argmin()}. Cut those frames.")
+    lengths = np.linalg.norm(qpos[:, 3:7], axis=1, keepdims=True)
+    if (wrong := np.flatnonzero(np.abs(lengths - 1) > 0.1)).size:
+        raise Unusable(f"has no unit quaternion as the root's rotation in frame {wrong[0]}. Check its columns.")
+    motion = Motion(np.hstack((qpos[:, :3], qpos[:, 3:7] / lengths, qpos[:, 7:])), fps)
+    if not _SHORTEST_SECONDS <= motion.seconds <= MAX_SECONDS:
+        raise Unusable(f"lasts {max(motion.seconds, 0):g} s. It must last from one control step to {MAX_SECONDS} s.")
+    return motion
+
+
+def motion_warnings(motion: Motion, model: mujoco.MjModel) -> list[str]:
+    found = (_floor(motion, model), _upside_down(motion), _limits(motion, model), _jumps(motion, model))
+    return [warning for warning in found if warning]
+
+
+def stored_velocities(motion: Motion, model: mujoco.MjModel, base_twist: Floats | None) -> list[str]:
+    if base_twist is None:
+        return []
+    qvel = motion.velocities(model)
+    for quat, row in zip(motion.qpos[:, 3:7], qvel, strict=True):
+        mujoco.mju_rotVecQuat(row[3:6], row[3:6].copy(), quat)
+    # The file may give the velocity of the base's centre of mass, which lies a little off its origin.
+    allowed = 0.05 + 0.25 * np.linalg.norm(qvel[:, :6], axis=1).mean()
+    if np.linalg.norm(base_twist - qvel[:, :6], axis=1).mean() <= allowed:
+        return []
+    return ["has velocities that contradict its poses. They are not used: mpstrain computes its own."]
+
+
+def _floor(motion: Motion, model: mujoco.MjModel) -> str | None:
+    data, frames = mujoco.MjData(model), sample_frames(len(motion.qpos), _FRAMES_CHECKED)
+    floor = np.flatnonzero(model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE)[0]
+    collides = (model.geom_contype | model.geom_conaffinity) != 0
+    collides[np.concatenate((model.pair_geom1, model.pair_geom2))] = True
+    parts, heights = np.flatnonzero(collides & (model.body_weldid[model.geom_bodyid] != 0)), []
+    for frame in frames:
+        data.qpos = motion.qpos[frame]
+        mujoco.mj_kinematics(model, data)
+        heights.append(min(mujoco.mj_geomDistance(model, data, floor, part, 1000, None) for part in parts))
+    lowest, when = min(heights), frames[np.argmin(heights)] / motion.fps
+    if lowest < -_MAX_DEPTH:
+        return f"lies {-100 * lowest:.0f} cm in the floor at {when:.1f} s, where no robot can follow. Raise it."
+    if lowest > _MAX_CLEARANCE:
+        return f"never comes within {100 * lowest:.0f} cm of the floor. Lower it, or check that it is in metres."
+    return None
+
+
+def _upside_down(motion: Motion) -> str | None:
+    x, y = motion.qpos[:, 4:6].T
+    if (x**2 + y**2 > 0.75).mean() > 0.9:
+        return "is upside down throughout. Check the order of its quaternion's numbers."
+    return None
+
+
+def _limits(motion: Motion, model: mujoco.MjModel) -> str | None:
+    angles, (low, high) = motion.qpos[:, 7:], model.jnt_range[1:].T
+    overreach = (np.maximum(low - angles, angles - high) * model.jnt_limited[1:]).max(axis=0)
+    if overreach.max() > _MAX_OVERREACH:
+        return (
+            f"takes {joint_names(model)[overreach.argmax()]} {overreach.max():.2f} rad past its limit. "
+            "Check that it is in radians, and the order of its joints."
+        )
+    return None
+
+
+def _jumps(motion: Motion, model: mujoco.MjModel) -> str | None:
+    speeds = np.abs(np.diff(motion.qpos, axis=0)) * motion.fps
+    excess = np.column_stack((speeds[:, :3].max(axis=1) / _MAX_BASE_SPEED, speeds[:, 7:] / _MAX_JOINT_SPEED))
+    if excess.max() > 1:
+        frame, column = divmod(int(excess.argmax()), excess.shape[1])
+        part = ["the root", *joint_names(model)][column]
+        return f"has a jump of {part} at {frame / motion.fps:.1f} s. Cut it there, or check its frame rate."
+    return None
+
+
+class Frames(NamedTuple):
+    """Frames lie along the first axis, and bodies along the second. All but qpos and qvel are in the world's frame."""
+
+    qpos: Floats
+    qvel: Floats
+    position: Floats
+    quat: Floats
+    # This is the velocity of each body's centre of mass.
+    velocity: Floats
+    spin: Floats
+
+
+def compute_frames(motion: Motion, model: mujoco.MjModel, bodies: Sequence[int], fps: float) -> Frames:
+    motion, data, ids = motion.resampled(fps), mujoco.MjData(model), np.array(bodies)
+    qvel, base = motion.velocities(model), model.jnt_bodyid[0]
+    position, quat, twist, lever = (np.zeros((len(qvel), len(ids), width)) for width in (3, 4, 6, 3))
+    for frame in range(len(qvel)):
+        data.qpos, data.qvel = motion.qpos[frame], qvel[frame]
+        for stage in (mujoco.mj_kinematics, mujoco.mj_comPos, mujoco.mj_comVel):
+            stage(model, data)
+        position[frame], quat[frame], twist[frame] = data.xpos[ids], data.xquat[ids], data.cvel[ids]
+        # MuJoCo gives each velocity at the whole robot's centre of mass.
+        lever[frame] = data.xipos[ids] - data.subtree_com[base]
+    spin = twist[..., :3]
+    return Frames(motion.qpos, qvel, position, quat, twist[..., 3:] + np.cross(spin, lever), spin)

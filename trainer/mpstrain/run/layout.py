@@ -1,0 +1,39 @@
+"""Names the files in a run directory."""
+
+from pathlib import Path
+
+from mpstrain.config.keys import invalid
+
+CONFIG = "run_config.json"
+SUMMARY = "run_summary.json"
+EARLIER_SUMMARY = "run_summary.earlier.json"
+CHECKPOINTS = "checkpoints"
+BEST_POLICY = "best_policy.safetensors"
+ONNX = "policy.onnx"
+BEST_ONNX = "best_policy.onnx"
+DESCRIPTION = "policy.json"
+VIDEO = "play.mp4"
+NAN_DUMP = "nan_dump.npz"
+LOG = "mpstrain.log"
+EVENTS = "events.out.tfevents.*.mpstrain"
+# A pack's directory has this file, its log, and a run directory for each member.
+MEMBERS = "members.json"
+# These files lie inside a checkpoint.
+MANIFEST = "manifest.json"
+STATE = "state.safetensors"
+POLICY = "policy.safetensors"
+REPLAY = "replay.bin"
+
+
+def checkpoints(directory: Path) -> list[Path]:
+    """Returns the run's checkpoints, with the newest first."""
+    return sorted((directory / CHECKPOINTS).glob("iteration-" + "[0-9]" * 9), reverse=True)
+
+
+def is_run(directory: Path) -> bool:
+    return (directory / CONFIG).exists() or (directory / SUMMARY).exists()
+
+
+def require_run(directory: Path) -> None:
+    if not is_run(directory):
+        raise invalid(f"{directory} is not a run directory: it has no {CONFIG}. Give the path of training.log_dir.")

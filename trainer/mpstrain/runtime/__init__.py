@@ -1,1 +1,0 @@
-"""This private package carries out one training run, with its collector, learner, checkpoints and reporting."""

@@ -1,1 +1,0 @@
-"""This private package puts MuJoCo on the host and MuJoCo Warp on a device behind one interface."""
