@@ -119,13 +119,13 @@ from mpstrain.training import stopping
 def train(self):
     time.sleep(1000 if self.iteration == 4 else 0)
 
-def start(self, start=watchdog.Watchdog.start):
+def start(self, start=stopping.Watchdog.start):
     # The probe must come before torch's import.
     from mpstrain.training.learner import Learner
     Learner.train = train
     start(self)
 
-watchdog.Watchdog.start = start
+stopping.Watchdog.start = start
 main()
 """
 
