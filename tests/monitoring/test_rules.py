@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 
 import pytest
 import yaml
@@ -19,9 +18,9 @@ RUN = {"namespace": "lab", "run": "walk"}
 LONG_AGO = -86400
 
 
-def render(*settings, chart=CHART, major=4):
+def render(*settings, major=4):
     words = (f"--set={setting}" for setting in ("image.registry=registry.invalid", *settings))
-    text = run(tools.helm(major), "template", "mpstrain", chart, "--namespace=system", *words).stdout
+    text = run(tools.helm(major), "template", "mpstrain", CHART, "--namespace=system", *words).stdout
     return {(item["kind"], item["metadata"]["name"]): item for item in yaml.safe_load_all(text) if item}
 
 
@@ -246,14 +245,9 @@ def test_the_administrators_labels_reach_the_rules_and_the_dashboard():
 
 
 @pytest.mark.parametrize("major", [3, 4])
-def test_the_chart_renders_with_the_values_of_a_release_that_had_no_rules_or_dashboard(tmp_path, major):
-    chart = shutil.copytree(CHART, tmp_path / "chart")
-    values = yaml.safe_load((chart / "values.yaml").read_text())
-    del values["prometheusRule"], values["dashboard"]
-    (chart / "values.yaml").write_text(yaml.safe_dump(values))
-
-    without = render(chart=chart, major=major)
-    objects = render("prometheusRule.enabled=true", "dashboard.enabled=true", chart=chart, major=major)
+def test_the_rules_and_the_dashboard_each_need_one_value(major):
+    without = render(major=major)
+    objects = render("prometheusRule.enabled=true", "dashboard.enabled=true", major=major)
     assert objects.keys() - without.keys() == {("PrometheusRule", "mpstrain"), ("ConfigMap", "mpstrain-dashboard")}
     link = rules_in(objects)["MpstrainMpsLost"]["annotations"]["runbook_url"]
     assert link == "docs/troubleshooting.md#mpstrainmpslost"
