@@ -1,15 +1,19 @@
 """Finds runs, and the claim and the run directory that hold a run's results, even after its resource was deleted."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from pydantic import ValidationError
 
 from kubectl_mpstrain.client import TRAININGS, Kubectl, Object
 from mpstrain.api.schema import DNS_LABEL
-from mpstrain.api.spec import OUTPUT_ANNOTATION, RUN_LABEL
+from mpstrain.api.spec import GROUP, OUTPUT_ANNOTATION, RUN_LABEL
 from mpstrain.api.status import Output, Status
 from mpstrain.config.keys import invalid
+
+SOURCE_ANNOTATION = f"{GROUP}/from"
+RETRY_ENDING = re.compile(r"-retry-[0-9a-f]{6}$")
 
 
 class Run(NamedTuple):
@@ -19,11 +23,23 @@ class Run(NamedTuple):
     labels: dict[str, str]
     status: Status
     is_deleted: bool = False
+    # A retry has the `identity` of the run that it goes on from.
+    retry_of: str | None = None
 
     @classmethod
     def of(cls, resource: Object) -> "Run":
         metadata = resource["metadata"]
-        return cls(metadata["name"], metadata.get("labels", {}), Status.model_validate(resource.get("status", {})))
+        source = metadata.get("annotations", {}).get(SOURCE_ANNOTATION)
+        status = Status.model_validate(resource.get("status", {}))
+        retry_of = source if RETRY_ENDING.search(metadata["name"]) else None
+        return cls(metadata["name"], metadata.get("labels", {}), status, retry_of=retry_of)
+
+    @property
+    def identity(self) -> str:
+        return self.output.path if self.has_claim else self.name
+
+    def is_retried_among(self, runs: Iterable["Run"]) -> bool:
+        return any(run.retry_of == self.identity for run in runs)
 
     @property
     def has_claim(self) -> bool:

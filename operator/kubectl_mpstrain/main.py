@@ -34,6 +34,10 @@ AsForKubectl = Annotated[str | None, typer.Option(help="As for kubectl.")]
 Names = Annotated[list[str] | None, typer.Argument(metavar="[NAME]...")]
 Selector = Annotated[str | None, typer.Option("--selector", "-l", help="A label, as `submit` prints it.")]
 MemberName = Annotated[str | None, typer.Option(help="Only this member of a run.")]
+Code = Annotated[Path | None, typer.Option(help="Ship this folder, and put it on the trainer's path.")]
+Include = Annotated[
+    list[Path] | None, typer.Option(help="With --code: ship this hidden file or this link of the folder too.")
+]
 HelperImage = Annotated[
     str | None,
     typer.Option(envvar="MPSTRAIN_HELPER_IMAGE", help="An image with Python for the pod that reaches a claim."),
@@ -55,7 +59,8 @@ def submit(
     settings: Annotated[
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Keys, or spec fields.")
     ] = None,
-    code: Annotated[Path | None, typer.Option(help="Ship this folder, and put it on the trainer's path.")] = None,
+    code: Code = None,
+    include: Include = None,
     sweep: Annotated[list[str] | None, typer.Option(metavar="KEY=A,B", help="One run for each combination.")] = None,
     pack: Annotated[
         int | None, typer.Option(min=1, max=MAX_MEMBERS, help="Put this many combinations on one GPU, as members.")
@@ -78,7 +83,7 @@ def submit(
     namespace = namespace or (document.get("metadata") or {}).get("namespace")
     kubectl = Kubectl(namespace, context, kubeconfig, helper_image)
     earlier_run = sources.find_source(kubectl, source, weights_only=not whole_state) if source else None
-    submitting.submit(kubectl, resources, code, earlier_run)
+    submitting.submit(kubectl, resources, code, include or (), earlier_run)
     names = [resource["metadata"]["name"] for resource in resources]
     label = f"{SWEEP_LABEL}={resources[0]['metadata']['labels'][SWEEP_LABEL]}"
     print(json.dumps({"names": names, "selector": label}) if as_json else "\n".join(names))
@@ -93,7 +98,7 @@ def watch(
     context: AsForKubectl = None,
     kubeconfig: AsForKubectl = None,
 ) -> None:
-    """Show progress until the runs end. Exits 0 if all succeeded, and 1 if not."""
+    """Show progress until the runs end. Exits 0 if each succeeded, or its last retry did, and 1 if not."""
     succeeded = watching.watch(Kubectl(namespace, context, kubeconfig), chosen(names, selector), selector)
     raise typer.Exit(0 if succeeded else 1)
 
@@ -112,12 +117,13 @@ def fetch(
 ) -> None:
     """Copy results off their claims, while a run lasts or after it was deleted."""
     kubectl, failed = Kubectl(namespace, context, kubeconfig, helper_image), False
-    for found in locate.with_results(kubectl, chosen(names, selector), selector):
+    runs = locate.with_results(kubectl, chosen(names, selector), selector)
+    for found in runs:
         try:
             print(fetching.fetch(kubectl, found, output, member, with_replay=replay), flush=True)
         except MpstrainError as error:
             log.error("%s", error)
-            failed = True
+            failed |= not found.is_retried_among(runs)
         except OSError as error:
             raise keys.invalid(f"cannot write below {output}: {error.strerror}.") from None
     raise typer.Exit(int(failed))
@@ -185,7 +191,7 @@ def resume(
 
 def _set_suspended(kubectl: Kubectl, names: list[str] | None, selector: str | None, *, suspended: bool) -> None:
     runs = [locate.Run.of(resource) for resource in locate.existing(kubectl, chosen(names, selector), selector)]
-    changed = [run.name for run in runs if set_suspended(kubectl, run, suspended=suspended)]
+    changed = set_suspended(kubectl, runs, suspended=suspended)
     for name in changed:
         print(name)
     # Some runs of a sweep may well have ended.
@@ -196,6 +202,9 @@ def _set_suspended(kubectl: Kubectl, names: list[str] | None, selector: str | No
 def retry(
     words: Annotated[list[str] | None, typer.Argument(metavar="[NAME]... [KEY=VALUE]...")] = None,
     selector: Selector = None,
+    code: Code = None,
+    include: Include = None,
+    helper_image: HelperImage = None,
     namespace: Namespace = None,
     context: AsForKubectl = None,
     kubeconfig: AsForKubectl = None,
@@ -204,14 +213,14 @@ def retry(
 
     A finished run needs more iterations, as in iterations=20000. With -l and no settings, only failed runs are retried.
     """
-    kubectl = Kubectl(namespace, context, kubeconfig)
+    kubectl = Kubectl(namespace, context, kubeconfig, helper_image)
     names = chosen([word for word in words or () if "=" not in word], selector)
     settings = keys.parse_assignments([word for word in words or () if "=" in word])
     resources = locate.existing(kubectl, names, selector)
     if selector:
         resources = retrying.worth_retrying(resources, finished_too=bool(settings))
     successors = [retrying.successor(resource, settings) for resource in resources]
-    submitting.submit(kubectl, successors, None, None)
+    submitting.submit(kubectl, successors, code, include or (), None)
     print("\n".join(resource["metadata"]["name"] for resource in successors))
 
 

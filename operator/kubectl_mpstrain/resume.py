@@ -8,55 +8,53 @@ their evidence stay as they are.
 import copy
 import json
 import logging
-import re
 from collections.abc import Mapping
 
 from kubectl_mpstrain import variants
 from kubectl_mpstrain.client import TRAININGS, Kubectl, Object, failure
-from kubectl_mpstrain.locate import Run
-from kubectl_mpstrain.upload import SOURCE_ANNOTATION
+from kubectl_mpstrain.locate import RETRY_ENDING, SOURCE_ANNOTATION, Run
 from mpstrain.api.report import saved_iteration
-from mpstrain.api.spec import QUEUE_LABEL, SWEEP_LABEL, Spec, parse_resource
+from mpstrain.api.spec import QUEUE_LABEL, RUN_LABEL, SWEEP_LABEL, Spec, parse_resource
 from mpstrain.api.status import Phase
 from mpstrain.config.keys import invalid
 
 log = logging.getLogger("mpstrain.kubectl")
 
 _WORKLOADS = "workloads.kueue.x-k8s.io"
-
-# A second retry takes the first one's ending off its name, so that names do not grow.
-_RETRY_ENDING = re.compile(r"-retry-[0-9a-f]{6}$")
+_JOB_UID = "kueue.x-k8s.io/job-uid"
 
 
-def set_suspended(kubectl: Kubectl, run: Run, *, suspended: bool) -> bool:
-    """Asks for the change, and returns whether the run can still make it."""
-    if run.status.final:
-        log.warning("%s has ended as %s. To go on from it, use `kubectl mpstrain retry`.", run.name, run.status.phase)
-        return False
-    job = kubectl.get_one("jobs", run.name) if run.status.job else None
-    if job and QUEUE_LABEL in job["metadata"].get("labels", {}):
-        workloads = kubectl.get(_WORKLOADS, selector=f"kueue.x-k8s.io/job-uid={job['metadata']['uid']}")
-        if not workloads:
-            raise failure(f"{run.name} is in a queue, and Kueue has made no Workload for it yet. Try again.")
-        for workload in workloads:
-            _patch(kubectl, _WORKLOADS, workload["metadata"]["name"], {"active": not suspended})
-    else:
-        _patch(kubectl, TRAININGS, run.name, {"suspend": suspended})
-    return True
+def set_suspended(kubectl: Kubectl, runs: list[Run], *, suspended: bool) -> list[str]:
+    """Asks for the change, in a few calls for any number of runs. Returns the names of those that can still make it."""
+    for run in runs:
+        if run.status.final:
+            log.warning(
+                "%s has ended as %s. To go on from it, use `kubectl mpstrain retry`.", run.name, run.status.phase
+            )
+    names = [run.name for run in runs if not run.status.final]
+    jobs = [job["metadata"] for job in kubectl.get("jobs", selector=RUN_LABEL) if job["metadata"]["name"] in names]
+    queued = {job["uid"]: job["name"] for job in jobs if QUEUE_LABEL in job["labels"]}
+    found = kubectl.get(_WORKLOADS, selector=f"{_JOB_UID} in ({','.join(queued)})") if queued else []
+    if waiting := queued.keys() - {workload["metadata"]["labels"][_JOB_UID] for workload in found}:
+        raise failure(f"{queued[min(waiting)]} is in a queue, and Kueue has made no Workload for it yet. Try again.")
+    _patch(kubectl, _WORKLOADS, [workload["metadata"]["name"] for workload in found], {"active": not suspended})
+    _patch(kubectl, TRAININGS, [name for name in names if name not in queued.values()], {"suspend": suspended})
+    return names
 
 
-def _patch(kubectl: Kubectl, kind: str, name: str, spec: Object) -> None:
-    kubectl.run("patch", kind, name, "--type=merge", f"--patch={json.dumps({'spec': spec})}")
+def _patch(kubectl: Kubectl, kind: str, names: list[str], spec: Object) -> None:
+    if names:
+        kubectl.run("patch", kind, *names, "--type=merge", f"--patch={json.dumps({'spec': spec})}")
 
 
 def worth_retrying(resources: list[Object], *, finished_too: bool) -> list[Object]:
     """Returns those of a sweep's runs that have failed, or have ended, and that no other of them goes on from."""
-    sources = {resource["metadata"].get("annotations", {}).get(SOURCE_ANNOTATION) for resource in resources}
+    runs = [Run.of(resource) for resource in resources]
     phases = (Phase.FAILED, Phase.SUCCEEDED) if finished_too else (Phase.FAILED,)
     worth = [
         resource
-        for resource in resources
-        if (run := Run.of(resource)).status.phase in phases and _identity(run) not in sources
+        for resource, run in zip(resources, runs, strict=True)
+        if run.status.phase in phases and not run.is_retried_among(runs)
     ]
     if not worth:
         raise invalid(f"none of those runs has {'ended' if finished_too else 'failed'} without being retried.")
@@ -68,7 +66,8 @@ def successor(resource: Object, settings: Mapping[str, object]) -> Object:
     run, document = Run.of(resource), copy.deepcopy(resource)
     if not run.status.final:
         raise invalid(f"{run.name} has not ended. A suspended run goes on with `kubectl mpstrain resume`.")
-    document["metadata"]["name"] = f"{_RETRY_ENDING.sub('', run.name)[:46].rstrip('-')}-retry"
+    # A second retry takes the first one's ending off its name, so that names do not grow.
+    document["metadata"]["name"] = f"{RETRY_ENDING.sub('', run.name)[:46].rstrip('-')}-retry"
     document["spec"]["suspend"] = False
     # A claim that was never bound may be of a class that does not exist, and holds nothing.
     has_files = any(
@@ -84,12 +83,8 @@ def successor(resource: Object, settings: Mapping[str, object]) -> Object:
     _refuse_if_nothing_is_left(run, parse_resource(new).spec)
     # `watch -l` and `fetch -l` of a sweep then find its retries too.
     new["metadata"]["labels"] |= {SWEEP_LABEL: run.labels[SWEEP_LABEL]} if SWEEP_LABEL in run.labels else {}
-    new["metadata"]["annotations"][SOURCE_ANNOTATION] = _identity(run)
+    new["metadata"]["annotations"][SOURCE_ANNOTATION] = run.identity
     return new
-
-
-def _identity(run: Run) -> str:
-    return run.output.path if run.has_claim else run.name
 
 
 def _refuse_if_nothing_is_left(run: Run, spec: Spec) -> None:

@@ -6,6 +6,7 @@ A submission that fails or is interrupted is withdrawn, so that it leaves nothin
 import contextlib
 import logging
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
@@ -18,8 +19,12 @@ from mpstrain.config.keys import invalid
 log = logging.getLogger("mpstrain.kubectl")
 
 
-def submit(kubectl: Kubectl, resources: list[Object], folder: Path | None, source: Source | None) -> None:
+def submit(
+    kubectl: Kubectl, resources: list[Object], folder: Path | None, include: Sequence[Path], source: Source | None
+) -> None:
     """Creates the resources. If they need files, an annotation holds their Jobs back until those are uploaded."""
+    if include and not folder:
+        raise invalid("--include has no effect without --code. Give both.")
     _refuse_files_of_another_run(resources[0]["spec"], folder, source)
     names = [resource["metadata"]["name"] for resource in resources]
     with contextlib.ExitStack() as files, contextlib.ExitStack() as undo:
@@ -27,7 +32,7 @@ def submit(kubectl: Kubectl, resources: list[Object], folder: Path | None, sourc
         def new_file() -> IO[bytes]:
             return files.enter_context(tempfile.TemporaryFile())
 
-        archives = [_pack_code(resources, folder, new_file())] if folder else []
+        archives = [_pack_code(resources, folder, include, new_file())] if folder else []
         if source:
             archives += start_from(kubectl, source, resources, new_file)
         if archives:
@@ -53,14 +58,19 @@ def _refuse_files_of_another_run(spec: Object, folder: Path | None, source: Sour
         raise invalid("spec.initFrom names a checkpoint on another run's claim. Give --from again.")
 
 
-def _pack_code(resources: list[Object], folder: Path, file: IO[bytes]) -> Archive:
+def _pack_code(resources: list[Object], folder: Path, include: Sequence[Path], file: IO[bytes]) -> Archive:
     # This needs pathspec, which is optional.
     from kubectl_mpstrain import code
 
-    files = code.shipped(folder)
+    files, kept_home = code.shipped(folder, include)
+    if kept_home:
+        log.info(
+            "not shipped, as hidden or a link to elsewhere, unless --include names it: %s", code.listing(kept_home)
+        )
     check_own_task(resources, code.import_root(folder), files)
     sha256 = code.pack(files, file)
     log.info("code: %d files, %.1f MB, SHA-256 %s", len(files), file.tell() / 1e6, sha256)
+    log.info("shipping: %s", code.listing(files))
     for resource in resources:
         resource["spec"]["code"] = {"sha256": sha256}
     return Archive(file, "code", sha256)

@@ -21,8 +21,9 @@ _DELETED = Status(phase=Phase.FAILED, reason="Deleted", message="the run was del
 
 
 def watch(kubectl: Kubectl, names: list[str], selector: str | None) -> bool:
-    """Shows the runs' progress until all have ended, and returns whether all succeeded."""
-    statuses = _statuses(existing(kubectl, names, selector))
+    """Shows the runs' progress until all have ended, and returns whether all succeeded, retried ones aside."""
+    resources = existing(kubectl, names, selector)
+    runs, statuses = [Run.of(resource) for resource in resources], _statuses(resources)
     on_terminal, lines, last_read_at = sys.stdout.isatty(), dict[str, str](), time.monotonic()
     columns = "{task.description}", BarColumn(20), MofNCompleteColumn(), "{task.fields[state]}"
     with Progress(*columns, disable=not on_terminal) as bars:
@@ -48,10 +49,11 @@ def watch(kubectl: Kubectl, names: list[str], selector: str | None) -> bool:
                     raise
                 continue
             statuses = {name: latest.get(name, old if old.final else _DELETED) for name, old in statuses.items()}
-    for name, status in statuses.items():
+    judged = {run.name: statuses[run.name] for run in runs if not run.is_retried_among(runs)}
+    for name, status in judged.items():
         if status.phase == Phase.FAILED:
             log.error("%s failed. %s: %s", name, status.reason, printable(status.message or ""))
-    return all(status.phase == Phase.SUCCEEDED for status in statuses.values())
+    return all(status.phase == Phase.SUCCEEDED for status in judged.values())
 
 
 def _statuses(resources: list[Object]) -> dict[str, Status]:

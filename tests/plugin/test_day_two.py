@@ -14,16 +14,17 @@ from kubectl_mpstrain.follow import show_logs
 from kubectl_mpstrain.helper import few_resources
 from kubectl_mpstrain.locate import Run
 from kubectl_mpstrain.resume import set_suspended
+from kubectl_mpstrain.watch import watch
 from mpstrain.api.errors import InputError
 from mpstrain.api.schema import parse_quantity
 from mpstrain.api.spec import QUEUE_LABEL, RECORD_ANNOTATION, SWEEP_LABEL
+from mpstrain.api.status import Status
 from tests.operator.world import with_job
 
 
 def ended(code, **ending):
-    world = with_job(
-        {SWEEP_LABEL: "study"}, backoffLimit=0, iterations=9 if code == 0 else 99, code={"sha256": "a" * 64}
-    )
+    world = with_job({SWEEP_LABEL: "study"}, backoffLimit=0, iterations=9 if code == 0 else 99)
+    world.change_spec(code={"sha256": "a" * 64})
     world.attempt(code, **ending)
     return world.resource
 
@@ -100,17 +101,33 @@ def test_logs_shows_the_earlier_part_first_and_no_control_character(claim, capsy
     assert capsys.readouterr().out == "first\n[2Jsecond\n"
 
 
-@pytest.mark.parametrize(
-    ("labels", "kind", "change"),
-    [({}, "cudampstrainings", {"suspend": True}), ({QUEUE_LABEL: "robots"}, "workloads", {"active": False})],
-)
-def test_suspend_changes_the_workload_of_a_queued_run_and_the_spec_of_any_other(labels, kind, change):
-    world, calls = with_job(labels), []
-    stand_in = SimpleNamespace(
-        get_one=lambda *_: world.job,
-        get=lambda *_, selector: [{"metadata": {"name": "run"}}] * selector.endswith(world.job["metadata"]["uid"]),
-        run=lambda *words: calls.append(words),
+@pytest.mark.parametrize("queued", [False, True])
+def test_one_call_suspends_the_workloads_of_queued_runs_or_the_specs_of_others(queued):
+    names, labels, calls = [f"run-{index}" for index in range(100)], {QUEUE_LABEL: "robots"} if queued else {}, []
+    jobs = [{"metadata": {"name": name, "uid": f"uid-{name}", "labels": labels}} for name in (*names, "another")]
+
+    def get(kind, selector):
+        uids = selector.partition("(")[2].rstrip(")").split(",")
+        workloads = [{"metadata": {"name": uid, "labels": {"kueue.x-k8s.io/job-uid": uid}}} for uid in uids]
+        return jobs if kind == "jobs" else workloads
+
+    runs = [Run(name, {}, Status()) for name in names] + [Run.of(ended(0))]
+    stand_in = SimpleNamespace(get=get, run=lambda *words: calls.append(words))
+    assert set_suspended(stand_in, runs, suspended=True) == names
+    ((_, kind, *patched, _, patch),) = calls
+    assert (kind.partition(".")[0], patched, json.loads(patch.removeprefix("--patch="))["spec"]) == (
+        ("workloads", [f"uid-{name}" for name in names], {"active": False})
+        if queued
+        else ("cudampstrainings", names, {"suspend": True})
     )
-    assert set_suspended(stand_in, Run.of(world.resource), suspended=True)
-    ((_, patched, _, _, patch),) = calls
-    assert (patched.partition(".")[0], json.loads(patch.removeprefix("--patch="))) == (kind, {"spec": change})
+
+
+@pytest.mark.parametrize(("first", "last", "is_retry"), [(1, 0, True), (0, 1, True), (1, 0, False)])
+def test_watch_judges_a_run_by_its_last_retry_and_not_by_one_that_merely_starts_from_it(first, last, is_retry):
+    earlier = ended(first)
+    later = resume.successor(earlier, {"iterations": "100"}) | {"status": ended(last)["status"]}
+    later["status"]["output"]["path"] = "later"
+    if not is_retry:
+        later["metadata"]["name"] = "tuned-1a2b3c"
+    stand_in = SimpleNamespace(get=lambda *_, **__: [earlier, later])
+    assert watch(stand_in, [], "a=b") is (is_retry and last == 0)

@@ -1,5 +1,6 @@
 import io
 import tarfile
+from pathlib import Path
 
 import pytest
 
@@ -70,13 +71,41 @@ def test_code_leaves_out_what_is_ignored_and_its_hash_follows_its_contents(tmp_p
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     (tmp_path / "robot/loop").symlink_to(".")
-    shipped = code.shipped(tmp_path / "robot")
-    assert list(shipped) == [f"robot/{name}" for name in (".gitignore", "__init__.py", "keep.log", "mesh é.stl")]
+    shipped = code.shipped(tmp_path / "robot").files
+    assert list(shipped) == [f"robot/{name}" for name in ("__init__.py", "keep.log", "mesh é.stl")]
     first = code.pack(shipped, io.BytesIO())
     (tmp_path / "robot/keep.log").touch()
     assert code.pack(shipped, io.BytesIO()) == first
     (tmp_path / "robot/keep.log").write_text("changed")
     assert code.pack(shipped, io.BytesIO()) != first
+
+
+def test_hidden_files_and_links_to_elsewhere_stay_home_unless_they_are_named(tmp_path):
+    project, hidden = tmp_path / "project", [".aws", ".env.local", ".envrc", ".netrc", "src/.token"]
+    for name in ("home/key", "home/meshes/a.stl", "home/meshes/.secret", "project/task.py", "project/.aws/credentials"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    (project / "src").mkdir()
+    for name in hidden[1:]:
+        (project / name).touch()
+    (project / ".gitignore").write_text("!.envrc\n")
+    links = {"key": "../home/key", "meshes": "../home/meshes", "settings": ".aws/credentials", "alias.py": "task.py"}
+    for name, target in links.items():
+        (project / name).symlink_to(target)
+    files, kept_home = code.shipped(project)
+    assert (list(files), kept_home) == (["alias.py", "task.py"], sorted([*hidden, "key", "meshes", "settings"]))
+    files, kept_home = code.shipped(project, [Path(".netrc"), Path("./meshes/")])
+    assert list(files) == [".netrc", "alias.py", "meshes/a.stl", "task.py"]
+    assert {".netrc", "meshes", "meshes/.secret"} & {*kept_home} == {"meshes/.secret"}
+    for name in ("absent", "../home/key"):
+        with pytest.raises(InputError, match="--include names"):
+            code.shipped(project, [Path(name)])
+
+
+def test_a_long_listing_counts_the_files_of_each_folder():
+    assert code.listing(["a.py", "b/c.stl"]) == "a.py, b/c.stl"
+    names = ["robot/task.py", *(f"robot/meshes/{index}.stl" for index in range(40))]
+    assert code.listing(names) == "robot/task.py, robot/meshes/ (40)"
 
 
 def test_fetch_writes_plain_files_below_its_folder_and_knows_when_it_was_cut_short(tmp_path):
