@@ -26,7 +26,7 @@ find_builder() {
 }
 
 registry=${REGISTRY:-localhost}
-tag=${TAG:-$(sed -n 's/^version = "\(.*\)"$/\1/p' pyproject.toml)}
+tag=${TAG:-$(sed -n 's/^VERSION = "\(.*\)"$/\1/p' trainer/mpstrain/api/__init__.py)}
 platform=${PLATFORM:-linux/amd64}
 builder=${BUILDER:-$(find_builder)}
 case ${PUSH:-0} in 0) push=false ;; *) push=true ;; esac

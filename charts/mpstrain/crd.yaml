@@ -446,7 +446,7 @@ spec:
                     additionalProperties:
                       type: string
                   nodeSelector:
-                    description: Labels that the node must have.
+                    description: Labels that the node must have, over the chart's key by key.
                     maxProperties: 64
                     type: object
                     additionalProperties:
@@ -482,7 +482,7 @@ spec:
                       type: object
                     maxItems: 32
                     type: array
-                    description: As on a pod.
+                    description: As on a pod, beside the chart's.
                   affinity:
                     type: object
                     description: As on a pod.
@@ -492,6 +492,11 @@ spec:
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
                     description: As on a pod.
+                  schedulerName:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                    description: As on a pod, for a scheduler such as KAI or Volcano.
                   imagePullSecrets:
                     items:
                       properties:
@@ -505,7 +510,7 @@ spec:
                       type: object
                     maxItems: 16
                     type: array
-                    description: As on a pod.
+                    description: As on a pod, beside the chart's.
                   serviceAccountName:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
@@ -607,9 +612,9 @@ spec:
                 type: string
                 description: Why, in full.
               observedGeneration:
-                minimum: 0
+                minimum: -1
                 type: integer
-                description: The generation that this describes.
+                description: 'The generation that this describes. -1: none yet.'
               conditions:
                 description: Each verdict, with its cause.
                 items:
@@ -917,6 +922,16 @@ spec:
                 - meanLength
                 type: object
                 description: How the final policy played.
+              measures:
+                type: object
+                description: The task's own measures of that play.
+                additionalProperties:
+                  type: number
+              warnings:
+                items:
+                  type: string
+                type: array
+                description: The trainer's latest warnings, shortened. Its log has all.
               output:
                 properties:
                   claimName:
@@ -1079,6 +1094,18 @@ spec:
                     description: 'When the present pod got its GPU. Unset: none is held.'
                 type: object
                 description: What the run has cost. Unset until it has had a GPU.
+              startWait:
+                properties:
+                  earlierSeconds:
+                    description: How long it waited before it was last suspended or requeued.
+                    minimum: 0
+                    type: integer
+                  since:
+                    format: date-time
+                    type: string
+                    description: 'When its present wait began. Unset: it is suspended or queued.'
+                type: object
+                description: The time that counts against startDeadlineSeconds.
               resourceUid:
                 type: string
                 description: The UID of the resource for which this status was written.
@@ -1104,3 +1131,5 @@ spec:
                 description: When the run was seen to have ended.
             type: object
             description: What the operator has seen.
+            default:
+              observedGeneration: -1

@@ -36,6 +36,7 @@ runDefaults:
   sidecarResources:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {cpu: "1", memory: 2Gi}
+  # A run's own are added to these two.
   tolerations: []
   imagePullSecrets: []
   # Empty: the cluster's default class.
@@ -45,12 +46,16 @@ runDefaults:
   fsGroup: 65532
   shmSize: 1Gi
   terminationGracePeriodSeconds: 120
-  # A run's own spec.pod.nodeSelector is laid over this one.
+  # A run's own spec.pod.nodeSelector is laid over this one, key by key.
   nodeSelector: {}
   priorityClassName: ""
+  # Empty: Kubernetes' own.
+  schedulerName: ""
   # The Kueue queue of a run that has no queue label. Each namespace needs a LocalQueue of this name.
   queueName: ""
-  # These two also apply to runs that exist already. null: no limit.
+  # These three also apply to runs that exist already. null: no limit.
+  # A run that has no startDeadlineSeconds fails once it has held a GPU for this long with no trainer started.
+  gpuStartSeconds: 3600
   startDeadlineSeconds: null
   ttlSecondsAfterFinished: null
 

@@ -55,7 +55,9 @@ class RunDefaults(Strict):
     termination_grace_period_seconds: GraceSeconds
     node_selector: Texts
     priority_class_name: str = Field(pattern=r"^([a-z0-9]([-.a-z0-9]*[a-z0-9])?)?$", max_length=253)
+    scheduler_name: str = Field(pattern=r"^([a-z0-9]([-.a-z0-9]*[a-z0-9])?)?$", max_length=253)
     queue_name: str = Field(pattern=r"^([a-z0-9]([-.a-z0-9]*[a-z0-9])?)?$", max_length=63)
+    gpu_start_seconds: Positive | None = None
     start_deadline_seconds: Positive | None = None
     ttl_seconds_after_finished: Natural | None = None
 

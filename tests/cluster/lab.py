@@ -125,7 +125,7 @@ class Lab:
         def look():
             found = self.get("cmt", name)
             status = found.get("status", {})
-            if status and fields.items() <= status.items() and (holds is None or holds(status)):
+            if "phase" in status and fields.items() <= status.items() and (holds is None or holds(status)):
                 return found
             assert status.get("phase") not in FINAL, f"it ended otherwise than with {fields}:\n{self._story(name)}"
             return None

@@ -24,6 +24,7 @@ HELPERS = ("pods,jobs", "-l", "mpstrain.dev/helper")
 def project(tmp_path):
     folder = shutil.copytree(EXAMPLES / "reach", tmp_path / "project")
     (folder / "mesh.stl").write_bytes(random.Random(0).randbytes(30_000_000))
+    (folder / ".netrc").write_text("a secret")
     (folder / "notes.log").write_text("ignored")
     (folder / ".gitignore").write_text("*.log\n")
     return "submit", "-f", EXAMPLES / "reach.yaml", "--code", folder
@@ -37,7 +38,7 @@ def test_own_code_in_and_a_deployable_policy_out(lab, project, tmp_path):
     assert lab.plugin("watch", "-l", sweep["selector"]).stdout.count("400/400  Succeeded  scores") == 2
     first = lab.get("cmt", sweep["names"][0])
     shipped = lab.cluster.results(first).parent / "code" / first["spec"]["code"]["sha256"]
-    assert {path.name for path in shipped.iterdir()} - {"__pycache__"} == {".gitignore", "mesh.stl", "reach_task.py"}
+    assert {path.name for path in shipped.iterdir()} - {"__pycache__"} == {"mesh.stl", "reach_task.py"}
     assert (
         hashlib.md5((shipped / "mesh.stl").read_bytes()).digest()
         == hashlib.md5((project[-1] / "mesh.stl").read_bytes()).digest()
@@ -63,6 +64,40 @@ def test_own_code_in_and_a_deployable_policy_out(lab, project, tmp_path):
     (actions,) = policy.run(None, {"observation": np.float32([[0.8, -0.8], [-0.8, 0.8]])})
     assert np.sign(actions).tolist() == [[-1, 1], [1, -1]], "it heads for the origin"
     assert not lab.items(*HELPERS)
+
+
+BUGGY = """
+import torch
+from dataclasses import replace
+from mpstrain.tasks.pendulum import Pendulum
+
+class Task(Pendulum):
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        step = super().step(action)
+        step.reward[0] = torch.nan if self.steps == 5 else 0
+        return replace(step, metrics={"task/effort": BUG})
+"""
+
+
+def test_a_retry_with_mended_code_makes_its_sweep_a_success_and_shows_warnings_and_measures(lab, tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/mine.py").write_text(BUGGY)
+    document = tiny("walk", {"training.no_play": "false"}, task="mine:Task", backoffLimit=0)
+    (tmp_path / "run.json").write_text(json.dumps(document))
+    done = lab.plugin("submit", "-f", tmp_path / "run.json", "--code", tmp_path / "code", "--json")
+    assert "shipping: mine.py" in done.stderr
+    sweep = "-l", json.loads(done.stdout)["selector"]
+    assert "failed. CollectorFailed" in lab.plugin("watch", *sweep, code=1).stderr
+
+    (tmp_path / "code/mine.py").write_text(BUGGY.replace("BUG", "torch.full((len(action),), 2.0)"))
+    retry = lab.plugin("retry", *sweep, "--code", tmp_path / "code").stdout.strip()
+    lab.plugin("watch", *sweep)
+    status = lab.get("cmt", retry)["status"]
+    assert (status["measures"], ["gave NaN" in text for text in status["warnings"]]) == ({"effort": 2}, [True])
+    wait_until(lambda: "TrainerWarned" in {event["reason"] for event in lab.items("events")}, "its event", 30)
 
 
 def test_an_interrupted_upload_or_fetch_leaves_nothing_and_a_live_run_can_be_fetched(lab, project, tmp_path):

@@ -1,5 +1,7 @@
 """Each way to give two containers one GPU. The two GPUs are simulated."""
 
+import json
+
 import pytest
 import yaml
 
@@ -125,6 +127,15 @@ def test_in_container_needs_no_sidecar_and_helm_test_proves_it(reinstalled, lab)
     assert "initContainers" not in lab.pods("a")[0]["spec"]
     reinstalled.helm("test", "mpstrain", "-n", SYSTEM)
     assert '"validated": true' in reinstalled.kubectl("logs", "-n", SYSTEM, "mpstrain-test").stdout
+
+
+def test_a_mistyped_image_gives_its_gpu_back_and_flux_never_takes_a_new_run_for_healthy(reinstalled, lab):
+    reinstalled.install("runDefaults.gpuStartSeconds=5")
+    typo = run("typo", probeOnly=True, pod={"image": "testbed.invalid/typo"})
+    created = lab.kubectl("create", "-ojson", "-f-", input=json.dumps(typo)).stdout
+    assert json.loads(created)["status"] == {"observedGeneration": -1}
+    lab.until("typo", phase="Failed", reason="StartDeadlineExceeded")
+    wait_until(lambda: not lab.pods("typo"), "the GPU to be freed")
 
 
 @needs_dra

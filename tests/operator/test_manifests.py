@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from mpstrain.api.pod import PodOptions
 from mpstrain.api.spec import Spec
+from mpstrain_operator.settings import RunDefaults
 from tests.operator.world import SETTINGS, resource, workload
 
 CHANGES = {
@@ -39,6 +40,7 @@ POD_CHANGES = {
     "tolerations": [{"operator": "Exists"}],
     "affinity": {"podAffinity": {}},
     "priorityClassName": "high",
+    "schedulerName": "volcano",
     "imagePullSecrets": [{"name": "s"}],
     "serviceAccountName": "s",
     "runAsUser": 5,
@@ -113,15 +115,58 @@ def test_host_pid_replaces_the_shared_pid_namespace():
     assert both & pod_of(resource()).keys() == {"shareProcessNamespace"}
 
 
-def test_each_of_a_users_node_terms_keeps_off_nodes_that_run_mps():
+def admits(term, labels):
+    tests = {
+        "Exists": lambda key, _: key in labels,
+        "DoesNotExist": lambda key, _: key not in labels,
+        "NotIn": lambda key, values: labels.get(key) not in values,
+    }
+    return all(tests[rule["operator"]](rule["key"], rule.get("values")) for rule in term["matchExpressions"])
+
+
+@pytest.mark.parametrize(
+    ("labels", "is_whole"),
+    [
+        ({"nvidia.com/mig.strategy": "single", "nvidia.com/gpu.sharing-strategy": "none"}, True),
+        ({"nvidia.com/mps.capable": "true"}, False),
+        ({"nvidia.com/gpu.sharing-strategy": "time-slicing"}, False),
+        ({"nvidia.com/mig.strategy": "single", "nvidia.com/gpu.slices.gi": "1"}, False),
+        ({"cloud.google.com/gke-gpu-sharing-strategy": "mps"}, False),
+        ({"cloud.google.com/gke-gpu-sharing-strategy": "time-sharing"}, False),
+        ({"cloud.google.com/gke-gpu-partition-size": "1g.5gb"}, False),
+    ],
+)
+def test_each_of_a_users_node_terms_keeps_off_nodes_whose_gpus_are_shared_or_split(labels, is_whole):
     required = "requiredDuringSchedulingIgnoredDuringExecution"
     terms = [{"matchExpressions": [{"key": zone, "operator": "Exists"}]} for zone in "ab"]
     pod = pod_of(resource(pod={"affinity": {"nodeAffinity": {required: {"nodeSelectorTerms": terms}}}}))
-    found = [
-        [rule["key"] for rule in term["matchExpressions"]]
-        for term in pod["affinity"]["nodeAffinity"][required]["nodeSelectorTerms"]
-    ]
-    assert found == [[zone, "nvidia.com/mps.capable", "cloud.google.com/gke-gpu-sharing-strategy"] for zone in "ab"]
+    first, second = pod["affinity"]["nodeAffinity"][required]["nodeSelectorTerms"]
+    found = [admits(term, labels | {zone: ""}) for term, zone in ((first, "a"), (second, "b"), (first, "b"))]
+    assert found == [is_whole, is_whole, False]
+
+
+def test_an_administrators_defaults_are_merged_with_a_runs_own():
+    charts = {
+        "nodeSelector": {"pool": "training", "zone": "a"},
+        "tolerations": [{"key": "sku"}],
+        "imagePullSecrets": [{"name": "ours"}],
+        "schedulerName": "kai-scheduler",
+    }
+    defaults = RunDefaults.model_validate(SETTINGS.run_defaults.manifest() | charts)
+    own = {"nodeSelector": {"zone": "b"}, "tolerations": [{"key": "spot"}], "imagePullSecrets": [{"name": "mine"}]}
+    pod = pod_of(resource(device="cpu", pod=own), settings=SETTINGS.model_copy(update={"run_defaults": defaults}))
+    assert {name: pod[name] for name in charts} == charts | {
+        "nodeSelector": {"pool": "training", "zone": "b"},
+        "tolerations": [{"key": "sku"}, {"key": "spot"}],
+        "imagePullSecrets": [{"name": "ours"}, {"name": "mine"}],
+    }
+
+
+def test_autoscalers_leave_a_run_alone_unless_it_says_otherwise():
+    karpenter, autoscaler = "karpenter.sh/do-not-disrupt", "cluster-autoscaler.kubernetes.io/safe-to-evict"
+    for own, expected in (({}, ["true", "false"]), ({karpenter: "false", autoscaler: "true"}, ["false", "true"])):
+        found = workload(resource(pod={"annotations": own}))[-1]["spec"]["template"]["metadata"]["annotations"]
+        assert [found[karpenter], found[autoscaler]] == expected
 
 
 def test_a_default_never_contradicts_the_runs_own_amounts():

@@ -42,6 +42,28 @@ def test_without_dra_auto_takes_a_sidecar_only_where_nvidias_runtime_will_show_i
     assert (world.status.allocation, pod_spec(world).get("runtimeClassName")) == (allocation, runtime)
 
 
+@pytest.mark.parametrize(
+    ("devices", "offered", "allocation"), [([1], "8", "dra"), ([], "8", "inContainer"), ([], "0", "dra")]
+)
+def test_auto_passes_over_a_device_class_with_no_gpu_only_if_the_device_plugin_has_one(devices, offered, allocation):
+    world = World()
+    world.server.objects["resourceslices"] = [named("n", spec={"driver": "gpu.nvidia.com", "devices": devices})]
+    world.server.objects["nodes"] = [named("n", status={"allocatable": {"nvidia.com/gpu": offered}})]
+    world.reconcile()
+    assert world.status.allocation == allocation
+
+
+def test_code_that_no_upload_will_bring_is_refused_before_a_gpu_is_taken():
+    saved, submitted = (World(code={"sha256": "a" * 64}) for _ in range(2))
+    saved.reconcile()
+    assert (saved.status.reason, "--code" in saved.status.message, saved.job) == ("InvalidSpec", True, None)
+    submitted.resource["metadata"]["annotations"] = {AWAITING_CODE: "true"}
+    submitted.reconcile()
+    del submitted.resource["metadata"]["annotations"][AWAITING_CODE]
+    submitted.reconcile()
+    assert submitted.job
+
+
 def test_an_upload_goes_first_to_the_nodes_that_could_hold_the_run_and_else_asks_as_the_run_does():
     world = World(pod={"nodeSelector": {"pool": "a"}})
     world.resource["metadata"]["annotations"] = {AWAITING_CODE: "true"}

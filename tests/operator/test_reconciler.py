@@ -24,7 +24,8 @@ CREATE_GPU_CLAIM = Request("POST", "resourceclaimtemplates")
 
 def test_a_whole_run_costs_these_requests_and_no_more():
     world = World()
-    creation = [READ_RESOURCE, Request("GET", "deviceclasses"), CREATE_CLAIM, CREATE_GPU_CLAIM, CREATE_JOB]
+    lookups = [Request("GET", plural) for plural in ("deviceclasses", "resourceslices", "nodes")]
+    creation = [READ_RESOURCE, *lookups, CREATE_CLAIM, CREATE_GPU_CLAIM, CREATE_JOB]
     for step, requests in (
         (lambda: None, [*creation, PATCH_STATUS, PATCH_RECORD]),
         (world.add_pod, [PATCH_STATUS]),

@@ -116,7 +116,7 @@ def follow(cluster, namespace, name):
 
     def ended():
         found = cluster.get("-n", namespace, "cmt", name)
-        if status := found.get("status"):
+        if "phase" in (status := found["status"]):
             seen.append(status)
             lines.append(f"{status['phase']:10}{status['reason']:20}{status.get('progress', {}).get('summary', '')}")
             if lines[-2:-1] != lines[-1:]:

@@ -50,6 +50,8 @@ def transitions(old: Status, new: Status) -> list[Transition]:
         found.append(Transition("Normal", after.reason, after.message))
     if new.last_failure and new.last_failure != old.last_failure and not new.final:
         found.append(Transition("Warning", new.last_failure.reason, new.last_failure.message))
+    unheard = [text for text in new.warnings or () if text not in (old.warnings or ())]
+    found += [Transition("Warning", str(Reason.TRAINER_WARNED), text) for text in unheard]
     warnings = _warnings(new)
     found += [Transition("Warning", *warning) for warning in warnings.items() if warning[0] not in _warnings(old)]
     if new.reason and new.reason != old.reason and new.reason not in (*_ROUTINE_REASONS, *warnings):

@@ -82,7 +82,9 @@ class ClusterLookups:
         if wanted in ("auto", "dra"):
             for version in DRA_VERSIONS:
                 if await self._api.get(Kind(version, "deviceclasses").path(name=self._settings.device_class_name)):
-                    return GpuAccess("dra", dra_version=version)
+                    if wanted == "dra" or not await self._only_the_plugin_has_gpus(version):
+                        return GpuAccess("dra", dra_version=version)
+                    break
         if wanted == "dra":
             return GpuAccess("dra")
         # NVIDIA's runtime is what shows a GPU to a container that requests none, as the sidecar must be shown one.
@@ -90,14 +92,22 @@ class ClusterLookups:
             return GpuAccess("devicePlugin" if wanted == "auto" else wanted, runtime)
         return GpuAccess("inContainer" if wanted == "auto" else wanted)
 
+    async def _only_the_plugin_has_gpus(self, version: str) -> bool:
+        """NVIDIA's DRA chart makes its class even if it publishes no GPU. With none at all, a node may yet be added."""
+        if await self._nodes_with_dra_gpus(version):
+            return False
+        return any([self._plugin_offers_a_gpu(node) async for node in self._api.list(NODES, None)])
+
+    def _plugin_offers_a_gpu(self, node: Object) -> bool:
+        return bool(node["status"].get("allocatable", {}).get(self._settings.resource_name, "0") != "0")
+
     async def _list_nodes(self) -> list[Node]:
         gpu = await self.gpu_access()
         by_dra = await self._nodes_with_dra_gpus(gpu.dra_version) if gpu.allocation == "dra" else None
         nodes = []
         async for node in self._api.list(NODES, None):
             metadata, allocatable = node["metadata"], node["status"].get("allocatable", {})
-            by_plugin = allocatable.get(self._settings.resource_name, "0") != "0"
-            has_gpu = by_plugin if by_dra is None else metadata["name"] in by_dra
+            has_gpu = self._plugin_offers_a_gpu(node) if by_dra is None else metadata["name"] in by_dra
             if hostname := metadata.get("labels", {}).get(HOSTNAME_LABEL):
                 nodes.append(Node(hostname, allocatable, has_gpu))
         return nodes

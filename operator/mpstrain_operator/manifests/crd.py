@@ -57,7 +57,8 @@ def definition() -> Schema:
             "kind": {"type": "string"},
             "metadata": {"type": "object"},
             "spec": spec | {"description": "What to train, and where."},
-            "status": status | {"description": "What the operator has seen."},
+            # kstatus, and so Flux, would call a resource that has no status healthy.
+            "status": status | {"description": "What the operator has seen.", "default": {"observedGeneration": -1}},
         },
     }
     version = {

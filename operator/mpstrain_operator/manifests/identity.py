@@ -36,14 +36,14 @@ def output_of(resource: Object, spec: Spec, settings: Settings, restored: Output
     """
     pod, defaults, storage = spec.pod, settings.run_defaults, spec.storage or Storage()
     run_directory = restored.path if restored else unique_name(resource)
-    secrets = defaults.image_pull_secrets if pod.image_pull_secrets is None else pod.image_pull_secrets
+    secrets = dict.fromkeys(secret.name for secret in (*defaults.image_pull_secrets, *(pod.image_pull_secrets or ())))
     assigned = settings.platform.assigned_user_ids
     return Output(
         claim_name=None if spec.probe_only or storage.ephemeral else storage.claim_name or run_directory,
         path=run_directory,
         access=Access(
             image=settings.images.mps,
-            image_pull_secrets=[secret.name for secret in secrets],
+            image_pull_secrets=list(secrets),
             run_as_user=pod.run_as_user or (None if assigned else defaults.run_as_user),
             fs_group=pod.fs_group or (None if assigned else defaults.fs_group),
         ),

@@ -18,6 +18,8 @@ from mpstrain_operator.settings import Settings
 # A service mesh's proxy never exits, and so would hold the GPU after the trainer has ended.
 _NO_MESH_LABELS = {"sidecar.istio.io/inject": "false", "kuma.io/sidecar-injection": "disabled"}
 _NO_MESH_ANNOTATIONS = {"linkerd.io/inject": "disabled", "consul.hashicorp.com/connect-inject": "false"}
+# An autoscaler would otherwise evict a run whenever a cheaper node could hold it.
+_NO_CONSOLIDATION = {"karpenter.sh/do-not-disrupt": "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
 
 _KERNEL_CACHES = {
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
@@ -53,7 +55,7 @@ def job(
         labels=labels | own_labels(resource),
         annotations={BUILT_FOR_ANNOTATION: json.dumps(built_for), OWN_SUSPENSION_ANNOTATION: json.dumps(spec.suspend)},
         pod_labels=pod_labels | pod.labels | mounted_labels | own_labels(resource),
-        pod_annotations=_NO_MESH_ANNOTATIONS | pod.annotations,
+        pod_annotations=_NO_MESH_ANNOTATIONS | _NO_CONSOLIDATION | pod.annotations,
         spec=spec,
         output=output,
         mps=spec.uses_mps,
@@ -67,6 +69,7 @@ def job(
         runtime_class=gpu.runtime_class if gpu_limit else None,
         pull_secrets=[{"name": name} for name in output.access.image_pull_secrets] if output.access else [],
         priority_class=pod.priority_class_name or defaults.priority_class_name or None,
+        scheduler=pod.scheduler_name or defaults.scheduler_name or None,
         node_selector=placement.node_selector(spec, settings) or None,
         tolerations=placement.tolerations(spec, settings),
         affinity=placement.affinity(spec, settings, one_node_claim),

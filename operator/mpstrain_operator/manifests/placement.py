@@ -18,10 +18,14 @@ from mpstrain_operator.settings import Settings
 
 HOSTNAME_LABEL = "kubernetes.io/hostname"
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
-# A second daemon cannot serve a GPU that the node's own daemon holds, and a baseline there would be MPS.
-_NO_NODE_MPS = [
+# A run needs a whole GPU. A second daemon cannot serve one that the node's own holds, and a time-sliced one is shared
+# with strangers unnoticed. `nvidia.com/mig.strategy` tells nothing, since nodes with whole GPUs carry it too.
+_WHOLE_GPUS: list[Object] = [
     {"key": "nvidia.com/mps.capable", "operator": "NotIn", "values": ["true"]},
-    {"key": "cloud.google.com/gke-gpu-sharing-strategy", "operator": "NotIn", "values": ["mps"]},
+    {"key": "nvidia.com/gpu.sharing-strategy", "operator": "NotIn", "values": ["mps", "time-slicing"]},
+    {"key": "nvidia.com/gpu.slices.gi", "operator": "DoesNotExist"},
+    {"key": "cloud.google.com/gke-gpu-sharing-strategy", "operator": "NotIn", "values": ["mps", "time-sharing"]},
+    {"key": "cloud.google.com/gke-gpu-partition-size", "operator": "DoesNotExist"},
 ]
 
 
@@ -43,13 +47,13 @@ class Node(NamedTuple):
 
 
 def node_selector(spec: Spec, settings: Settings) -> dict[str, str]:
-    """Returns the user's selector or else the chart's. Merged, the two could ask for a node that cannot exist."""
-    return spec.pod.node_selector or settings.run_defaults.node_selector
+    """Returns the chart's selector, with the run's laid over it key by key."""
+    return settings.run_defaults.node_selector | spec.pod.node_selector
 
 
 def tolerations(spec: Spec, settings: Settings) -> list[Object]:
-    """Returns the user's tolerations or else the chart's, and for a GPU run one for the taint of GPU nodes."""
-    chosen = settings.run_defaults.tolerations if spec.pod.tolerations is None else spec.pod.tolerations
+    """Returns the chart's tolerations and the run's, and for a GPU run one for the taint of GPU nodes."""
+    chosen = [*settings.run_defaults.tolerations, *(spec.pod.tolerations or ())]
     gpu_nodes = {"key": settings.gpu.resource_name, "operator": "Exists", "effect": "NoSchedule"}
     return [toleration.manifest() for toleration in chosen] + ([gpu_nodes] if spec.device == "cuda" else [])
 
@@ -57,12 +61,12 @@ def tolerations(spec: Spec, settings: Settings) -> list[Object]:
 def affinity(spec: Spec, settings: Settings, one_node_claim: str | None = None) -> Object | None:
     """Returns the user's affinity, with the operator's own rules where the platform allows them.
 
-    A GPU run keeps off nodes with an MPS of their own. A run that borrows a claim which attaches to one node at a time
-    goes to the node where that claim is in use.
+    A GPU run keeps off nodes whose GPUs are shared or split. A run that borrows a claim which attaches to one node at a
+    time goes to the node where that claim is in use.
     """
     result = spec.pod.affinity
     if settings.platform.affinity_rules and spec.device == "cuda":
-        result = only_on_nodes(result, _NO_NODE_MPS)
+        result = only_on_nodes(result, _WHOLE_GPUS)
     if settings.platform.affinity_rules and one_node_claim:
         result = _beside_users_of(result, one_node_claim)
     return result
@@ -71,7 +75,7 @@ def affinity(spec: Spec, settings: Settings, one_node_claim: str | None = None) 
 def check_affinity(spec: Spec) -> None:
     """Raises InputError unless the operator's rules can be added to the user's affinity."""
     try:
-        _beside_users_of(only_on_nodes(spec.pod.affinity, _NO_NODE_MPS), "any")
+        _beside_users_of(only_on_nodes(spec.pod.affinity, _WHOLE_GPUS), "any")
     except (AttributeError, TypeError):
         raise InputError(Reason.INVALID_SPEC, "spec.pod.affinity is not shaped as on a pod. Correct it.") from None
 

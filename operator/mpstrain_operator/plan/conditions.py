@@ -64,6 +64,7 @@ def _copy_measurements(builder: StatusBuilder, pod: Pod, report: Report) -> None
         builder.update(progress=StoredProgress.of(progress))
     if report.evaluation:
         builder.update(evaluation=StoredEvaluation(**dict(report.evaluation)))
+    builder.update(measures=report.measures, warnings=report.warnings or builder.status.warnings)
     if output := builder.status.output:
         builder.update(output=output.model_copy(update=storage.newer_checkpoint(output.last_checkpoint, report)))
 

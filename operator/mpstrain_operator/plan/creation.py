@@ -31,7 +31,9 @@ def with_defaults(observed: Observed, settings: Settings) -> Observed:
     }
     spec = {name: seconds for name, seconds in limits.items() if seconds is not None} | resource["spec"]
     status = backup.status_to_start_from(resource, observed.status)
-    return replace(observed, resource=resource | {"spec": spec}, status=status)
+    return replace(
+        observed, resource=resource | {"spec": spec}, status=status, gpu_start_seconds=defaults.gpu_start_seconds
+    )
 
 
 def what_to_create(observed: Observed, settings: Settings, now: datetime) -> Creation | None:
@@ -42,7 +44,7 @@ def what_to_create(observed: Observed, settings: Settings, now: datetime) -> Cre
         return None
     try:
         spec = parse_resource(resource).spec
-        _check_buildable(spec)
+        _check_buildable(spec, observed)
     except InputError:
         return None
     if not _awaits_code(resource):
@@ -59,7 +61,7 @@ def plan_without_job(builder: StatusBuilder, observed: Observed, settings: Setti
         spec = parse_resource(resource).spec
         builder.update(process_sharing="mps" if spec.uses_mps else "none")
         conditions.reset(builder, resource)
-        _check_buildable(spec)
+        _check_buildable(spec, observed)
     except InputError as error:
         builder.set_phase(Phase.FAILED, Cause(Reason.INVALID_SPEC, error.message))
         return Plan(builder.finish())
@@ -73,7 +75,7 @@ def plan_without_job(builder: StatusBuilder, observed: Observed, settings: Setti
 
     obstacle, deadline = _obstacle(observed), _deadline(resource, spec)
     if obstacle and deadline and builder.now >= deadline:
-        start_deadline.fail(builder, resource, obstacle)
+        start_deadline.fail(builder, spec.start_deadline_seconds, obstacle)
         return Plan(builder.finish())
 
     cause = obstacle or Cause(Reason.WAITING_FOR_POD, "the Job is being made")
@@ -83,11 +85,19 @@ def plan_without_job(builder: StatusBuilder, observed: Observed, settings: Setti
     return Plan(builder.finish(), wake_at=min(filter(None, (deadline, retry_at)), default=None))
 
 
-def _check_buildable(spec: Spec) -> None:
+def _check_buildable(spec: Spec, observed: Observed) -> None:
     """Raises InputError for a spec that cannot become a Job, or whose trainer would refuse it."""
     placement.check_affinity(spec)
     if not spec.probe_only:
         spec.check_training()
+    # The status has an output from the moment that the plugin may upload, and after a restore.
+    has_files = _awaits_code(observed.resource) or observed.status.output or (spec.storage and spec.storage.claim_name)
+    if spec.code and not has_files:
+        raise InputError(
+            Reason.INVALID_SPEC,
+            "spec.code names code on another run's claim, and this run would get an empty one. Ship it again with "
+            "`kubectl mpstrain submit --code`.",
+        )
 
 
 def _obstacle(observed: Observed) -> Cause | None:

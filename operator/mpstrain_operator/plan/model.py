@@ -102,6 +102,8 @@ class Observed:
     # The node that `Plan.doubted_node` named.
     node: Object | None = None
     refusal: Refusal | None = None
+    # The chart's limit on the time for which a pod holds a GPU before its trainer starts.
+    gpu_start_seconds: int | None = None
     upload_placements: list[HelperPlacement] | None = None
 
 

@@ -73,6 +73,7 @@ def _plan_active(builder: StatusBuilder, run: ActiveRun) -> Plan:
     suspension.set_suspended_condition(builder, run)
     suspension.check_queue_label(builder, run)
     storage.check_claim(builder, run)
+    start_deadline.count_wait(builder, run)
 
     choice = _first_answer(PHASE_POLICIES, builder, run)
     assert choice is not None, "the last phase policy always applies"

@@ -37,24 +37,30 @@ def waiting_for_claim(builder: StatusBuilder, run: ActiveRun) -> PhaseChoice | N
 
 
 def check_for_lost_progress(builder: StatusBuilder, report: Report) -> None:
-    """Warns if a trainer has not got as far as the checkpoint that the status names. Call it before that is updated."""
+    """Warns if a trainer began from zero again, or from before the status's checkpoint. Call it before that changes."""
     status = builder.status
-    if not (status.output and status.output.claim_name):
+    if status.output is None:
         return
     is_first_progress = not (status.evidence and status.evidence.replay)
-    reports = {member.name: member.report for member in unfold(report)} or {"": report}
-    for name, checkpoint in status.checkpoints.items():
-        own, saved = reports.get(name), saved_iteration(checkpoint)
-        if not (own and own.progress and saved) or (began := own.first_iteration) is None:
+    reached = {member.name: member.progress for member in status.members or ()} or {"": status.progress}
+    for name, own in ({member.name: member.report for member in unfold(report)} or {"": report}).items():
+        if not own.progress or (began := own.first_iteration) is None:
             continue
+        checkpoint, before = status.checkpoints.get(name, ""), reached.get(name)
+        saved = saved_iteration(checkpoint) or 0
         # Soon the trainer has newer checkpoints of its own, and then only its beginning tells.
-        if (own.last_checkpoint or "") < checkpoint or (is_first_progress and began < saved):
-            message = (
-                f"{f'member {name}' if name else 'the run'} had a checkpoint of iteration {saved}, but went on from "
-                f"iteration {began}. Its claim {status.output.claim_name} was made again or restored from an older "
-                "backup, or the checkpoint was damaged."
-            )
-            builder.set_warning(ConditionType.STORAGE_INTACT, Cause(Reason.PROGRESS_LOST, message))
+        if saved and ((own.last_checkpoint or "") < checkpoint or (is_first_progress and began < saved)):
+            had = f"had a checkpoint of iteration {saved}"
+            why = f"Its claim {status.output.claim_name} was made again or restored from an older backup, or the "
+            why += "checkpoint was damaged."
+        elif is_first_progress and began == 0 and before and before.iteration:
+            had, why = f"had reached iteration {before.iteration}", "Its last pod ended before its first checkpoint."
+        else:
+            continue
+        if not status.output.claim_name:
+            why = "Its storage is ephemeral, so its checkpoints go with each pod."
+        message = f"{f'member {name}' if name else 'the run'} {had}, but went on from iteration {began}. {why}"
+        builder.set_warning(ConditionType.STORAGE_INTACT, Cause(Reason.PROGRESS_LOST, message))
 
 
 def newer_checkpoint(stored: str | None, report: Report) -> dict[str, str | None]:

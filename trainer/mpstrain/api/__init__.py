@@ -3,4 +3,5 @@
 It imports nothing heavier than pydantic.
 """
 
-VERSION = "0.1.0"
+# The package, the images and, through `make generate`, the chart all take their version from here.
+VERSION = "0.3.0"

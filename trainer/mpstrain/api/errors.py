@@ -72,6 +72,7 @@ class Reason(StrEnum):
     CLAIM_DELETED = "ClaimDeleted"
     CLAIM_LOST = "ClaimLost"
     PROGRESS_LOST = "ProgressLost"
+    TRAINER_WARNED = "TrainerWarned"
     QUEUE_LABEL_IGNORED = "QueueLabelIgnored"
 
     # With these, the operator reports on suspension.

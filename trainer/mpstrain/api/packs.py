@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, get_args
 from pydantic import BaseModel
 
 from mpstrain.api.report import (
+    MOST_WARNINGS,
     Check,
     CheckResult,
     Evaluation,
@@ -40,10 +41,12 @@ def fold(members: Sequence[MemberReport]) -> dict[str, object]:
     reports = [member.report for member in members]
     replays = [report.replay_ingress for report in reports if report.replay_ingress]
     counters = {name: sum(getattr(replay, name) for replay in replays) for name in _COUNTERS}
+    warnings = [f"member {member.name}: {text}" for member in members for text in member.report.warnings or ()]
     return {
         "cuda_process_sharing": common,
         "progress": _total_progress(reports),
         "replay_ingress": ReplayIngress(pipeline=replays[0].pipeline, **counters) if replays else None,
+        "warnings": warnings[-MOST_WARNINGS:] or None,
         "members": [_row(member, common) for member in members],
     }
 

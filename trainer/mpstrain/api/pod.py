@@ -139,13 +139,16 @@ class PodOptions(Strict):
     shm_size: Quantity | None = Field(None, description="The size of /dev/shm. It counts as memory.")
     labels: Texts = Field({}, description="Labels for the pod.")
     annotations: Texts = Field({}, description="Annotations for the pod.")
-    node_selector: Texts = Field({}, description="Labels that the node must have.")
-    tolerations: list[Toleration] | None = Field(None, max_length=32, description="As on a pod.")
+    node_selector: Texts = Field({}, description="Labels that the node must have, over the chart's key by key.")
+    tolerations: list[Toleration] | None = Field(None, max_length=32, description="As on a pod, beside the chart's.")
     # This is left open, because its schema alone is ten times the size of the rest. The API server checks it with the
     # Job.
     affinity: dict[str, Any] | None = Field(None, description="As on a pod.")
     priority_class_name: Name | None = Field(None, description="As on a pod.")
-    image_pull_secrets: list[Reference] | None = Field(None, max_length=16, description="As on a pod.")
+    scheduler_name: Name | None = Field(None, description="As on a pod, for a scheduler such as KAI or Volcano.")
+    image_pull_secrets: list[Reference] | None = Field(
+        None, max_length=16, description="As on a pod, beside the chart's."
+    )
     service_account_name: Name | None = Field(None, description="As on a pod. Its token is not mounted.")
     run_as_user: UserId | None = Field(None, description="The UID of every container. Never root.")
     fs_group: UserId | None = Field(None, description="The group that is given the volumes.")

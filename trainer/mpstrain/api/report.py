@@ -32,6 +32,8 @@ Outcome = Literal["completed", "interrupted", "failed"]
 REPORT_BYTES = 2000
 # Eight members thus stay within the 4 KiB that one message may have.
 _BYTES_FOR_A_MEMBER = 260
+# A report holds at most so many warnings, each of at most so many characters, and so many measures.
+MOST_WARNINGS, _WARNING_LENGTH, _MOST_MEASURES = 3, 240, 16
 
 # With this metric, a task reports how often its simulator has lost contacts so far.
 CONTACT_OVERFLOWS = "simulator/contact_overflows"
@@ -225,6 +227,8 @@ class Report(Record):
     last_checkpoint: str | None = Field(None, description="Relative to the run directory.")
     policy_sha256: str | None = None
     evaluation: Evaluation | None = None
+    measures: dict[str, float] | None = Field(None, description="The means of the task's own, in the evaluation.")
+    warnings: list[str] | None = Field(None, description="The latest few.")
     error: Failure | None = None
     members: list[MemberRow] | None = Field(
         None, max_length=MAX_MEMBERS, description="With members, the rest is what they have in common, or their sum."
@@ -250,16 +254,35 @@ def saved_iteration(path: str | None) -> int | None:
 
 def encode(record: Report | DaemonFailure) -> bytes:
     """Returns the JSON of `record`, with its longest texts cut until it fits in REPORT_BYTES and its members' share."""
-    document = record.model_dump(mode="json", exclude_none=True, exclude={"members"})
     rows = record.members if isinstance(record, Report) and record.members else []
+    room = REPORT_BYTES + len(rows) * _BYTES_FOR_A_MEMBER
+    document = record.model_dump(mode="json", exclude_none=True, exclude={"members", "warnings", "measures"})
     for limit in range(REPORT_BYTES, 0, -40):
         # The pack's own error repeats the first member's, so each row makes do with a part of that room.
         members = {"members": [_with_message_cut(row, limit // 4 - 10) for row in rows]} if rows else {}
-        shortened = {name: _shortened(value, limit) for name, value in document.items()}
-        data = json.dumps(shortened | members, separators=(",", ":")).encode()
-        if len(data) <= REPORT_BYTES + len(rows) * _BYTES_FOR_A_MEMBER:
+        fitted = {name: _shortened(value, limit) for name, value in document.items()} | members
+        if len(_json(fitted)) <= room:
             break
-    return data
+    return _json(_with_remarks(fitted, record, room) if isinstance(record, Report) else fitted)
+
+
+def _with_remarks(document: dict[str, object], report: Report, room: int) -> dict[str, object]:
+    """Warnings and measures get only the room that the evidence and the error leave. The summary has them all."""
+    warnings = [_cut(text, _WARNING_LENGTH) for text in (report.warnings or [])[-MOST_WARNINGS:]]
+    measures = {name: float(f"{value:.4g}") for name, value in list((report.measures or {}).items())[:_MOST_MEASURES]}
+    while warnings or measures:
+        whole = document | {name: part for name, part in (("measures", measures), ("warnings", warnings)) if part}
+        if len(_json(whole)) <= room:
+            return whole
+        if warnings:
+            del warnings[0]
+        else:
+            measures.popitem()
+    return document
+
+
+def _json(document: object) -> bytes:
+    return json.dumps(document, separators=(",", ":")).encode()
 
 
 def _with_message_cut(row: MemberRow, limit: int) -> MemberRow:

@@ -136,6 +136,11 @@ class Usage(Stored):
     held_since: datetime | None = Field(None, description="When the present pod got its GPU. Unset: none is held.")
 
 
+class StartWait(Stored):
+    earlier_seconds: Count = Field(0, description="How long it waited before it was last suspended or requeued.")
+    since: datetime | None = Field(None, description="When its present wait began. Unset: it is suspended or queued.")
+
+
 class MemberStatus(Stored):
     name: str = Field(description="The member's name, and its folder in the run directory.")
     phase: Phase = Field(Phase.PENDING, description="Where it stands. A failed one is tried again with its pod.")
@@ -153,12 +158,16 @@ class Status(Stored):
     phase: Phase | None = Field(None, description="Where the run stands. The last two are final.")
     reason: str | None = Field(None, description="Why, in one word.")
     message: str | None = Field(None, description="Why, in full.")
-    observed_generation: Count | None = Field(None, description="The generation that this describes.")
+    observed_generation: int | None = Field(
+        None, ge=-1, description="The generation that this describes. -1: none yet."
+    )
     conditions: list[Condition] = Field([], description="Each verdict, with its cause.")
     progress: StoredProgress | None = Field(None, description="The last reported progress, summed over members.")
     members: list[MemberStatus] | None = Field(None, description="How each of the spec's members stands.")
     evidence: Evidence | None = Field(None, description="The trainer's last reported measurements.")
     evaluation: StoredEvaluation | None = Field(None, description="How the final policy played.")
+    measures: dict[str, float] | None = Field(None, description="The task's own measures of that play.")
+    warnings: list[str] | None = Field(None, description="The trainer's latest warnings, shortened. Its log has all.")
     output: Output | None = Field(None, description="Where the results are.")
     upload_placements: list[HelperPlacement] | None = Field(
         None, description="While files are awaited: where the pod that uploads them may go, best first."
@@ -171,6 +180,7 @@ class Status(Stored):
     retries: Count = Field(0, description="Replacements counted against backoffLimit.")
     last_failure: LastFailure | None = Field(None, description="The newest fault, even if it was retried.")
     usage: Usage | None = Field(None, description="What the run has cost. Unset until it has had a GPU.")
+    start_wait: StartWait | None = Field(None, description="The time that counts against startDeadlineSeconds.")
     resource_uid: str | None = Field(None, description="The UID of the resource for which this status was written.")
     restore_time: datetime | None = Field(None, description="When the run was restored from a backup, if it was.")
     last_progress_time: datetime | None = Field(None, description="When the progress was last seen to change.")

@@ -6,7 +6,7 @@ import logging
 import os
 import select
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -47,12 +47,14 @@ def results_alone() -> Iterator[TextIO]:
 
 
 class WarningLog(logging.Handler):
-    def __init__(self) -> None:
+    def __init__(self, on_warning: Callable[[], object] = lambda: None) -> None:
         super().__init__(logging.WARNING)
+        self._on_warning = on_warning
         self.seen: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
         self.seen.append(record.getMessage())
+        self._on_warning()
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:

@@ -13,6 +13,7 @@ from typing import Any
 
 from mpstrain.api.errors import ExitCode, MpstrainError, ProbeRefused, Reason
 from mpstrain.api.report import (
+    MOST_WARNINGS,
     Evaluation,
     Execution,
     Failure,
@@ -69,7 +70,11 @@ class Outcome:
     _started: float = field(default_factory=time.monotonic)
     _cleanups: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     _cleanup_errors: list[str] = field(default_factory=list)
-    _warnings: WarningLog = field(default_factory=WarningLog)
+
+    def __post_init__(self) -> None:
+        self._warnings: WarningLog = WarningLog(
+            lambda: self.reporter.update(warnings=self._warnings.seen[-MOST_WARNINGS:])
+        )
 
     @contextlib.contextmanager
     def recording(self, stop: StopRequest) -> Iterator[None]:
@@ -139,6 +144,7 @@ class Outcome:
             error=failure,
             shutdown=shutdown,
             evaluation=self.evaluation,
+            measures=self.task_measures,
             replay_ingress=ingress,
             cuda_process_sharing=self.evidence,
         )
