@@ -13,7 +13,7 @@ from tests.testbed.cluster import manifest
 from tests.testbed.commands import wait_until
 from tests.testbed.node.layout import STATE
 
-needs_dra = pytest.mark.skipif(not tools.HAS_DRA, reason="DRA and mutating policies need Kubernetes 1.34")
+needs_dra = pytest.mark.skipif(not tools.HAS_DRA, reason="DRA, env files and mutating policies need Kubernetes 1.34")
 
 FINAL = ("Succeeded", "Failed")
 _SMALL = {key: value for key, value in TINY.items() if key != "algo.max_iterations"}

@@ -91,12 +91,20 @@ def two_run_at_once_and_a_third_waits(lab, allocation, shortage):
         wait_until(
             lambda name=name: "holding" in lab.kubectl("logs", f"job/{name}", "-c", "trainer").stdout, "the probe"
         )
+        containers = ["trainer"] if allocation == "inContainer" else ["trainer", "mps"]
+        shown = {
+            lab.kubectl("exec", f"job/{name}", "-c", own, "--", "printenv", "SIMULATED_GPUS").stdout
+            for own in containers
+        }
+        assert len(shown) == 1 and shown.pop().strip() in layout.GPUS, "each container sees the run's one GPU alone"
     lab.apply(run("c", probeOnly=True))
     assert shortage in lab.until("c", phase="Pending", reason="Unschedulable")["status"]["message"]
+    lab.cluster.restart_kubelet()
     for name in "ab":
         lab.kubectl("exec", f"job/{name}", "-c", "trainer", "--", "touch", "/tmp/go")
     ended = [lab.until(name, phase="Succeeded") for name in "abc"]
     assert {verdict(found, kind)[0] for found in ended for kind in ("MpsValidated", "MpsDaemonReady")} == {"True"}
+    assert [found["status"]["attempts"] for found in ended[:2]] == [1, 1], "they outlive a restart of the kubelet"
     first, second = (found["status"]["evidence"]["cudaProcessSharing"] for found in ended[:2])
     assert first["learnerGpuUuid"] != second["learnerGpuUuid"]
     assert first["daemon"] != second["daemon"]
@@ -107,6 +115,7 @@ def test_auto_takes_dra_where_the_device_class_exists(lab):
     two_run_at_once_and_a_third_waits(lab, "dra", "cannot allocate all claims")
 
 
+@needs_dra
 def test_auto_takes_the_device_plugin_where_nvidias_runtime_is_and_a_hardened_toolkit_is_named(without_dra, lab):
     two_run_at_once_and_a_third_waits(lab, "devicePlugin", "Insufficient nvidia.com/gpu")
     assert lab.pods("a")[0]["spec"]["runtimeClassName"] == "nvidia"
@@ -115,7 +124,7 @@ def test_auto_takes_the_device_plugin_where_nvidias_runtime_is_and_a_hardened_to
     lab.cluster.apply(RUNTIME_CLASS | {"handler": "runc"})
     try:
         lab.apply(run("blind", probeOnly=True))
-        assert "inContainer" in lab.until("blind", phase="Failed", reason="SidecarSeesNoGpu")["status"]["message"]
+        assert "inContainer" in lab.until("blind", phase="Failed", reason="NoGpu")["status"]["message"]
         wait_until(lambda: not lab.pods("blind"), "the GPU to be freed")
     finally:
         lab.cluster.apply(RUNTIME_CLASS, verb="delete")

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.cluster.lab import tiny, verdict
+from tests.cluster.lab import needs_dra, tiny, verdict
 from tests.programs import summary
 
 pytestmark = pytest.mark.cluster
@@ -59,6 +59,7 @@ def test_three_members_train_on_one_gpu_and_the_plugin_knows_them(lab, tmp_path)
     assert summary(lab.cluster.results(lab.until(tuned, phase="Succeeded")))["resumed_from_iteration"] == 25
 
 
+@needs_dra
 def test_with_the_device_plugin_a_member_that_is_not_attached_names_itself_and_the_other_finishes(lab, without_dra):
     members = [{"name": "good"}, {"name": "stray"}]
     lab.apply(tiny("pack", EAGER, device="cuda", members=members, pod=lab.module("sitecustomize", SECOND_BYPASSES_MPS)))

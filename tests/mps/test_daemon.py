@@ -83,10 +83,24 @@ def test_a_second_sidecar_leaves_the_first_ones_daemon_alone(either):
     assert either.ask("get_default_active_thread_percentage").stdout.strip() == "100.0"
 
 
+@pytest.mark.parametrize(
+    ("own", "handed"), [(GPUS[1], GPUS[1]), ("1", GPUS[1]), ("void", f"runtime.nvidia.com/gpu={GPUS[1]}")]
+)
+def test_a_sidecar_hands_its_gpu_on_in_both_syntaxes_and_in_the_form_that_the_toolkit_takes(simulated, own, handed):
+    variables = {"SIMULATED_GPUS": GPUS[1], "NVIDIA_VISIBLE_DEVICES": own, "PATH": "/nowhere"}
+    simulated.mpstrain(*serve(simulated, f"--env-dir={simulated.home}"), env=variables, code=1)
+    found = [(simulated.home / f"{syntax}.env").read_text() for syntax in ("bare", "quoted")]
+    assert found == [f"GPU={handed}\n", f"GPU='{handed}'\n"]
+
+
+def test_a_sidecar_that_sees_two_gpus_hands_on_neither(simulated):
+    simulated.mpstrain(*serve(simulated, f"--env-dir={simulated.home}"), code=1)
+    assert (failure(simulated).partition(":")[0], list(simulated.home.glob("*.env"))) == ("GpuMismatch", [])
+
+
 @pytest.mark.parametrize("ending", ["SIGTERM", "server dies"])
-def test_a_sidecar_is_pinned_and_ready_until_it_is_stopped_or_its_server_dies(simulated, ending):
-    simulated.mpstrain("mps", "pin", f"--gpu-file={simulated.home / 'gpu'}", env={"SIMULATED_GPUS": GPUS[1]})
-    sidecar = simulated.started(*serve(simulated, f"--gpu-file={simulated.home / 'gpu'}"), stderr=subprocess.DEVNULL)
+def test_a_sidecar_is_ready_until_it_is_stopped_or_its_server_dies(simulated, ending):
+    sidecar = simulated.started(*serve(simulated), env={"SIMULATED_GPUS": GPUS[1]}, stderr=subprocess.DEVNULL)
     wait_until(
         lambda: simulated.mpstrain("mps", "ready", f"--pipe-dir={simulated.pipes}", code=None).returncode == 0, "it"
     )

@@ -109,7 +109,7 @@ class StandInApiServer:
     def _answer(self, method, namespace, plural, name, query, body):
         items = [item for item in self.objects[plural] if namespace in (None, item["metadata"].get("namespace"))]
         if method == "POST":
-            return self._create(namespace, plural, items, body)
+            return body if "dryRun" in query else self._create(namespace, plural, items, body)
         if name is None:
             return _page([item for item in items if _selected(item, query)], int(query.get("continue", 0)))
         item = next((item for item in items if item["metadata"]["name"] == name), None)

@@ -85,8 +85,20 @@ def test_a_users_image_variables_and_mounts_reach_the_trainer_alone(allocation):
     own = {name: POD_CHANGES[name] for name in ("image", "env", "mounts")}
     pod, plain = pod_of(resource(pod=own), allocation), pod_of(resource(), allocation)
     assert pod.get("initContainers") == plain.get("initContainers")
-    assert "gpu-uuid" not in {mount["name"] for mount in pod["containers"][0]["volumeMounts"]}
+    assert "gpu-env" not in {mount["name"] for mount in pod["containers"][0]["volumeMounts"]}
     assert pod["automountServiceAccountToken"] is False
+
+
+def test_with_the_device_plugin_one_container_requests_the_gpu_and_none_is_shown_another():
+    def requesting(pod):
+        containers = *pod.get("initContainers", ()), *pod["containers"]
+        return [own["name"] for own in containers if "nvidia.com/gpu" in own["resources"]["limits"]]
+
+    pod, baseline = (pod_of(resource(processSharing=sharing), "devicePlugin") for sharing in ("mps", "none"))
+    assert (requesting(pod), requesting(baseline), pod["restartPolicy"]) == (["mps"], ["trainer"], "Never")
+    (sidecar,), (trainer,) = pod["initContainers"], pod["containers"]
+    (shown,) = (variable for variable in trainer["env"] if variable["name"] == "NVIDIA_VISIBLE_DEVICES")
+    assert ("env" in sidecar, shown["valueFrom"]["fileKeyRef"]["volumeName"]) == (False, "gpu-env")
 
 
 def test_a_cpu_run_gets_no_gpu_and_a_baseline_no_daemon():

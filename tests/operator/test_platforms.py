@@ -8,8 +8,9 @@ import pytest
 from mpstrain.api.spec import AWAITING_CODE, mounted_label
 from mpstrain_operator import helm_test
 from mpstrain_operator.objects import DRA_VERSIONS, OWN_SUSPENSION_ANNOTATION
+from tests.operator.api_stand_in import Fault
 from tests.operator.virtual_time import VirtualTimeLoop
-from tests.operator.world import PATCH_JOB, World, with_job
+from tests.operator.world import CREATE_JOB, PATCH_JOB, SETTINGS, World, with_job
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
@@ -40,6 +41,52 @@ def test_without_dra_auto_takes_a_sidecar_only_where_nvidias_runtime_will_show_i
     world.server.objects["runtimeclasses"] = [named(runtime or "gvisor")]
     world.reconcile()
     assert (world.status.allocation, pod_spec(world).get("runtimeClassName")) == (allocation, runtime)
+
+
+def with_the_device_plugin(versions, allocation="auto"):
+    world = World(
+        settings=SETTINGS.model_copy(update={"gpu": SETTINGS.gpu.model_copy(update={"allocation": allocation})})
+    )
+    world.server.objects |= {"deviceclasses": [], "runtimeclasses": [named("nvidia")]}
+    world.server.objects["nodes"] = [
+        named(version, status={"allocatable": {"nvidia.com/gpu": gpus}, "nodeInfo": {"kubeletVersion": version}})
+        for version, gpus in versions.items()
+    ]
+    return world
+
+
+@pytest.mark.parametrize(
+    ("versions", "file"),
+    [
+        ({"v1.34.3": "1", "v1.33.0": "0"}, "bare.env"),
+        ({"v1.35.0-gke.1": "1", "v1.36.1": "8"}, "quoted.env"),
+        ({"v1.35.0": "0"}, "quoted.env"),
+        ({"v1.34.3": "1", "v1.35.0": "1"}, None),
+        ({"v1.33.5": "1"}, None),
+    ],
+)
+def test_the_trainer_reads_the_env_file_that_every_gpu_node_understands_or_else_there_is_no_sidecar(versions, file):
+    world = with_the_device_plugin(versions)
+    world.reconcile()
+    sources = [variable.get("valueFrom", {}).get("fileKeyRef") for variable in pod_spec(world)["containers"][0]["env"]]
+    found = world.status.allocation, [source["path"] for source in sources if source]
+    assert found == (("devicePlugin", [file]) if file else ("inContainer", []))
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        Fault(422, "Invalid", 'spec.template.spec.containers[0].env[9].valueFrom: Invalid value: ""', field="spec"),
+        Fault(400, "BadRequest", 'unknown field "spec.template.spec.containers[0].env[9].valueFrom.fileKeyRef"'),
+    ],
+)
+def test_with_env_files_off_auto_takes_no_sidecar_and_an_explicit_choice_is_refused(refusal):
+    auto, explicit = (with_the_device_plugin({"v1.34.3": "1"}, choice) for choice in ("auto", "devicePlugin"))
+    for world in (auto, explicit):
+        world.server.faults[CREATE_JOB] = refusal
+        world.reconcile()
+    assert (auto.status.allocation, explicit.job, explicit.status.reason) == ("inContainer", None, "JobRefused")
+    assert "EnvFiles" in explicit.status.message
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,9 @@ def resource(labels=None, **spec):
 
 
 def workload(document, allocation="dra", settings=SETTINGS):
-    return manifests.workload(document, parse_resource(document).spec, settings, GpuAccess(allocation, "nvidia"))
+    return manifests.workload(
+        document, parse_resource(document).spec, settings, GpuAccess(allocation, "nvidia", env_file="quoted.env")
+    )
 
 
 def _only_object(plural):

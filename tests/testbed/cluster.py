@@ -18,6 +18,7 @@ CHART = REPOSITORY / "charts/mpstrain"
 SYSTEM = "mpstrain-system"
 RESTRICTED = {"pod-security.kubernetes.io/enforce": "restricted"}
 _SPARE_VOLUMES = 12
+_REGISTERED = "Got registration request from device plugin"
 _HOSTNAME = "kubernetes.io/hostname"
 _SMALL = {"requests": {"cpu": "10m", "memory": "64Mi"}}
 # Two cores and no disks: the chart's own requests would leave room for no run.
@@ -196,6 +197,13 @@ class Cluster:
     def restart_api_server(self):
         self._kill("api-server")
         wait_until(self._node_is_ready, "the API server")
+
+    def restart_kubelet(self):
+        """Returns once the device plugin has registered again."""
+        log = STATE / "logs/kubelet.log"
+        before = log.read_text().count(_REGISTERED)
+        self._kill("kubelet")
+        wait_until(lambda: log.read_text().count(_REGISTERED) > before and self._node_is_ready(), "the device plugin")
 
     def audit(self, namespace):
         """The writes of service accounts there, in order."""

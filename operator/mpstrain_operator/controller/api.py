@@ -71,9 +71,10 @@ class Api:
                 return
             query["continue"] = token
 
-    async def create(self, path: str, manifest: Object) -> Object:
+    async def create(self, path: str, manifest: Object, *, dry_run: bool = False) -> Object:
         # Otherwise a typo in the one part that our schema leaves open, the affinity, is dropped in silence.
-        return await self._request("POST", path, manifest, query={"fieldValidation": "Strict"})
+        query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
+        return await self._request("POST", path, manifest, query=query)
 
     async def patch(self, path: str, changes: Object) -> Object:
         return await self._request("PATCH", path, changes, "application/merge-patch+json")

@@ -6,6 +6,7 @@ remembered briefly, so that a burst of runs shares them.
 
 import asyncio
 import math
+import re
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -20,6 +21,7 @@ from mpstrain_operator.objects import (
     CLAIMS,
     DRA_VERSIONS,
     EVENTS,
+    JOBS,
     KUEUE_VERSIONS,
     LIMIT_RANGES,
     NODES,
@@ -33,6 +35,8 @@ from mpstrain_operator.plan.model import Observed, Plan
 from mpstrain_operator.settings import Gpu
 
 _DRA_DRIVER = "gpu.nvidia.com"
+# A refusal names the first of these fields where the feature is off, and the second where it does not exist.
+_ENV_FILE_FIELD = re.compile(r"\.valueFrom(:|\.fileKeyRef)")
 _MANY_NODES = {"ReadWriteMany", "ReadOnlyMany"}
 
 Answer = TypeVar("Answer")
@@ -66,6 +70,7 @@ class ClusterLookups:
     def __init__(self, api: Api, settings: Gpu) -> None:
         self._api, self._settings = api, settings
         self.gpu_access = _Remembered(self._find_gpu_access, 0.5)
+        self._env_file = _Remembered(self._find_env_file, 5)
         self.nodes = _Remembered(self._list_nodes, 5)
 
     async def one_node_claim(self, namespace: str, spec: Spec) -> str | None:
@@ -87,10 +92,28 @@ class ClusterLookups:
                     break
         if wanted == "dra":
             return GpuAccess("dra")
-        # NVIDIA's runtime is what shows a GPU to a container that requests none, as the sidecar must be shown one.
-        if runtime and await self._api.get(RUNTIME_CLASSES.path(name=runtime)):
-            return GpuAccess("devicePlugin" if wanted == "auto" else wanted, runtime)
-        return GpuAccess("inContainer" if wanted == "auto" else wanted)
+        # NVIDIA's runtime is what shows a GPU to a container that requests none, as the trainer must be shown one.
+        found = runtime if runtime and await self._api.get(RUNTIME_CLASSES.path(name=runtime)) else None
+        if wanted == "devicePlugin" or (wanted == "auto" and found):
+            return GpuAccess("devicePlugin", found, env_file=await self._env_file())
+        return GpuAccess("inContainer", found)
+
+    async def _find_env_file(self) -> str | None:
+        """Kubernetes 1.34 and 1.35 each have a syntax of their own. With no GPU node yet, the others stand for it."""
+        nodes = [node async for node in self._api.list(NODES, None)]
+        with_gpus = [node for node in nodes if self._plugin_offers_a_gpu(node)]
+        minors = [int(node["status"]["nodeInfo"]["kubeletVersion"].split(".")[1]) for node in with_gpus or nodes]
+        return "quoted.env" if min(minors, default=35) >= 35 else "bare.env" if set(minors) == {34} else None
+
+    async def keeps_env_files(self, job: Object) -> bool:
+        """Tries the Job as a dry run, because the API server drops the field while the feature is off."""
+        try:
+            stored = await self._api.create(JOBS.path(job["metadata"]["namespace"]), job, dry_run=True)
+        except ApiError as error:
+            # Any other refusal is for the real creation to meet.
+            return not _ENV_FILE_FIELD.search(error.message)
+        variables = stored["spec"]["template"]["spec"]["containers"][0]["env"]
+        return any("fileKeyRef" in variable.get("valueFrom", {}) for variable in variables)
 
     async def _only_the_plugin_has_gpus(self, version: str) -> bool:
         """NVIDIA's DRA chart makes its class even if it publishes no GPU. With none at all, a node may yet be added."""

@@ -33,6 +33,11 @@ log = logging.getLogger(__name__)
 
 # With these HTTP codes the API server refuses an object, which the run's user must hear of. Others are passing faults.
 _REFUSAL_CODES = (400, 403, 404, 413, 422)
+_NO_ENV_FILES = Refusal(
+    403,
+    "gpu.allocation=devicePlugin needs Kubernetes' feature EnvFiles, and GPU nodes that all run 1.34, or all 1.35 or "
+    "later. The administrator can set gpu.allocation=inContainer.",
+)
 
 
 class Writer:
@@ -53,6 +58,12 @@ class Writer:
             case CreateJob(resource, spec, restored):
                 claim = await self._cluster.one_node_claim(key.namespace, spec)
                 manifests = workload.workload(resource, spec, self._settings, gpu, claim, restored)
+                needs_env_files = spec.uses_mps and gpu.allocation == "devicePlugin"
+                if needs_env_files and not (gpu.env_file and await self._cluster.keeps_env_files(manifests[-1])):
+                    if self._settings.gpu.allocation != "auto":
+                        return replace(observed, refusal=_NO_ENV_FILES)
+                    gpu = replace(gpu, allocation="inContainer")
+                    manifests = workload.workload(resource, spec, self._settings, gpu, claim, restored)
                 return await self._create_all(key, manifests, observed)
             case _:
                 assert_never(creation)

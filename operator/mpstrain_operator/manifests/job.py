@@ -46,6 +46,8 @@ def job(
         "allocation": allocation,
         "output": None if spec.probe_only else output.manifest(),
     }
+    # The device plugin gives a GPU to one container. That is the sidecar, which hands it on by an env file.
+    env_file = gpu.env_file if spec.uses_mps and allocation == "devicePlugin" else None
     grace_seconds = pod.termination_grace_period_seconds
     return render(
         "job",
@@ -75,9 +77,9 @@ def job(
         affinity=placement.affinity(spec, settings, one_node_claim),
         grace_seconds=defaults.termination_grace_period_seconds if grace_seconds is None else grace_seconds,
         shm_size=pod.shm_size or defaults.shm_size,
-        pin_resources=requirements(defaults.sidecar_resources, None, gpu_limit),
-        sidecar_resources=requirements(defaults.sidecar_resources, None, {}) | gpu_claim,
-        trainer_resources=requirements(defaults.resources, pod.resources, gpu_limit) | gpu_claim,
+        env_file=env_file,
+        sidecar_resources=requirements(defaults.sidecar_resources, None, gpu_limit) | gpu_claim,
+        trainer_resources=requirements(defaults.resources, pod.resources, {} if env_file else gpu_limit) | gpu_claim,
         args=_arguments(spec, output, allocation),
         env=_environment(spec, output),
         code_directory=_code_directory(spec),

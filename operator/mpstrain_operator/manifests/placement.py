@@ -36,6 +36,8 @@ class GpuAccess:
     allocation: Allocation
     runtime_class: str | None = None
     dra_version: str = DRA_VERSIONS[0]
+    # For `devicePlugin`, this is the sidecar's env file that the kubelets can read. None: they can read none.
+    env_file: str | None = None
 
 
 class Node(NamedTuple):

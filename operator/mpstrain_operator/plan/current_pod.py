@@ -21,6 +21,10 @@ _MAX_LINGER = timedelta(seconds=20)
 # A pod is not ready while it starts or stops, and most have done so sooner than this.
 _DOUBT_AFTER = timedelta(seconds=60)
 _ASK_AGAIN_AFTER = timedelta(seconds=30)
+_NOT_HANDED_ON = (
+    " If the node's container toolkit ignores NVIDIA_VISIBLE_DEVICES, or its kubelet has EnvFiles off, the "
+    "administrator can set gpu.allocation=inContainer."
+)
 
 
 def own_pods(builder: StatusBuilder, observed: Observed) -> list[Pod]:
@@ -73,7 +77,9 @@ def _record_pod(builder: StatusBuilder, pod: Pod, observed: Observed) -> None:
         start_time=builder.status.start_time or pod.trainer_started_at,
     )
     if failure := pod.failure():
-        builder.update(last_failure=LastFailure(reason=failure.reason, message=failure.message, pod=pod.name))
+        was_handed_none = failure.reason == Reason.NO_GPU and builder.status.allocation == "devicePlugin"
+        message = failure.message + (_NOT_HANDED_ON if was_handed_none else "")
+        builder.update(last_failure=LastFailure(reason=failure.reason, message=message, pod=pod.name))
 
 
 def replace_lingering_pod(builder: StatusBuilder, run: ActiveRun) -> DeletePod | None:

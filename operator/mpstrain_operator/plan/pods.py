@@ -100,8 +100,8 @@ class Pod:
         return report if report and report.id == self.uid else None
 
     def daemon_failure(self) -> Cause | None:
-        """Returns why there is no MPS daemon, as told by the sidecar, the container that pins its GPU, or `mps run`."""
-        for name in ("gpu", "mps", "trainer"):
+        """Returns why there is no MPS daemon, as told by the sidecar or by `mps run`."""
+        for name in ("mps", "trainer"):
             container = self.containers.get(name, {})
             # The message moves between these two states as the kubelet restarts a sidecar.
             for termination in (container.get(state, {}).get("terminated") for state in ("state", "lastState")):
@@ -110,8 +110,7 @@ class Pod:
                 if failure := _parse(DaemonFailure, termination.get("message")):
                     return Cause(failure.reason, failure.message)
                 # A sidecar that its startup probe killed can show exit code 0, so any early end of it counts.
-                failed = termination["exitCode"] != 0 if name == "gpu" else name == "mps"
-                if failed and not self.trainer_started_at and not self.deleting and not self._disrupted():
+                if name == "mps" and not self.trainer_started_at and not self.deleting and not self._disrupted():
                     return Cause(Reason.DAEMON_FAILED, f"the {name} container {_describe(termination)}")
         return None
 

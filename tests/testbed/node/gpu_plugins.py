@@ -5,6 +5,7 @@ The few messages are written as protobuf by hand, by their field numbers in the 
 
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -144,11 +145,15 @@ def main():
         {"pluginregistration.Registration": registration, "k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin": claims},
     )
     methods = {"GetDevicePluginOptions": lambda *_: b"", "ListAndWatch": list_devices, "Allocate": allocate}
-    plugin = serve(registry.with_name("gpu.sock"), {"v1beta1.DevicePlugin": methods})
-    register = grpc.insecure_channel(f"unix://{registry}").unary_unary("/v1beta1.Registration/Register")
-    register(message((1, "v1beta1"), (2, "gpu.sock"), (3, "nvidia.com/gpu")), wait_for_ready=True)
-    for server in (dra, plugin):
-        server.wait_for_termination()
+    # A server that is collected removes the socket, which by then is its successor's.
+    own, servers = registry.with_name("gpu.sock"), []
+    while dra.wait_for_termination(0.5):
+        # A kubelet that starts removes the plugins' sockets. NVIDIA's plugin, too, takes a while to come back.
+        if not own.exists():
+            time.sleep(2)
+            servers.append(serve(own, {"v1beta1.DevicePlugin": methods}))
+            register = grpc.insecure_channel(f"unix://{registry}").unary_unary("/v1beta1.Registration/Register")
+            register(message((1, "v1beta1"), (2, "gpu.sock"), (3, "nvidia.com/gpu")), wait_for_ready=True)
 
 
 if __name__ == "__main__":

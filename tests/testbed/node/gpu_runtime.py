@@ -1,4 +1,4 @@
-"""A stand-in for NVIDIA's container runtime: NVIDIA_VISIBLE_DEVICES=all shows a container every simulated GPU."""
+"""A stand-in for NVIDIA's container runtime, which shows a container the GPUs that NVIDIA_VISIBLE_DEVICES names."""
 
 import json
 import sys
@@ -9,8 +9,9 @@ from tests.testbed.node.gpu_access import grant
 
 path = Path(sys.argv[sys.argv.index("--bundle") + 1], "config.json")
 container = json.loads(path.read_text())
-if "NVIDIA_VISIBLE_DEVICES=all" in container["process"]["env"]:
-    variables, mounts = grant(layout.GPUS)
+asked = dict(entry.split("=", 1) for entry in container["process"]["env"]).get("NVIDIA_VISIBLE_DEVICES")
+if named := [gpu for gpu in layout.GPUS if asked in ("all", gpu, f"runtime.nvidia.com/gpu={gpu}")]:
+    variables, mounts = grant(named)
     container["process"]["env"] += [f"{name}={value}" for name, value in variables.items()]
     container["mounts"] += [
         {"source": outside, "destination": inside, "options": ["ro", "bind"]} for inside, outside in mounts.items()

@@ -11,8 +11,9 @@ from tests.testbed.node.layout import STATE
 
 _ADMIN = f"--kubeconfig={layout.INNER_KUBECONFIG}"
 # With these a test can change a pod, as a service mesh or OpenShift would, and can try DRA's beta versions.
+# EnvFiles is what the allocation mode devicePlugin needs.
 _OPTIONAL_APIS = (
-    "--feature-gates=MutatingAdmissionPolicy=true",
+    "--feature-gates=MutatingAdmissionPolicy=true,EnvFiles=true",
     "--runtime-config=admissionregistration.k8s.io/v1beta1=true,resource.k8s.io/v1beta1=true,resource.k8s.io/v1beta2=true",
 )
 
@@ -149,6 +150,7 @@ def _kubelet(node):
         "cgroupRoot": node.cgroup_root,
         "oomScoreAdj": 0,
         "failSwapOn": False,
+        "featureGates": {"EnvFiles": True} if tools.HAS_DRA else {},
         "evictionHard": {"memory.available": "10Mi"},
         "imageGCHighThresholdPercent": 100,
         "makeIPTablesUtilChains": False,

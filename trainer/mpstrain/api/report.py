@@ -236,7 +236,7 @@ class Report(Record):
 
 
 class DaemonFailure(Failure):
-    """Says why `mpstrain mps serve`, `pin` or `run` could not provide a server."""
+    """Says why `mpstrain mps serve` or `run` could not provide a server."""
 
     kind: Literal["daemon-failure"]
     version: Literal[1]

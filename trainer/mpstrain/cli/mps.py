@@ -17,7 +17,6 @@ from mpstrain.mps import doctor as checks
 from mpstrain.mps import supervisor, workstation
 from mpstrain.mps.supervisor import Supervisor, ready_server
 
-log = logging.getLogger(__name__)
 app = new_app("Run and inspect an MPS daemon.")
 
 Gpu = Annotated[str | None, typer.Option(help="A UUID, or an index in `nvidia-smi -L`. Unset: cuda:0.")]
@@ -104,13 +103,16 @@ def serve(
     pipe_dir: PipeDirectory,
     log_dir: LogDirectory = None,
     gpu: Gpu = None,
-    gpu_file: Annotated[Path | None, typer.Option(help="Read the GPU's UUID from this file.")] = None,
+    env_dir: Annotated[Path | None, typer.Option(help="Name the GPU in env files there, for the trainer.")] = None,
     failure_file: FailureFile = None,
 ) -> None:
     """Keep a daemon and its server in the foreground until SIGTERM. This is the sidecar."""
     logging.getLogger("mpstrain.mps").setLevel(logging.DEBUG)
     with supervisor.failure_written_to(failure_file):
-        supervisor.serve(Supervisor(supervisor.sidecar_gpu(gpu, gpu_file), pipe_dir, log_dir or pipe_dir))
+        chosen = supervisor.sidecar_gpu(gpu)
+        if env_dir:
+            supervisor.hand_over(chosen, env_dir)
+        supervisor.serve(Supervisor(chosen, pipe_dir, log_dir or pipe_dir))
 
 
 @app.command()
@@ -118,10 +120,3 @@ def ready(pipe_dir: PipeDirectory) -> None:
     """Exit 0 if `serve` has a live server there. This is the sidecar's startup probe."""
     if not ready_server(pipe_dir):
         raise MpstrainError(Reason.SERVER_UNAVAILABLE, f"no server is ready at {pipe_dir}.")
-
-
-@app.command()
-def pin(gpu_file: Annotated[Path, typer.Option(help="Where to write it.")], failure_file: FailureFile = None) -> None:
-    """Write the UUID of this container's one GPU, for `serve --gpu-file`."""
-    with supervisor.failure_written_to(failure_file):
-        log.info("this run's GPU is %s", supervisor.pin(gpu_file))

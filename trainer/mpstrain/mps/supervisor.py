@@ -249,11 +249,9 @@ def choose_gpu(name: str | None) -> nvml.Gpu:
     return visibility.resolve(nvml.list_gpus(), 0, named or os.environ)
 
 
-def sidecar_gpu(name: str | None, gpu_file: Path | None) -> nvml.Gpu:
+def sidecar_gpu(name: str | None) -> nvml.Gpu:
     try:
-        return choose_gpu(gpu_file.read_text() if gpu_file else name)
-    except OSError as error:
-        raise invalid(f"cannot read the GPU's UUID: {error}. `mpstrain mps pin` writes that file.") from None
+        return choose_gpu(name)
     except InputError as error:
         if error.reason != Reason.NO_GPU:
             raise
@@ -261,17 +259,19 @@ def sidecar_gpu(name: str | None, gpu_file: Path | None) -> nvml.Gpu:
         raise MpstrainError(Reason.SIDECAR_SEES_NO_GPU, f"{found}. {_OTHER_MODES}") from None
 
 
-def pin(gpu_file: Path) -> nvml.Gpu:
-    """Writes down the one GPU that this container was given."""
-    gpus = nvml.list_gpus()
-    if len(gpus) > 1:
+def hand_over(gpu: nvml.Gpu, folder: Path) -> None:
+    """Writes the env files from which the kubelet gives the trainer's container this one's GPU."""
+    if (count := len(nvml.list_gpus())) > 1:
         raise MpstrainError(
             Reason.GPU_MISMATCH,
-            f"this container asked for one GPU and sees {len(gpus)}, so it cannot tell which is the run's. "
-            f"{_OTHER_MODES}",
+            f"this container asked for one GPU and sees {count}, so it cannot tell which is the run's. {_OTHER_MODES}",
         )
-    gpu_file.write_text(display_uuid(gpus[0].uuid))
-    return gpus[0]
+    # The toolkit takes the form that it took for this container. Under CDI the variable says `void`, and names none.
+    uuid, own = display_uuid(gpu.uuid), os.environ.get("NVIDIA_VISIBLE_DEVICES", "")
+    value = own if own.endswith(uuid) else uuid if own.isdigit() else f"runtime.nvidia.com/gpu={uuid}"
+    # Kubernetes 1.34 would keep the quotes that later versions demand.
+    (folder / "bare.env").write_text(f"GPU={value}\n")
+    (folder / "quoted.env").write_text(f"GPU='{value}'\n")
 
 
 def serve(supervisor: Supervisor) -> None:
