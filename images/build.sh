@@ -6,7 +6,8 @@
 #   BUILDER         docker, podman or buildah. By default, the first that works.
 #   BUILD_FLAGS     More flags for the builder, such as --network=host.
 #   BASE, TORCH_INDEX_URL, PIP_INDEX_URL, PIP_FIND_LINKS, PIP_CERT
-#                   These go to the Dockerfiles. The last two may be paths on this machine, which no image keeps.
+#                   These go to the Dockerfiles. The last two may be paths on this machine. No image keeps those
+#                   files, or a password in an index's address.
 set -eu
 cd "$(dirname "$0")/.."
 
@@ -39,6 +40,7 @@ fi
 # shellcheck disable=SC2086
 set -- --platform="$platform" ${BUILD_FLAGS:-}
 docker_mounts=
+pip_settings=[global]
 for name in BASE TORCH_INDEX_URL PIP_INDEX_URL PIP_FIND_LINKS PIP_CERT; do
     value=$(printenv "$name") || continue
     case $name:$value in
@@ -58,8 +60,19 @@ for name in BASE TORCH_INDEX_URL PIP_INDEX_URL PIP_FIND_LINKS PIP_CERT; do
         value=/run/$name
         ;;
     esac
-    set -- "$@" --build-arg="$name=$value"
+    case $name in
+    TORCH_INDEX_URL) setting=extra-index-url ;;
+    PIP_INDEX_URL) setting=index-url ;;
+    PIP_FIND_LINKS) setting=find-links ;;
+    *) set -- "$@" --build-arg="$name=$value" && continue ;;
+    esac
+    pip_settings="$pip_settings
+$setting = $value"
 done
+# An address may hold a password, so it reaches pip as a secret. Its checksum, less the login, tells layers apart.
+export MPSTRAIN_PIP_SETTINGS="$pip_settings"
+sources=$(printf %s "$pip_settings" | sed 's|//[^/]*@|//|' | cksum)
+set -- "$@" --secret=id=pip,env=MPSTRAIN_PIP_SETTINGS --build-arg="SOURCES=${sources%% *}"
 
 for image in operator mps trainer; do
     reference=${registry%/}/mpstrain-$image:$tag

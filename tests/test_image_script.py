@@ -8,15 +8,19 @@ from mpstrain import __version__
 from tests.testbed.cache import REPOSITORY
 from tests.testbed.commands import run
 
+_NOTES_THE_SECRET = 'echo "$MPSTRAIN_PIP_SETTINGS" >"$0.secret"\n'
+
 
 @pytest.fixture
 def make_images(tmp_path):
     """Its PATH has no Python."""
-    for program in ("dirname", "sed", "printenv", "realpath", "cat"):
+    for program in ("dirname", "sed", "printenv", "realpath", "cat", "cksum"):
         (tmp_path / program).symlink_to(shutil.which(program))
 
     def make(builder, *settings, **variables):
-        (tmp_path / builder).write_text('#!/bin/sh\necho "$@"\ncase "$*" in *--file=-*) cat;; esac\n')
+        (tmp_path / builder).write_text(
+            '#!/bin/sh\necho "$@"\ncase "$*" in *--file=-*) cat;; esac\n' + _NOTES_THE_SECRET
+        )
         (tmp_path / builder).chmod(0o755)
         environment = {"PATH": str(tmp_path)} | variables
         return run(shutil.which("make"), "images", *settings, cwd=REPOSITORY, env=environment, check=False)
@@ -41,6 +45,16 @@ def test_a_local_certificate_reaches_the_build(make_images, tmp_path, builder, m
     assert mount in said
     assert "my cert.pem" in said
     assert "--build-arg=PIP_CERT=/run/PIP_CERT " in said
+
+
+@pytest.mark.parametrize("builder", ["docker", "podman"])
+@pytest.mark.parametrize("name", ["PIP_INDEX_URL", "TORCH_INDEX_URL", "PIP_FIND_LINKS"])
+def test_an_address_is_a_secret_of_the_build_and_another_one_makes_new_layers(make_images, tmp_path, builder, name):
+    said = make_images(builder, **{name: "https://me:hunter2@a.invalid/simple"}).stdout
+    assert ("hunter2" in said, "--secret=id=pip," in said) == (False, True)
+    assert " = https://me:hunter2@a.invalid/simple\n" in (tmp_path / f"{builder}.secret").read_text()
+    assert make_images(builder, **{name: "https://me:other@a.invalid/simple"}).stdout == said
+    assert make_images(builder, **{name: "https://me:hunter2@b.invalid/simple"}).stdout != said
 
 
 @pytest.mark.parametrize(

@@ -3,22 +3,24 @@
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS python
-ARG PIP_CERT PIP_INDEX_URL
+# An index's address may hold a password, and an argument would stay in the image. So addresses come as a secret, and
+# SOURCES changes with them, which keeps a layer from other sources from being used again.
+ARG SOURCES
 ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 RUN python3 -m venv /opt/venv
 
 FROM python AS source
-ARG PIP_CERT PIP_INDEX_URL
-RUN pip install hatchling==1.33.0
+ARG PIP_CERT
+RUN --mount=type=secret,id=pip,target=/opt/venv/pip.conf pip install hatchling==1.33.0
 COPY pyproject.toml README.md /src/
 COPY operator /src/operator
 COPY trainer /src/trainer
 RUN pip install --no-deps --no-build-isolation --prefix /install /src
 
 FROM python
-ARG PIP_CERT PIP_INDEX_URL
+ARG PIP_CERT
 COPY images/operator/requirements.txt /opt/requirements.txt
-RUN pip install --requirement /opt/requirements.txt
+RUN --mount=type=secret,id=pip,target=/opt/venv/pip.conf pip install --requirement /opt/requirements.txt
 ENV HOME=/tmp USER=mpstrain PYTHONUNBUFFERED=1
 USER 65532:65532
 ENTRYPOINT ["mpstrain-operator"]

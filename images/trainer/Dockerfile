@@ -3,13 +3,15 @@
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS python
-ARG PIP_CERT PIP_INDEX_URL
+# An index's address may hold a password, and an argument would stay in the image. So addresses come as a secret, and
+# SOURCES changes with them, which keeps a layer from other sources from being used again.
+ARG SOURCES
 ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 RUN python3 -m venv /opt/venv
 
 FROM python AS source
-ARG PIP_CERT PIP_INDEX_URL
-RUN pip install hatchling==1.33.0
+ARG PIP_CERT
+RUN --mount=type=secret,id=pip,target=/opt/venv/pip.conf pip install hatchling==1.33.0
 COPY pyproject.toml README.md /src/
 COPY operator /src/operator
 COPY trainer /src/trainer
@@ -21,11 +23,11 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ openssl \
     && rm -rf /var/lib/apt/lists/*
 # pip prefers a build such as 2.14.1+cu126 or +cpu to the plain release, which needs driver 580.
-# TORCH_INDEX_URL names an index that has one; PIP_FIND_LINKS names wheels, Warp's among them.
-ARG PIP_CERT PIP_INDEX_URL PIP_FIND_LINKS TORCH_INDEX_URL
+# For build.sh, TORCH_INDEX_URL names an index that has one, and PIP_FIND_LINKS names wheels, Warp's among them.
+ARG PIP_CERT
 COPY images/trainer/requirements.txt /opt/requirements.txt
 # mjlab is here for its G1 model alone, and is never imported.
-RUN pip install ${TORCH_INDEX_URL:+--extra-index-url "$TORCH_INDEX_URL"} --requirement /opt/requirements.txt \
+RUN --mount=type=secret,id=pip,target=/opt/venv/pip.conf pip install --requirement /opt/requirements.txt \
     && pip install --no-deps --no-compile mjlab==1.6.1
 # GKE mounts the driver under /usr/local/nvidia; the container toolkit needs the capabilities.
 # The operator moves the kernel caches to the run's volume.

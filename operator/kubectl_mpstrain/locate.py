@@ -8,16 +8,15 @@ from pydantic import ValidationError
 
 from kubectl_mpstrain.client import TRAININGS, Kubectl, Object
 from mpstrain.api.schema import DNS_LABEL
-from mpstrain.api.spec import GROUP, OUTPUT_ANNOTATION, RUN_LABEL
+from mpstrain.api.spec import OUTPUT_ANNOTATION, RUN_LABEL, SOURCE_ANNOTATION
 from mpstrain.api.status import Output, Status
 from mpstrain.config.keys import invalid
 
-SOURCE_ANNOTATION = f"{GROUP}/from"
 RETRY_ENDING = re.compile(r"-retry-[0-9a-f]{6}$")
 
 
 class Run(NamedTuple):
-    """Holds what is known of a run. A deleted one has only the labels and the output that its claim has kept."""
+    """Holds what is known of a run. A deleted one has only the labels and the output on its claim or bookmark."""
 
     name: str
     labels: dict[str, str]
@@ -72,25 +71,29 @@ def existing(kubectl: Kubectl, names: list[str], selector: str | None) -> list[O
 
 
 def existing_or_deleted(kubectl: Kubectl, names: list[str], selector: str | None) -> list[Run]:
-    """Returns the runs. A deleted one is found by the name and the labels that its claim carries."""
+    """Returns the runs. A deleted one is found by the name and the labels that its claim or bookmark carries."""
     runs = [Run.of(resource) for resource in kubectl.get(TRAININGS, *names, selector=selector)]
     deleted = set(names) - {run.name for run in runs}
     unknown = set(deleted)
-    for claim in kubectl.get("pvc", selector=selector or RUN_LABEL) if selector or deleted else ():
-        metadata = claim["metadata"]
-        labels = metadata.get("labels", {})
+    for metadata in _traces(kubectl, selector or RUN_LABEL) if selector or deleted else ():
+        labels, annotations = metadata.get("labels", {}), metadata.get("annotations", {})
         aliases = {metadata["name"], labels.get(RUN_LABEL)}
         if selector or aliases & deleted:
             try:
-                output = Output.model_validate_json(metadata.get("annotations", {}).get(OUTPUT_ANNOTATION, ""))
+                output = Output.model_validate_json(annotations.get(OUTPUT_ANNOTATION, ""))
             except ValidationError:
                 continue
             if not any(run.has_claim and run.output.path == output.path for run in runs):
-                runs.append(Run(metadata["name"], labels, Status(output=output), is_deleted=True))
+                source = annotations.get(SOURCE_ANNOTATION) if RETRY_ENDING.search(labels.get(RUN_LABEL, "")) else None
+                runs.append(Run(metadata["name"], labels, Status(output=output), is_deleted=True, retry_of=source))
             unknown -= aliases
     if unknown or not runs:
         raise invalid(f"no run, and no claim of a deleted one, {_wanted(unknown, selector)}. Check the namespace.")
     return runs
+
+
+def _traces(kubectl: Kubectl, selector: str) -> list[Object]:
+    return [found["metadata"] for kind in ("pvc", "configmaps") for found in kubectl.get(kind, selector=selector)]
 
 
 def with_results(kubectl: Kubectl, names: list[str], selector: str | None) -> list[Run]:

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from kubectl_mpstrain import delete as deleting
 from kubectl_mpstrain import fetch as fetching
 from kubectl_mpstrain import locate, variants
 from kubectl_mpstrain import resume as retrying
@@ -222,6 +223,25 @@ def retry(
     successors = [retrying.successor(resource, settings) for resource in resources]
     submitting.submit(kubectl, successors, code, include or (), None)
     print("\n".join(resource["metadata"]["name"] for resource in successors))
+
+
+@app.command()
+def delete(
+    names: Names = None,
+    selector: Selector = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    helper_image: HelperImage = None,
+    namespace: Namespace = None,
+    context: AsForKubectl = None,
+    kubeconfig: AsForKubectl = None,
+) -> None:
+    """Delete runs with their results, after saying what that destroys. Other runs' results stay, a retry's too."""
+    kubectl = Kubectl(namespace, context, kubeconfig, helper_image)
+    runs = locate.existing_or_deleted(kubectl, chosen(names, selector), selector)
+    print("This destroys:", *deleting.describe(kubectl, runs), sep="\n  ", flush=True)
+    if not (yes or (sys.stdin.isatty() and typer.confirm("Go on?"))):
+        raise keys.invalid("nothing was deleted. To go on, add --yes.")
+    deleting.delete(kubectl, runs)
 
 
 def main() -> None:

@@ -8,6 +8,8 @@ import contextlib
 import hashlib
 import json
 import os
+import re
+import shutil
 import sys
 import tarfile
 import tempfile
@@ -18,6 +20,7 @@ from pathlib import Path
 END_MARK = ".end-of-results"
 _IDLE_S = 60
 _CHECKPOINTS = "checkpoints/iteration-*"
+_NOT_RESULTS = r"code|init|kernel_caches_\w+|lost\+found|\..*"
 
 
 def idle() -> None:
@@ -80,6 +83,15 @@ def send_additions(folder: str, pattern: str, sizes: str) -> None:
             offset = file.seek(known.get(name, 0) if known.get(name, 0) <= path.stat().st_size else 0)
             if data := file.read():
                 print(json.dumps([name, offset, base64.b64encode(data).decode()]))
+
+
+def remove(root: str, *names: str) -> None:
+    """Deletes these run directories, and prints the names of all else on the claim that may be someone's results."""
+    for name in names:
+        if Path(root, name).exists():
+            shutil.rmtree(Path(root, name))
+    others = (path.name for path in Path(root).iterdir())
+    print(json.dumps(sorted(name for name in others if not re.fullmatch(_NOT_RESULTS, name))))
 
 
 def _send_files(find_root: Callable[[], Path], with_replay: bool) -> None:

@@ -12,9 +12,9 @@ from collections.abc import Mapping
 
 from kubectl_mpstrain import variants
 from kubectl_mpstrain.client import TRAININGS, Kubectl, Object, failure
-from kubectl_mpstrain.locate import RETRY_ENDING, SOURCE_ANNOTATION, Run
+from kubectl_mpstrain.locate import RETRY_ENDING, Run
 from mpstrain.api.report import saved_iteration
-from mpstrain.api.spec import QUEUE_LABEL, RUN_LABEL, SWEEP_LABEL, Spec, parse_resource
+from mpstrain.api.spec import QUEUE_LABEL, RUN_LABEL, SOURCE_ANNOTATION, SWEEP_LABEL, Spec, parse_resource
 from mpstrain.api.status import Phase
 from mpstrain.config.keys import invalid
 

@@ -16,9 +16,10 @@ from typing import IO, NamedTuple
 
 from kubectl_mpstrain.client import TRAININGS, Kubectl, Object, failure
 from kubectl_mpstrain.helper import helper
-from kubectl_mpstrain.locate import SOURCE_ANNOTATION, Run, with_results
+from kubectl_mpstrain.locate import Run, with_results
 from kubectl_mpstrain.remote import END_MARK
 from mpstrain.api.pod import RUNS_DIR
+from mpstrain.api.spec import SOURCE_ANNOTATION
 from mpstrain.api.status import Status
 from mpstrain.config.keys import invalid
 

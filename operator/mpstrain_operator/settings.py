@@ -77,6 +77,8 @@ class Settings(Strict):
 
     # An empty list stands for every namespace.
     namespaces: list[str]
+    # The namespace and the name of the ConfigMap that adds up GPU time, with a slash between them.
+    ledger: str
     workers: int = Field(ge=1)
     progress_seconds: float = Field(gt=0)
     relist_seconds: float = Field(gt=0)

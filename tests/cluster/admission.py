@@ -88,7 +88,7 @@ def openshift(lab, uid, namespaces):
 
 
 def autopilot(lab):
-    """As GKE Autopilot does: affinity is allowed on a few keys only."""
+    """As GKE Autopilot does: affinity is allowed on a few keys only, and a pod with a GPU must say which kind."""
     node_terms = f"object.spec.?affinity.?nodeAffinity.?{_REQUIRED}.?nodeSelectorTerms.orValue([])"
     pod_terms = f"object.spec.?affinity.?podAffinity.?{_REQUIRED}.orValue([])"
     allowed = (
@@ -96,6 +96,9 @@ def autopilot(lab):
         f" && {pod_terms}.all(t, t.topologyKey in {_AUTOPILOT_KEYS})"
     )
     refuses = {"validations": [{"expression": allowed, "message": "Autopilot allows no affinity on that key"}]}
+    no_gpu = "object.spec.containers.all(c, !('nvidia.com/gpu' in c.?resources.?limits.orValue({})))"
+    names_one = f"object.spec.?nodeSelector.orValue({{}}).exists(key, key in {_AUTOPILOT_KEYS[:2]})"
+    refuses["validations"].append({"expression": f"{no_gpu} || {names_one}", "message": "Autopilot needs a GPU's kind"})
     term = {"matchExpressions": [{"key": "other", "operator": "Exists"}]}
     affinity = {"nodeAffinity": {_REQUIRED: {"nodeSelectorTerms": [term]}}}
     return _policy(lab, "Validating", "pods", refuses, lambda: "Autopilot" in _trial_pod(lab, affinity=affinity))

@@ -71,6 +71,8 @@ def test_fifty_runs_each_get_one_job_and_their_fault_free_end(lab, tmp_path):
 
         restored_finished = {name for name, found in restored.items() if is_final(found)}
         assert restored_finished and restored.keys() - restored_finished
+        # One that had succeeded gets another Job, which reads its claim or probes again.
+        restored_failed = {name for name in restored_finished if restored[name]["status"]["phase"] == "Failed"}
         keep_their_jobs = {
             run["metadata"]["name"] for run, _ in runs if run["spec"].get("ttlSecondsAfterFinished") != 0
         }
@@ -78,7 +80,7 @@ def test_fifty_runs_each_get_one_job_and_their_fault_free_end(lab, tmp_path):
         def settled():
             operators.keep(2)
             jobs = {job["metadata"]["name"] for job in lab.items("jobs")}
-            return all(map(is_final, lab.items("cmt"))) and jobs == keep_their_jobs - restored_finished
+            return all(map(is_final, lab.items("cmt"))) and jobs == keep_their_jobs - restored_failed
 
         wait_until(settled, "every run to end, and half of the Jobs to expire", 600, 2, operators.logs)
         quiet_from = len(lab.cluster.audit(lab.namespace))
@@ -94,7 +96,7 @@ def test_fifty_runs_each_get_one_job_and_their_fault_free_end(lab, tmp_path):
         e["objectRef"]["name"] for e in done if (e["verb"], e["objectRef"]["resource"]) == ("create", "jobs")
     )
     # A killed API server may have stored a Job without logging it.
-    assert not {name for name, count in jobs.items() if count > 1} - (restored.keys() - restored_finished)
+    assert not {name for name, count in jobs.items() if count > 1} - (restored.keys() - restored_failed)
     history = collections.defaultdict(list)
     for entry in done:
         if entry["objectRef"].get("subresource") == "status" and entry["user"]["username"].endswith(":mpstrain"):
@@ -107,7 +109,7 @@ def test_fifty_runs_each_get_one_job_and_their_fault_free_end(lab, tmp_path):
         assert status["reason"] == reason, name
         assert verdict(found[name], "MpsValidated")[0] == str(name.startswith("probe"))
         assert (verdict(found[name], "ReplayIntact")[0] == "True") == name.startswith("trains")
-        assert ("restoreTime" in status) == (name in restored)
+        assert ("restoreTime" in status) == (name in restored and not name.startswith("probe"))
         if name in restored and "output" in status:
             assert status["output"]["path"] == restored[name]["status"]["output"]["path"]
         for past in history[found[name]["metadata"]["uid"]]:

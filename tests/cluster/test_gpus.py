@@ -91,12 +91,10 @@ def two_run_at_once_and_a_third_waits(lab, allocation, shortage):
         wait_until(
             lambda name=name: "holding" in lab.kubectl("logs", f"job/{name}", "-c", "trainer").stdout, "the probe"
         )
-        containers = ["trainer"] if allocation == "inContainer" else ["trainer", "mps"]
-        shown = {
-            lab.kubectl("exec", f"job/{name}", "-c", own, "--", "printenv", "SIMULATED_GPUS").stdout
-            for own in containers
-        }
-        assert len(shown) == 1 and shown.pop().strip() in layout.GPUS, "each container sees the run's one GPU alone"
+        # The pod's containers share their processes. One that `exec` starts gets nothing from the stand-in runtime.
+        command = "sh", "-c", "grep -hsz ^SIMULATED_GPUS= /proc/[0-9]*/environ; true"
+        *shown, _ = lab.kubectl("exec", f"job/{name}", "-c", "trainer", "--", *command).stdout.split("\0")
+        assert len(shown) > 2 and {entry.partition("=")[2] for entry in shown} in [{gpu} for gpu in layout.GPUS]
     lab.apply(run("c", probeOnly=True))
     assert shortage in lab.until("c", phase="Pending", reason="Unschedulable")["status"]["message"]
     lab.cluster.restart_kubelet()
@@ -125,7 +123,7 @@ def test_auto_takes_the_device_plugin_where_nvidias_runtime_is_and_a_hardened_to
     try:
         lab.apply(run("blind", probeOnly=True))
         assert "inContainer" in lab.until("blind", phase="Failed", reason="NoGpu")["status"]["message"]
-        wait_until(lambda: not lab.pods("blind"), "the GPU to be freed")
+        wait_until(lambda: lab.pods("blind")[0]["status"]["phase"] == "Failed", "the GPU to be freed")
     finally:
         lab.cluster.apply(RUNTIME_CLASS, verb="delete")
 

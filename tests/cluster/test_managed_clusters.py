@@ -25,7 +25,7 @@ def gke(without_dra, cluster):
     cluster.apply(RUNTIME_CLASS, verb="delete")
 
 
-def test_on_gke_the_default_values_prove_mps_and_autopilot_needs_one_value(gke, reinstalled, lab):
+def test_on_gke_the_default_values_prove_mps_and_autopilot_needs_two_values(gke, reinstalled, lab):
     lab.apply(run("standard", probeOnly=True))
     ended = lab.until("standard", phase="Succeeded", allocation="inContainer")
     assert verdict(ended, "MpsValidated")[0] == "True"
@@ -33,8 +33,17 @@ def test_on_gke_the_default_values_prove_mps_and_autopilot_needs_one_value(gke, 
         lab.apply(run("refused", probeOnly=True))
         assert "Autopilot" in lab.until("refused", reason="PodRefused")["status"]["message"]
         reinstalled.install("platform.affinityRules=false")
-        lab.apply(run("autopilot", probeOnly=True))
-        assert verdict(lab.until("autopilot", phase="Succeeded"), "MpsValidated")[0] == "True"
+        lab.apply(run("any-kind", probeOnly=True))
+        assert "a GPU's kind" in lab.until("any-kind", reason="PodRefused")["status"]["message"]
+        reinstalled.install(
+            "platform.affinityRules=false", r"runDefaults.nodeSelector.cloud\.google\.com/gke-accelerator=l4"
+        )
+        reinstalled.kubectl("label", "nodes", "--all", "cloud.google.com/gke-accelerator=l4")
+        try:
+            lab.apply(run("autopilot", probeOnly=True))
+            assert verdict(lab.until("autopilot", phase="Succeeded"), "MpsValidated")[0] == "True"
+        finally:
+            reinstalled.kubectl("label", "nodes", "--all", "cloud.google.com/gke-accelerator-")
 
 
 @needs_dra

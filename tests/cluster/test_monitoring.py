@@ -88,6 +88,10 @@ def scrape_config(cluster, monitor):
     return {
         "job_name": f"{metadata['namespace']}/{metadata['name']}",
         "honor_labels": endpoint.get("honorLabels", False),
+        "relabel_configs": [
+            {"action": step["action"], "source_labels": step["sourceLabels"], "target_label": step["targetLabel"]}
+            for step in endpoint.get("relabelings", [])
+        ],
         "metric_relabel_configs": [
             {"action": step["action"], "source_labels": step["sourceLabels"], "regex": step["regex"]}
             for step in endpoint.get("metricRelabelings", [])
@@ -108,6 +112,7 @@ def scrape_config(cluster, monitor):
 def target_labels(pod, container, copied):
     metadata = pod["metadata"]
     own = {"namespace": metadata["namespace"], "pod": metadata["name"], "container": container["name"]}
+    own["__meta_kubernetes_pod_uid"] = metadata["uid"]
     return own | {re.sub(r"\W", "_", name): metadata["labels"][name] for name in copied}
 
 

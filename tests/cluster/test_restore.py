@@ -1,12 +1,14 @@
 """Runs that are restored from a backup, and claims that are lost without one."""
 
 import json
+import shutil
 
 import pytest
 
 from tests.cluster import backups
-from tests.cluster.lab import has_checkpoint, tiny, verdict
+from tests.cluster.lab import has_checkpoint, new_lab, tiny, verdict
 from tests.programs import summary
+from tests.testbed.cluster import SYSTEM
 from tests.testbed.commands import wait_until
 
 pytestmark = pytest.mark.cluster
@@ -44,13 +46,14 @@ def test_after_a_restore_a_finished_run_stays_finished_and_another_goes_on_with_
             backups.restore_claim(lab, claim)
         wait_until(lambda: "restoreTime" in lab.get("cmt", "done").get("status", {}), "the operator to notice")
         found = lab.until("done", phase="Succeeded")
-        for part in ("evidence", "output", "usage", "completionTime"):
+        for part in ("output", "completionTime"):
             assert found["status"][part] == done[part]
-        assert verdict(found, "MpsValidated")[0] == "True"
+        assert found["status"]["evidence"] | {"podUid": ""} == done["evidence"] | {"podUid": ""}
+        assert (verdict(found, "MpsValidated")[0], "usage" in found["status"]) == ("True", False)
         restored = lab.until(long, lambda status: "restoreTime" in status, phase="Suspended")["status"]
         assert restored["output"] == paused["output"]
-        assert [job["metadata"]["name"] for job in lab.items("jobs")] == [long]
-        assert (len(lab.items("pvc")), lab.items("pods")) == (2, [])
+        assert lab.get("job", "done")["spec"]["template"]["spec"]["containers"][0]["args"][-1] == "--recall"
+        assert (len(lab.items("pvc")), lab.pods(long)) == (2, [])
 
     lab.plugin("resume", long)
     saved = paused["progress"]["iteration"]
@@ -59,9 +62,23 @@ def test_after_a_restore_a_finished_run_stays_finished_and_another_goes_on_with_
     assert summary(lab.cluster.results(lab.until(long, phase="Suspended")))["resumed_from_iteration"] == saved
 
     lab.kubectl("delete", "cmt", "done")
+    bill = lab.cluster.get("-n", SYSTEM, "configmap/mpstrain-usage")["data"]
+    assert sum(int(bill[key]) for key in bill if key.endswith(lab.namespace)) == done["usage"]["gpuSeconds"]
     lab.apply(original)
     afresh = lab.until("done", lambda status: "job" in status)["status"]
     assert (afresh["output"]["path"] != done["output"]["path"], "restoreTime" in afresh) == (True, False)
+
+
+def test_a_copied_record_is_no_success_where_the_claim_is_missing_or_empty(lab):
+    lab.apply(tiny("done"))
+    done = lab.until("done", phase="Succeeded")
+    with new_lab(lab.cluster) as elsewhere:
+        backups.restore_run(elsewhere, done, with_status=False)
+        assert verdict(elsewhere.until("done", phase="Pending", reason="ClaimLost"), "Complete")[0] == "False"
+    lab.kubectl("delete", "cmt", "done", "--cascade=foreground")
+    shutil.rmtree(lab.cluster.results(done))
+    backups.restore_run(lab, done, with_status=False)
+    lab.until("done", phase="Failed", reason="ResultsLost")
 
 
 def test_a_deleted_claim_is_announced_while_it_can_be_rescued_and_never_restarts_a_run_in_silence(lab, tmp_path):

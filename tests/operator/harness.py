@@ -8,6 +8,7 @@ from mpstrain_operator.controller.api import Api
 from mpstrain_operator.controller.cache import Cache
 from mpstrain_operator.controller.events import EventRecorder
 from mpstrain_operator.controller.informer import LABEL_SELECTORS, Informer
+from mpstrain_operator.controller.ledger import Ledger
 from mpstrain_operator.controller.manager import reconcile_next
 from mpstrain_operator.controller.queue import WorkQueue
 from mpstrain_operator.controller.reconciler import Reconciler
@@ -24,7 +25,7 @@ class StandInReportPuller:
     def latest(self, key):
         return self.report
 
-    def follow(self, key, address):
+    def follow(self, key, address, token=""):
         if self.address not in (None, address):
             self.report = None
         self.address = address
@@ -39,6 +40,7 @@ class Operator:
         self.informer = self._new_informer()
         self._events = EventRecorder(api, self.queue)
         self._reconciler = Reconciler(api, self.cache, self.reports, self._events, settings, clock)
+        self._ledger = Ledger(api, self.cache, settings, clock, self.informer.refused)
         self._position = 0
 
     def receive_events(self, count=None):
@@ -77,6 +79,9 @@ class Operator:
                 return
             self.work_once()
         raise AssertionError("the operator never comes to rest")
+
+    def write_ledger(self):
+        self._run(self._ledger.write())
 
     def post_events(self):
         with contextlib.suppress(TimeoutError):

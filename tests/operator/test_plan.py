@@ -234,7 +234,9 @@ def test_a_status_patch_removes_what_has_gone_and_spares_what_it_does_not_know()
 
 def test_a_stored_resource_of_format_1_opens_whole_and_is_left_alone():
     world = World()
-    world.resource = json.loads((REPOSITORY / "tests/formats/1/resource.json").read_text())
+    world.resource = json.loads(
+        (REPOSITORY / "tests/formats/1/resource.json").read_text().replace("trains-0", KEY.name)
+    )
     world.resource["metadata"] |= KEY._asdict()
     assert world.status.manifest() == world.resource["status"]
     assert parse_resource(world.resource).spec.manifest().items() >= world.resource["spec"].items()
@@ -242,7 +244,7 @@ def test_a_stored_resource_of_format_1_opens_whole_and_is_left_alone():
     stored = world.status
     world.restore(with_status=False)
     world.reconcile()
-    assert (world.status.phase, world.status.evidence, world.jobs_made) == (stored.phase, stored.evidence, 0)
+    assert (world.status.output.path, "--recall" in json.dumps(world.job)) == (stored.output.path, True)
 
 
 def test_a_stored_pack_of_format_2_opens_whole_and_is_restored_from_its_record_alone():
@@ -252,7 +254,9 @@ def test_a_stored_pack_of_format_2_opens_whole_and_is_restored_from_its_record_a
     assert stored.manifest() == world.resource["status"]
     world.restore(with_status=False)
     world.reconcile()
-    assert (world.status.phase, world.status.members, world.jobs_made) == ("Succeeded", stored.members, 0)
+    assert (world.status.output, "--recall" in json.dumps(world.job)) == (stored.output, True)
+    world.attempt()
+    assert (world.status.phase, world.status.members) == ("Succeeded", stored.members)
 
 
 def test_a_job_that_was_restored_under_a_new_uid_is_not_the_runs():

@@ -18,7 +18,7 @@ class StandInSession:
         self.body, self.urls = body, []
 
     @contextlib.asynccontextmanager
-    async def get(self, url, allow_redirects):
+    async def get(self, url, headers, allow_redirects):
         assert not allow_redirects
         self.urls.append(url)
         content = asyncio.StreamReader()

@@ -32,6 +32,7 @@ PATCH_STATUS, PATCH_RECORD = Request("PATCH", f"{PLURAL}/status"), Request("PATC
 _VALUES = yaml.safe_load((REPOSITORY / "charts/mpstrain/values.yaml").read_text())
 SETTINGS = Settings.model_validate(
     {name: _VALUES["operator"][name] for name in ("namespaces", "workers", "progressSeconds", "relistSeconds")}
+    | {"ledger": "system/usage"}
     | {name: _VALUES[name] for name in ("gpu", "runDefaults")}
     | {"platform": _VALUES["platform"] | {"assignedUserIds": False}}
     | {"images": {"trainer": "trainer-image", "mps": "mps-image", "pullPolicy": "Never"}}

@@ -204,6 +204,9 @@ class Cluster:
         before = log.read_text().count(_REGISTERED)
         self._kill("kubelet")
         wait_until(lambda: log.read_text().count(_REGISTERED) > before and self._node_is_ready(), "the device plugin")
+        if tools.HAS_DRA:
+            # A kubelet that starts wipes its node's slices, and a real driver publishes them again.
+            self.apply(_GPU_SLICE)
 
     def audit(self, namespace):
         """The writes of service accounts there, in order."""

@@ -3,6 +3,7 @@ import os
 import pty
 import socket
 import subprocess
+import urllib.error
 import urllib.request
 
 import numpy as np
@@ -126,14 +127,20 @@ def test_a_live_run_reports_refuses_a_second_writer_and_leaves_nothing_when_kill
     report, shared_before = tmp_path / "report", set(os.listdir("/dev/shm"))  # noqa: PTH208
     terminal, its_end = pty.openpty()
     words = [*training(tmp_path / "run", ENDLESS), f"--report-port={port}", f"--report-file={report}", "--report-id=me"]
-    with started(*words, stderr=its_end, env={"TERM": "xterm"}) as trainer:
+    with started(*words, stderr=its_end, env={"TERM": "xterm", "MPSTRAIN_REPORT_TOKEN": "t"}) as trainer:
         wait_until(
             lambda: last_report(report).get("progress", {}).get("iteration"),
             "progress",
         )
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        assert json.load(direct.open(f"http://127.0.0.1:{port}/report"))["id"] == "me"
-        assert b"\nmpstrain_env_steps " in direct.open(f"http://127.0.0.1:{port}/metrics").read()
+        asked = urllib.request.Request(f"http://127.0.0.1:{port}/report", headers={"Authorization": "Bearer t"})
+        assert json.load(direct.open(asked))["id"] == "me"
+        assert direct.open(f"http://127.0.0.1:{port}/readyz").read() == b"running"
+        for path in ("report", "metrics", "report?token=other"):
+            with pytest.raises(urllib.error.HTTPError, match="401") as refusal:
+                direct.open(f"http://127.0.0.1:{port}/{path}")
+            refusal.value.close()
+        assert b"\nmpstrain_env_steps " in direct.open(f"http://127.0.0.1:{port}/metrics?token=t").read()
         assert "RunDirectoryBusy" in mpstrain(*training(tmp_path / "run", ENDLESS), code=1).stderr
         assert "━" in os.read(terminal, 2**16).decode(errors="ignore")
         (collector,) = psutil.Process(trainer.pid).children()

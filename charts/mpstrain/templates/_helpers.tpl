@@ -23,6 +23,11 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- printf "%s/%s%s" (trimSuffix "/" $registry) $image.repository $version }}
 {{- end }}
 
+{{/* Takes the root and a namespace, and is empty if that is known not to exist. `helm template` sees no cluster. */}}
+{{- define "mpstrain.mayExist" -}}
+{{- if or (not (last .)) (eq (last .) (first .).Release.Namespace) (not (lookup "v1" "Namespace" "" "kube-system")) (lookup "v1" "Namespace" "" (last .)) }}true{{ end }}
+{{- end }}
+
 {{- define "mpstrain.assignedUserIds" -}}
 {{- $value := .Values.platform.assignedUserIds | toString }}
 {{- ternary (.Capabilities.APIVersions.Has "security.openshift.io/v1") $value (eq $value "auto") }}
@@ -33,6 +38,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- $platform := dict "assignedUserIds" $assigned "affinityRules" .Values.platform.affinityRules }}
 {{- $images := dict "trainer" (include "mpstrain.image" (list . "trainer")) "mps" (include "mpstrain.image" (list . "mps")) "pullPolicy" .Values.image.pullPolicy }}
 {{- $own := pick .Values.operator "namespaces" "workers" "progressSeconds" "relistSeconds" }}
+{{- $_ := set $own "ledger" (printf "%s/%s-usage" .Release.Namespace (include "mpstrain.name" .)) }}
 {{- merge (dict "images" $images "gpu" .Values.gpu "platform" $platform "runDefaults" .Values.runDefaults) $own | toPrettyJson }}
 {{- end }}
 

@@ -16,6 +16,7 @@ spec:
   {{- end }}
 {{- /* A policy covers its own namespace alone, so the trainers get one only where the namespaces are named. */}}
 {{- range .Values.operator.namespaces }}
+{{- if include "mpstrain.mayExist" (list $ .) }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -37,5 +38,6 @@ spec:
         {{- range $.Values.networkPolicy.metricsFrom }}
         - {{ toJson . }}
         {{- end }}
+{{- end }}
 {{- end }}
 {{- end }}

@@ -32,6 +32,9 @@ spec:
     - port: report
       # A trainer runs users' code, so it may neither choose its labels nor speak for the operator.
       honorLabels: false
+      # It answers only a caller that knows its pod's UID.
+      relabelings:
+        - {action: replace, sourceLabels: [__meta_kubernetes_pod_uid], targetLabel: __param_token}
       metricRelabelings:
         - {action: drop, sourceLabels: [__name__], regex: "mpstrain_operator_.*"}
 {{- end }}

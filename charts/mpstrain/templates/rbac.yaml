@@ -7,6 +7,7 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "mpstrain.labels" . | nindent 4 }}
 {{- range $namespace := .Values.operator.namespaces | default (list "") }}
+{{- if include "mpstrain.mayExist" (list $ $namespace) }}
 {{- $kind := ternary "ClusterRole" "Role" (eq $namespace "") }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -26,6 +27,8 @@ rules:
   - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, create]}
+  # A run on a shared claim gets a bookmark, by which its results are found once it is gone.
+  - {apiGroups: [""], resources: [configmaps], verbs: [create]}
   - {apiGroups: [""], resources: [limitranges], verbs: [list]}
   - {apiGroups: [""], resources: [events], verbs: [list, create]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [create]}
@@ -43,6 +46,28 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $uniq
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ $.Release.Namespace | quote }}}
 {{- end }}
+{{- end }}
+---
+# The operator makes the ledger of GPU time itself, so that an upgrade or an uninstall leaves it alone.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}-usage
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "mpstrain.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [configmaps], verbs: [create]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $name }}-usage], verbs: [get, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}-usage
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "mpstrain.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-usage}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}
 ---
 # To see how the cluster hands out GPUs, and which nodes have one. These objects have no namespace.
 apiVersion: rbac.authorization.k8s.io/v1

@@ -45,6 +45,8 @@ class Cache:
     def __init__(self) -> None:
         self._entries: dict[Kind, dict[Key, dict[str, _Entry]]] = {TRAININGS: {}, JOBS: {}, PODS: {}, CLAIMS: {}}
         self._users_of_claims: dict[Key, set[Key]] = {}
+        # The GPU seconds of each run that there has been news of, by namespace and UID, until the ledger takes them.
+        self.unbilled: dict[tuple[str, str], int] = {}
 
     def put(self, kind: Kind, item: Object, *, gone: bool = False) -> bool:
         """Takes in one version of an object, or its deletion if `gone`, and returns whether that was news."""
@@ -52,11 +54,14 @@ class Cache:
         known = self._entries[kind].get(key, {}).get(uid)
         if known and known.version >= version and (known.gone or not gone):
             return False
+        status = item.get("status", {})
+        # A status that a backup has brought is of another resource, which was billed for it.
+        if kind == TRAININGS and "usage" in status and status.get("resourceUid", uid) == uid:
+            self.unbilled[key.namespace, uid] = status["usage"].get("gpuSeconds", 0)
         # A deleted pod is kept until a pass has stored how it ended.
         if gone and not (kind == PODS and key in self._entries[TRAININGS]):
             self._drop(kind, key, uid)
             return True
-        status = item.get("status", {})
         name = status.get("output", {}).get("claimName")
         claim = Key(key.namespace, name) if name else None
         if claim:

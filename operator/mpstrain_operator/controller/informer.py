@@ -8,14 +8,17 @@ handlers would add finalizers and annotations, and would make a run depend on an
 """
 
 import asyncio
+import itertools
 import logging
 import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import kopf
 
 from mpstrain.api.spec import RUN_LABEL
-from mpstrain_operator.controller.api import Api
+from mpstrain_operator.controller import metrics
+from mpstrain_operator.controller.api import Api, ApiError
 from mpstrain_operator.controller.cache import Cache, key_of
 from mpstrain_operator.controller.queue import WorkQueue
 from mpstrain_operator.objects import CLAIMS, JOBS, PODS, TRAININGS, Key, Kind, Object, uid_of, version_of
@@ -53,6 +56,8 @@ class Informer:
     def __init__(self, api: Api, cache: Cache, queue: WorkQueue, settings: Settings) -> None:
         self._api, self._cache, self._queue, self._settings = api, cache, queue, settings
         self._listed_at: float | None = None
+        # The namespaces whose objects cannot be seen, and so are not in the cache.
+        self.refused: set[str | None] = set()
         self._delivered: dict[_Watch, int] = {}
         self._expected: dict[_Watch, _Expectation] = {}
 
@@ -84,35 +89,54 @@ class Informer:
     async def relist(self) -> bool:
         """Lists every kind, and returns whether that worked. Raises WatchStalled."""
         newest: dict[_Watch, int] = {}
-        for kind in LABEL_SELECTORS:
+        namespaces, refused = (*self._settings.namespaces,) or (None,), set()
+        for namespace in namespaces:
             try:
-                newest |= await self._list(kind)
+                lists = [await self._list(_Watch(kind, namespace)) for kind in LABEL_SELECTORS]
             except Exception as error:
-                log.warning("cannot list %s: %r", kind.plural, error)
+                log.warning("cannot list in %s: %r", namespace or "every namespace", error)
+                refused.add(namespace)
+                # A namespace that was deleted, or took our rights away, must not stop the others.
+                if isinstance(error, ApiError) and error.code == 403 and len(refused) < len(namespaces):
+                    self._forget(namespace)
+                    continue
                 # While the API server is out of reach, a silent watch is not at fault.
                 self._expected.clear()
                 return False
+            newest |= {watch: version for found in lists for watch, version in found.items()}
+        self.refused &= refused
+        metrics.REFUSED_NAMESPACES.set(len(refused))
         self._listed_at = time.monotonic()
         self._check_watches(newest)
         return True
 
-    async def _list(self, kind: Kind) -> dict[_Watch, int]:
-        """Brings the cache up to date with one kind, and returns the newest version that each watch should reach."""
-        newest: dict[_Watch, int] = {}
+    async def _list(self, watch: _Watch) -> dict[_Watch, int]:
+        """Brings the cache up to date with what a watch covers, and returns the newest version that it should reach."""
+        kind, newest = watch.kind, 0
         # Only an object that was known before the list began is proven gone by its absence from the list.
-        unconfirmed = self._cache.existing(kind)
-        for namespace in (*self._settings.namespaces,) or (None,):
-            watch = _Watch(kind, namespace)
-            async for item in self._api.list(kind, namespace, labelSelector=LABEL_SELECTORS[kind]):
-                key = key_of(kind, item)
-                unconfirmed.discard((key, uid_of(item)))
-                newest[watch] = max(newest.get(watch, 0), version_of(item))
-                if self._cache.put(kind, item):
-                    self._queue_runs(kind, key)
-        for key, uid in unconfirmed:
+        unconfirmed = self._known(watch)
+        async for item in self._api.list(kind, watch.namespace, labelSelector=LABEL_SELECTORS[kind]):
+            key = key_of(kind, item)
+            unconfirmed.discard((key, uid_of(item)))
+            newest = max(newest, version_of(item))
+            if self._cache.put(kind, item):
+                self._queue_runs(kind, key)
+        self._mark_gone(kind, unconfirmed)
+        return {watch: newest} if newest else {}
+
+    def _forget(self, namespace: str | None) -> None:
+        """The resources go first, so that nothing is planned from the absence of the rest."""
+        self.refused.add(namespace)
+        for kind in LABEL_SELECTORS:
+            self._mark_gone(kind, self._known(_Watch(kind, namespace)))
+
+    def _known(self, watch: _Watch) -> set[tuple[Key, str]]:
+        return {(key, uid) for key, uid in self._cache.existing(watch.kind) if watch.namespace in (None, key.namespace)}
+
+    def _mark_gone(self, kind: Kind, objects: set[tuple[Key, str]]) -> None:
+        for key, uid in objects:
             self._cache.mark_gone(kind, key, uid)
             self._queue_runs(kind, key)
-        return newest
 
     def _queue_runs(self, kind: Kind, key: Key) -> None:
         for run in self._cache.runs_concerned(kind, key):
@@ -138,6 +162,13 @@ class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
         return {}
 
 
+class _EndlessBackoff:
+    """Keeps kopf trying. It would otherwise end every watch once one namespace had refused it for some minutes."""
+
+    def __iter__(self) -> Iterator[float]:
+        return itertools.chain((1, 1, 2, 3, 5), itertools.repeat(10))
+
+
 class Watches:
     """Watches the resources, their Jobs, their pods and the claims, in the given namespaces or else in all."""
 
@@ -159,6 +190,7 @@ class Watches:
         options.posting.enabled = False
         options.watching.server_timeout, options.watching.client_timeout = 270, 300
         options.watching.connect_timeout, options.networking.request_timeout = 10, 30
+        options.networking.error_backoffs = _EndlessBackoff()
         options.persistence.diffbase_storage = _NoDiffs()
         options.queueing.idle_timeout = 0.5
         kopf.on.login(registry=registry)(self._login)

@@ -5,6 +5,7 @@ has a liveness endpoint too, but it knows nothing of the watches.
 """
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Coroutine
 from datetime import UTC, datetime
@@ -19,6 +20,7 @@ from mpstrain_operator.controller.api import Api, ApiError
 from mpstrain_operator.controller.cache import Cache
 from mpstrain_operator.controller.events import EventRecorder
 from mpstrain_operator.controller.informer import Informer, Watches
+from mpstrain_operator.controller.ledger import Ledger
 from mpstrain_operator.controller.metrics import ActiveRuns
 from mpstrain_operator.controller.queue import WorkQueue
 from mpstrain_operator.controller.reconciler import Reconciler
@@ -26,6 +28,8 @@ from mpstrain_operator.controller.reports import ReportPuller
 from mpstrain_operator.settings import Settings
 
 log = logging.getLogger(__name__)
+
+_LAST_WRITE_S = 2
 
 
 async def operate(settings: Settings, kubeconfig: str | None, host: str, port: int, stop: asyncio.Event) -> int:
@@ -40,14 +44,21 @@ async def operate(settings: Settings, kubeconfig: str | None, host: str, port: i
 
     async with aiohttp.ClientSession(auto_decompress=False, cookie_jar=aiohttp.DummyCookieJar()) as session:
         reports = ReportPuller(session, queue, settings.progress_seconds)
-        reconciler = Reconciler(api, cache, reports, events, settings, lambda: datetime.now(UTC))
-        parts = [informer.keep_listing(), events.keep_posting()]
+        reconciler = Reconciler(api, cache, reports, events, settings, _now)
+        ledger = Ledger(api, cache, settings, _now, informer.refused)
+        parts = [informer.keep_listing(), events.keep_posting(), ledger.keep_writing()]
         parts += [keep_working(queue, reconciler) for _ in range(settings.workers)]
         errors = await _run_together(parts, Watches(api, informer, settings.namespaces), stop)
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(ledger.write(), _LAST_WRITE_S)
     await api.close()
     for error in errors:
         log.error("stopping, to be started afresh: %r", error)
     return 1 if errors else 0
+
+
+def _now() -> datetime:
+    return datetime.now(UTC)
 
 
 async def _run_together(

@@ -22,6 +22,7 @@ FAILED_PULLS = Counter(f"{PREFIX}_failed_pulls", "Live reports that a trainer di
 QUEUE_DEPTH = Gauge(f"{PREFIX}_queue_depth", "Runs that wait for a pass.")
 RUNS = Gauge(f"{PREFIX}_runs", "Runs in each phase.", ["phase"])
 WATCHES_HEALTHY = Gauge(f"{PREFIX}_watches_healthy", "1 while lists succeed and the watches keep up with them.")
+REFUSED_NAMESPACES = Gauge(f"{PREFIX}_refused_namespaces", "Namespaces that are gone, or refuse the operator.")
 
 GPU_SECONDS = Counter(f"{PREFIX}_gpu_seconds", "Time for which runs held a GPU.", ["namespace"])
 FAILED_ATTEMPTS = Counter(f"{PREFIX}_failed_attempts", "Pods that failed, retried or not.", ["namespace", "reason"])

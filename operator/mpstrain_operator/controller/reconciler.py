@@ -68,7 +68,7 @@ class Reconciler:
         resource = await self._store_status(key, observed, plan, now)
         if plan.action:
             await self._writer.take_action(key.namespace, plan.action)
-        self._reports.follow(key, plan.report_address)
+        self._reports.follow(key, plan.report_address, plan.status.pod.uid if plan.status.pod else "")
         if record := backup.record_to_store(resource, plan.status):
             await self._writer.store_record(key, resource, record)
         return self._requeue_after(plan, now)

@@ -19,6 +19,7 @@ _TIMEOUT_S = 5
 
 class _Pull(NamedTuple):
     address: str
+    token: str
     task: asyncio.Task[None]
 
 
@@ -33,20 +34,20 @@ class ReportPuller:
     def latest(self, key: Key) -> bytes | None:
         return self._latest.get(key)
 
-    def follow(self, key: Key, address: str | None) -> None:
+    def follow(self, key: Key, address: str | None, token: str = "") -> None:
         """Pulls the run's reports from this IP address from now on, or stops pulling them if it is None."""
-        if key in self._pulls and self._pulls[key].address != address:
+        if key in self._pulls and (self._pulls[key].address, self._pulls[key].token) != (address, token):
             self._pulls.pop(key).task.cancel()
             self._latest.pop(key, None)
         if address and key not in self._pulls:
-            self._pulls[key] = _Pull(address, asyncio.create_task(self._keep_pulling(key, address)))
+            self._pulls[key] = _Pull(address, token, asyncio.create_task(self._keep_pulling(key, address, token)))
 
-    async def _keep_pulling(self, key: Key, address: str) -> None:
+    async def _keep_pulling(self, key: Key, address: str, token: str) -> None:
         host = f"[{address}]" if ":" in address else address
         while True:
             started = time.monotonic()
             try:
-                report = await self._pull(f"http://{host}:{REPORT_PORT}/report")
+                report = await self._pull(f"http://{host}:{REPORT_PORT}/report", token)
             except Exception:
                 metrics.FAILED_PULLS.inc()
             else:
@@ -55,9 +56,13 @@ class ReportPuller:
                     self._queue.add(key)
             await asyncio.sleep(self._interval - (time.monotonic() - started))
 
-    async def _pull(self, url: str) -> bytes:
+    async def _pull(self, url: str, token: str) -> bytes:
         """Reads one answer, and stops as soon as it is too long to be a report."""
-        async with asyncio.timeout(_TIMEOUT_S), self._session.get(url, allow_redirects=False) as response:
+        login = {"Authorization": f"Bearer {token}"}
+        async with (
+            asyncio.timeout(_TIMEOUT_S),
+            self._session.get(url, headers=login, allow_redirects=False) as response,
+        ):
             report = b""
             while len(report) <= MAX_REPORT_BYTES and (part := await response.content.read(MAX_REPORT_BYTES)):
                 report += part

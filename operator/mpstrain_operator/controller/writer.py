@@ -14,12 +14,15 @@ from mpstrain_operator.controller.api import Api, ApiError
 from mpstrain_operator.controller.cache import Cache
 from mpstrain_operator.controller.lookups import ClusterLookups
 from mpstrain_operator.manifests import workload
+from mpstrain_operator.manifests.identity import output_of
+from mpstrain_operator.manifests.job import recall_job
 from mpstrain_operator.manifests.placement import upload_placements
 from mpstrain_operator.objects import CLAIMS, JOBS, PODS, TRAININGS, Key, Object, kind_of
 from mpstrain_operator.plan.model import (
     Action,
     CreateClaim,
     CreateJob,
+    CreateRecallJob,
     Creation,
     DeleteJob,
     DeletePod,
@@ -65,6 +68,9 @@ class Writer:
                     gpu = replace(gpu, allocation="inContainer")
                     manifests = workload.workload(resource, spec, self._settings, gpu, claim, restored)
                 return await self._create_all(key, manifests, observed)
+            case CreateRecallJob(resource, spec, place):
+                output = output_of(resource, spec, self._settings, place)
+                return await self._create_all(key, [recall_job(resource, spec, output, self._settings)], observed)
             case _:
                 assert_never(creation)
 

@@ -33,43 +33,24 @@ def job(
     resource: Object, spec: Spec, output: Output, settings: Settings, gpu: GpuAccess, one_node_claim: str | None
 ) -> Object:
     """Returns the Job, which has the resource's name."""
-    metadata, pod, defaults = resource["metadata"], spec.pod, settings.run_defaults.sized_for(spec)
+    pod, defaults = spec.pod, settings.run_defaults.sized_for(spec)
     request = gpu_request(resource, spec, settings, gpu)
     allocation, gpu_claim, gpu_limit = request.allocation, request.container_claims, request.limit
-    labels = inherited_labels(resource, settings, with_queue=True) | NOT_IN_BACKUPS
-    pod_labels = _NO_MESH_LABELS | inherited_labels(resource, settings, with_queue=False) | NOT_IN_BACKUPS
     volumes, mounts = _volumes_and_mounts(spec, output)
     claims = [volume["persistentVolumeClaim"]["claimName"] for volume in volumes if "persistentVolumeClaim" in volume]
-    mounted_labels = {mounted_label(claim): "true" for claim in claims}
-    built_for = {
-        "processSharing": "mps" if spec.uses_mps else "none",
-        "allocation": allocation,
-        "output": None if spec.probe_only else output.manifest(),
-    }
     # The device plugin gives a GPU to one container. That is the sidecar, which hands it on by an env file.
     env_file = gpu.env_file if spec.uses_mps and allocation == "devicePlugin" else None
     grace_seconds = pod.termination_grace_period_seconds
     return render(
         "job",
-        name=metadata["name"],
-        namespace=metadata["namespace"],
-        owner=owner_reference(resource),
-        labels=labels | own_labels(resource),
-        annotations={BUILT_FOR_ANNOTATION: json.dumps(built_for), OWN_SUSPENSION_ANNOTATION: json.dumps(spec.suspend)},
-        pod_labels=pod_labels | pod.labels | mounted_labels | own_labels(resource),
-        pod_annotations=_NO_MESH_ANNOTATIONS | _NO_CONSOLIDATION | pod.annotations,
+        **_common_values(resource, spec, output, settings, allocation, claims),
         spec=spec,
-        output=output,
         mps=spec.uses_mps,
         allocation=allocation,
         gpu_claims=request.pod_claims,
-        suspend=spec.suspend or QUEUE_LABEL in labels,
-        refusals=[ExitCode.BAD_INPUT.value, ExitCode.PROBE_REFUSED.value],
         signals=[ExitCode.SIGINT.value, ExitCode.SIGTERM.value],
-        images=settings.images,
         host_pid=settings.gpu.host_pid,
         runtime_class=gpu.runtime_class if gpu_limit else None,
-        pull_secrets=[{"name": name} for name in output.access.image_pull_secrets] if output.access else [],
         priority_class=pod.priority_class_name or defaults.priority_class_name or None,
         scheduler=pod.scheduler_name or defaults.scheduler_name or None,
         node_selector=placement.node_selector(spec, settings) or None,
@@ -82,11 +63,52 @@ def job(
         trainer_resources=requirements(defaults.resources, pod.resources, {} if env_file else gpu_limit) | gpu_claim,
         args=_arguments(spec, output, allocation),
         env=_environment(spec, output),
-        code_directory=_code_directory(spec),
         report_port=REPORT_PORT,
         volumes=volumes,
         mounts=mounts,
     )
+
+
+def recall_job(resource: Object, spec: Spec, output: Output, settings: Settings) -> Object:
+    """Returns the Job that reads from the claim how a restored run had finished."""
+    return render(
+        "recall",
+        **_common_values(resource, spec, output, settings, None, [output.claim_name] if output.claim_name else []),
+        args=[_escape(word) for word in (*_train_arguments(spec, output), "--recall")],
+        resources=requirements(settings.run_defaults.sidecar_resources, None, {}),
+        runs_directory=RUNS_DIR,
+    )
+
+
+def _common_values(
+    resource: Object, spec: Spec, output: Output, settings: Settings, allocation: Allocation | None, claims: list[str]
+) -> Object:
+    labels = inherited_labels(resource, settings, with_queue=True) | NOT_IN_BACKUPS
+    pod_labels = _NO_MESH_LABELS | inherited_labels(resource, settings, with_queue=False) | NOT_IN_BACKUPS
+    mounted_labels = {mounted_label(claim): "true" for claim in claims}
+    built_for = {
+        "processSharing": "mps" if spec.uses_mps else "none",
+        "allocation": allocation,
+        "output": None if spec.probe_only else output.manifest(),
+    }
+    return {
+        "name": resource["metadata"]["name"],
+        "namespace": resource["metadata"]["namespace"],
+        "owner": owner_reference(resource),
+        "labels": labels | own_labels(resource),
+        "annotations": {
+            BUILT_FOR_ANNOTATION: json.dumps(built_for),
+            OWN_SUSPENSION_ANNOTATION: json.dumps(spec.suspend),
+        },
+        "pod_labels": pod_labels | spec.pod.labels | mounted_labels | own_labels(resource),
+        "pod_annotations": _NO_MESH_ANNOTATIONS | _NO_CONSOLIDATION | spec.pod.annotations,
+        "output": output,
+        "suspend": spec.suspend or QUEUE_LABEL in labels,
+        "refusals": [ExitCode.BAD_INPUT.value, ExitCode.PROBE_REFUSED.value],
+        "images": settings.images,
+        "pull_secrets": [{"name": name} for name in output.access.image_pull_secrets] if output.access else [],
+        "code_directory": _code_directory(spec),
+    }
 
 
 def _arguments(spec: Spec, output: Output, allocation: Allocation | None) -> list[str]:

@@ -2,7 +2,7 @@
 
 import json
 
-from mpstrain.api.spec import NOT_IN_BACKUPS, OUTPUT_ANNOTATION, Spec, Storage
+from mpstrain.api.spec import NOT_IN_BACKUPS, OUTPUT_ANNOTATION, SOURCE_ANNOTATION, Spec, Storage
 from mpstrain.api.status import Output
 from mpstrain_operator.manifests.identity import inherited_labels, output_of, own_labels, owner_reference, unique_name
 from mpstrain_operator.manifests.job import job
@@ -37,8 +37,10 @@ def workload(
 ) -> list[Object]:
     """Returns the run's claims and then its Job, which comes last because it needs them."""
     output = output_of(resource, spec, settings, restored)
+    shares_a_claim = output.claim_name and spec.storage and spec.storage.claim_name
     return [
         *claims(resource, spec, settings, gpu, restored),
+        *([bookmark(resource, output, settings)] if shares_a_claim else []),
         job(resource, spec, output, settings, gpu, one_node_claim),
     ]
 
@@ -54,6 +56,19 @@ def results_claim(resource: Object, spec: Spec, output: Output, settings: Settin
         annotations={OUTPUT_ANNOTATION: json.dumps(output.manifest())},
         storage_class=storage.storage_class_name or defaults.storage_class_name or None,
         size=defaults.storage_size if storage.size is None else storage.size,
+    )
+
+
+def bookmark(resource: Object, output: Output, settings: Settings) -> Object:
+    """Returns the ConfigMap by which results are found on a claim that does not carry the run's name and labels."""
+    source = resource["metadata"].get("annotations", {}).get(SOURCE_ANNOTATION)
+    return render(
+        "bookmark",
+        name=output.path,
+        namespace=resource["metadata"]["namespace"],
+        labels=inherited_labels(resource, settings, with_queue=True) | own_labels(resource),
+        annotations={OUTPUT_ANNOTATION: json.dumps(output.manifest())}
+        | ({SOURCE_ANNOTATION: source} if source else {}),
     )
 
 

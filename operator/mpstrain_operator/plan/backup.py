@@ -2,6 +2,9 @@
 
 The operator keeps a record of the status in an annotation, which every backup keeps and which the user's own file does
 not have. So a restored resource goes on where it was, and the original file, applied again, starts afresh.
+
+A user can write that annotation, so it proves nothing. It only says where the results are, and whether to train on.
+Success and evidence come from the claim, through a Job that reads it.
 """
 
 import hashlib
@@ -10,24 +13,24 @@ import re
 
 from pydantic import ValidationError
 
-from mpstrain.api.errors import InputError
-from mpstrain.api.schema import DNS_LABEL
+from mpstrain.api.errors import InputError, Reason
 from mpstrain.api.spec import MUTABLE_FIELDS, RECORD_ANNOTATION, parse_resource
-from mpstrain.api.status import Output, Phase, Status, Stored
+from mpstrain.api.status import ConditionType, Output, Phase, Status, Stored
 from mpstrain_operator.objects import Object, created_at, is_being_deleted, uid_of
 
-# A run that has not ended takes these along. The rest describes a Job and pods that a restore does not bring back.
+# A run takes these along. The rest is evidence, or GPU time that was billed before, or describes a Job and its pods.
 _CARRIED_FIELDS = (
     "output",
     "progress",
     "members",
-    "usage",
     "attempts",
     "start_time",
     "validation_time",
     "last_progress_time",
+    "completion_time",
     "resource_uid",
 )
+_PROOFS = (ConditionType.MPS_DAEMON_READY, ConditionType.MPS_VALIDATED, ConditionType.REPLAY_INTACT)
 
 
 class _Record(Stored):
@@ -44,14 +47,22 @@ def status_to_start_from(resource: Object, stored: Status) -> Status:
     recorded = record.status if record and record.fingerprint == _fingerprint(resource) else None
     # A backup tool may write the old status a moment after the resource. Unless the run had ended, that is the newer.
     earlier = stored if stored.phase and not (recorded and recorded.final) else recorded
-    if earlier is None or not _names_a_plain_directory(earlier):
+    if earlier is None or not _names_its_own_directory(resource, earlier):
         return Status()
-    restored = earlier if earlier.final else _carried(earlier)
+    if earlier.phase != Phase.FAILED and earlier.output is None:
+        # A probe leaves nothing that could bear its success out, so it runs again.
+        return Status()
+    restored = _without_proof(earlier) if earlier.phase == Phase.FAILED else _carried(earlier)
     return restored.model_copy(update={"resource_uid": uid_of(resource), "restore_time": created_at(resource)})
 
 
 def restored_output(status: Status) -> Output | None:
     return status.output if status.restore_time else None
+
+
+def is_said_to_have_succeeded(status: Status) -> bool:
+    """Returns whether a restored run waits for its claim to bear out its record."""
+    return status.completion_time is not None and not status.final
 
 
 def record_to_store(resource: Object, status: Status) -> str | None:
@@ -71,8 +82,17 @@ def _milestones(status: Status) -> tuple[object, ...]:
 
 
 def _carried(status: Status) -> Status:
-    carried = {name: getattr(status, name) for name in _CARRIED_FIELDS}
-    return Status(**carried | {"usage": status.usage and status.usage.model_copy(update={"held_since": None})})
+    return Status(**{name: getattr(status, name) for name in _CARRIED_FIELDS})
+
+
+def _without_proof(status: Status) -> Status:
+    unproven = {"status": "Unknown", "reason": str(Reason.RESTORED), "message": "a record is no evidence"}
+    conditions = [
+        found.model_copy(update=unproven) if found.type in _PROOFS and found.status == "True" else found
+        for found in status.conditions
+        if (found.type, found.status) != (ConditionType.COMPLETE, "True")
+    ]
+    return status.model_copy(update={"conditions": conditions, "evidence": None, "usage": None})
 
 
 def _was_written_for(resource: Object, status: Status) -> bool:
@@ -82,9 +102,9 @@ def _was_written_for(resource: Object, status: Status) -> bool:
     return status.output is None or status.output.path.endswith(uid_of(resource)[:8])
 
 
-def _names_a_plain_directory(status: Status) -> bool:
-    """A user can write the annotation, and the path goes into the Job."""
-    return status.output is None or bool(re.fullmatch(DNS_LABEL, status.output.path))
+def _names_its_own_directory(resource: Object, status: Status) -> bool:
+    pattern = f"{re.escape(resource['metadata']['name'])}-[0-9a-f]{{8}}"
+    return status.output is None or bool(re.fullmatch(pattern, status.output.path))
 
 
 def _read_record(resource: Object) -> _Record | None:

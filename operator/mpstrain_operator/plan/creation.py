@@ -14,7 +14,16 @@ from mpstrain_operator.manifests import placement
 from mpstrain_operator.manifests.identity import output_of
 from mpstrain_operator.objects import BUILT_FOR_ANNOTATION, Object, created_at, is_being_deleted, is_owned_by, uid_of
 from mpstrain_operator.plan import backup, conditions, start_deadline, waiting
-from mpstrain_operator.plan.model import Cause, CreateClaim, CreateJob, Creation, DeleteJob, Observed, Plan
+from mpstrain_operator.plan.model import (
+    Cause,
+    CreateClaim,
+    CreateJob,
+    CreateRecallJob,
+    Creation,
+    DeleteJob,
+    Observed,
+    Plan,
+)
 from mpstrain_operator.plan.status_builder import StatusBuilder
 from mpstrain_operator.settings import Settings
 
@@ -47,6 +56,8 @@ def what_to_create(observed: Observed, settings: Settings, now: datetime) -> Cre
         _check_buildable(spec, observed)
     except InputError:
         return None
+    if restored and backup.is_said_to_have_succeeded(observed.status) and not spec.probe_only:
+        return CreateRecallJob(resource, spec, restored)
     if not _awaits_code(resource):
         return CreateJob(resource, spec, restored)
     deadline = _deadline(resource, spec)

@@ -32,6 +32,15 @@ class CreateJob:
 
 
 @dataclass(frozen=True)
+class CreateRecallJob:
+    """Creates a Job that trains nothing, and reports what the claim holds of a run whose record says it succeeded."""
+
+    resource: Object
+    spec: Spec
+    restored: Output
+
+
+@dataclass(frozen=True)
 class PatchJob:
     """Sets these fields of the Job's spec, and these annotations. A value of None removes its field."""
 
@@ -58,7 +67,7 @@ class DeletePod:
 
 
 # A creation is made before the status is planned, because the status records its outcome.
-Creation = CreateClaim | CreateJob
+Creation = CreateClaim | CreateJob | CreateRecallJob
 # An action is taken after the status is stored, because it may destroy the evidence for that status.
 Action = PatchJob | DeleteJob | DeletePod
 

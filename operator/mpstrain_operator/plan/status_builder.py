@@ -76,7 +76,7 @@ class StatusBuilder:
                 ]
             )
         if self.status.final:
-            self.update(completion_time=self.now)
+            self.update(completion_time=self.status.completion_time or self.now)
             self.set_condition(ConditionType.SUSPENDED, False, Reason.NOT_SUSPENDED)
             if self.status.start_time:
                 self.set_condition(ConditionType.STARTED, True, Reason.TRAINER_STARTED)

@@ -5,6 +5,7 @@ from mpstrain.api.packs import unfold
 from mpstrain.api.report import Report, saved_iteration
 from mpstrain.api.status import ConditionType, Phase
 from mpstrain_operator.objects import is_being_deleted
+from mpstrain_operator.plan.backup import is_said_to_have_succeeded
 from mpstrain_operator.plan.model import Cause
 from mpstrain_operator.plan.status_builder import ActiveRun, PhaseChoice, StatusBuilder
 
@@ -17,10 +18,11 @@ def check_claim(builder: StatusBuilder, run: ActiveRun) -> None:
     if claim and is_being_deleted(claim):
         cause = _claim_deleted(output.claim_name, run)
     elif claim is None and (builder.status.start_time or builder.status.restore_time):
+        otherwise = "fails" if is_said_to_have_succeeded(builder.status) else "starts again from its beginning"
         cause = Cause(
             Reason.CLAIM_LOST,
             f"the claim {output.claim_name}, which held the run's results, does not exist. Restore it from a backup. "
-            "With an empty claim of that name, the run starts again from its beginning.",
+            f"With an empty claim of that name, the run {otherwise}.",
         )
     elif builder.condition(ConditionType.STORAGE_INTACT).reason != Reason.PROGRESS_LOST:
         cause = None

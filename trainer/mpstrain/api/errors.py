@@ -71,6 +71,7 @@ class Reason(StrEnum):
     # With these, the operator warns of what has happened around a run.
     CLAIM_DELETED = "ClaimDeleted"
     CLAIM_LOST = "ClaimLost"
+    RESULTS_LOST = "ResultsLost"
     PROGRESS_LOST = "ProgressLost"
     TRAINER_WARNED = "TrainerWarned"
     QUEUE_LABEL_IGNORED = "QueueLabelIgnored"

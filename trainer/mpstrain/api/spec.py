@@ -31,8 +31,11 @@ SWEEP_LABEL = f"{GROUP}/sweep"
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 # While a run has this annotation, the operator makes its claim and no Job.
 AWAITING_CODE = f"{GROUP}/awaiting-code"
-# On a claim that the operator made, this holds the run's `status.output`, for use once the run is gone.
+# This holds a run's `status.output`, for use once the run is gone. It is on the claim that the operator made for the
+# run, or else on a ConfigMap, the run's bookmark.
 OUTPUT_ANNOTATION = f"{GROUP}/output"
+# This names the run that another starts or goes on from.
+SOURCE_ANNOTATION = f"{GROUP}/from"
 # On a run, this holds what a restore needs of its status, since many backups keep no status.
 RECORD_ANNOTATION = f"{GROUP}/record"
 

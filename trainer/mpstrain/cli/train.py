@@ -22,6 +22,7 @@ from mpstrain.host import console
 from mpstrain.mps.probe import prove
 from mpstrain.run import layout, records
 from mpstrain.run.pack import stored_requests
+from mpstrain.run.recall import recall
 from mpstrain.training import pack, trainer
 from mpstrain.training.member import PackReporter
 from mpstrain.training.outcome import failure_of
@@ -67,6 +68,9 @@ def train(
     member: Annotated[
         list[str] | None, typer.Option(metavar="JSON", help="For a scheduler: one member, as in members.json.")
     ] = None,
+    recall_only: Annotated[
+        bool, typer.Option("--recall", help="For a scheduler: report how this run finished, and train nothing.")
+    ] = False,
     render_mode: Annotated[Literal["none"], typer.Option(help="Training never draws; see play --video.")] = "none",
     report_file: ReportFile = None,
     report_id: ReportId = "",
@@ -77,6 +81,9 @@ def train(
     report_host: Annotated[
         str, typer.Option(envvar="MPSTRAIN_REPORT_HOST", help="For a scheduler: serve them on this address.")
     ] = "127.0.0.1",
+    report_token: Annotated[
+        str, typer.Option(envvar="MPSTRAIN_REPORT_TOKEN", help="For a scheduler: serve them only to who sends this.")
+    ] = "",
 ) -> None:
     """Train a policy, or resume a run.
 
@@ -86,7 +93,7 @@ def train(
     reporter = Reporter(report_id, report_file)
     with _reported(reporter) as stop:
         if report_port:
-            reporter.serve(report_host, report_port)
+            reporter.serve(report_host, report_port, report_token)
         flags = Request(task or "", algo, sim, keys.parse_assignments(settings or ()))
         if sum(map(bool, (file, resume, member))) > 1:
             raise keys.invalid("-f, --resume and --member each give a run's own settings. Keep one of them.")
@@ -118,6 +125,8 @@ def train(
             )
         if dry_run:
             _show_settings(requests, resumed)
+        elif recall_only:
+            reporter.update(**recall(requests))
         elif "" in requests:
             raise typer.Exit(trainer.Trainer(requests[""], reporter, stop, resumed=resumed).run())
         else:

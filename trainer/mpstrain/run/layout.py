@@ -23,6 +23,8 @@ MANIFEST = "manifest.json"
 STATE = "state.safetensors"
 POLICY = "policy.safetensors"
 REPLAY = "replay.bin"
+# Beside its weights, a policy's file has this tensor.
+POLICY_OBSERVATIONS = "observations"
 
 
 def checkpoints(directory: Path) -> list[Path]:

@@ -67,6 +67,8 @@ def report_if_finished(request: Request, directory: Path) -> Report | None:
         last_checkpoint=checkpoint_path(done),
         policy_sha256=summary.policy_sha256,
         evaluation=summary.evaluation,
+        measures=summary.task_measures or None,
+        warnings=list(summary.warnings) or None,
     )
 
 

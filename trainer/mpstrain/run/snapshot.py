@@ -25,8 +25,6 @@ from mpstrain.run.records import StoredConfig
 
 log = logging.getLogger(__name__)
 
-_OBSERVATIONS = "observations"
-
 
 class Header(Record):
     schema_version: Literal[1] = 1
@@ -45,7 +43,7 @@ class Snapshot:
     observations: Tensor
 
     def encode(self) -> bytes:
-        tensors = {**self.weights, _OBSERVATIONS: self.observations}
+        tensors = {**self.weights, layout.POLICY_OBSERVATIONS: self.observations}
         return safetensors.torch.save(tensors, {"mpstrain": self.header.model_dump_json()})
 
     def policy(self) -> Policy:
@@ -66,7 +64,7 @@ def load(path: Path) -> Snapshot:
         with safetensors.safe_open(path, "pt") as file:
             header = Header.model_validate_json((file.metadata() or {})["mpstrain"])
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        observations = weights.pop(_OBSERVATIONS)
+        observations = weights.pop(layout.POLICY_OBSERVATIONS)
         if weights_sha256(weights) == header.policy_sha256:
             return Snapshot(header, weights, observations)
     except (OSError, KeyError, safetensors.SafetensorError, ValidationError):

@@ -1,5 +1,6 @@
 """Keeps the run's report current in a file, and serves it with Prometheus metrics when asked to."""
 
+import hmac
 import os
 import socket
 import socketserver
@@ -30,7 +31,8 @@ class Reporter:
                 # killed.
                 self._file_size = os.pwrite(self._file, encode(self.report).ljust(self._file_size), 0)
 
-    def serve(self, host: str, port: int) -> None:
+    def serve(self, host: str, port: int, token: str = "") -> None:
+        """With a token, only /readyz answers a caller that does not send it."""
         reporter = self
 
         class Server(socketserver.ThreadingTCPServer):
@@ -44,7 +46,13 @@ class Reporter:
             timeout = 10
 
             def do_GET(self) -> None:
-                status, kind, body = _answer(self.path, reporter.report)
+                path, _, query = self.path.partition("?")
+                # Prometheus can give each pod a parameter of its own, but not a header.
+                sent = self.headers.get("Authorization", "").removeprefix("Bearer ") or query.removeprefix("token=")
+                if token and path != "/readyz" and not hmac.compare_digest(sent.encode(), token.encode()):
+                    status, kind, body = 401, "text/plain", b"send the run's token: on a cluster, that is the pod's UID"
+                else:
+                    status, kind, body = _answer(path, reporter.report)
                 self.send_response(status)
                 self.send_header("Content-Type", kind)
                 self.send_header("Content-Length", str(len(body)))
