@@ -6,7 +6,6 @@ goes only if the operator made it, no resource that is left needs it, and it is 
 
 import json
 import logging
-import re
 import subprocess
 from collections.abc import Iterator
 
@@ -27,8 +26,7 @@ def describe(kubectl: Kubectl, runs: list[Run]) -> list[str]:
     for run in runs:
         parts = [] if run.is_deleted else [f"the run {run.name} ({run.status.phase or 'New'})"]
         if run.has_claim:
-            if not re.fullmatch(r"[a-z0-9][-a-z0-9]*", run.output.path):
-                raise failure(f"{run.output.path!r:.80} is not the name of a run directory.")
+            run.check_directory()
             if waiting := [other["metadata"]["name"] for other in others if _has_yet_to_read(other, run)]:
                 raise invalid(
                     f"{waiting[0]} starts from the results of {run.name}, and has no checkpoint of its own yet. "

@@ -26,9 +26,7 @@ log = logging.getLogger("mpstrain.kubectl")
 
 def fetch(kubectl: Kubectl, run: Run, folder: Path, member: str | None = None, *, with_replay: bool) -> Path:
     """Copies one run directory, or one member's, into `folder`, whole or not at all, and returns its path."""
-    output = run.output
-    if not re.fullmatch(r"[a-z0-9][-a-z0-9]*", output.path):
-        raise failure(f"{output.path!r:.80} is not the name of a run directory.")
+    run.check_directory()
     path = run.path_of(member)
     (folder / path).parent.mkdir(parents=True, exist_ok=True)
     with (

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from kubectl_mpstrain.client import TRAININGS, Kubectl, Object
+from kubectl_mpstrain.client import TRAININGS, Kubectl, Object, failure
 from mpstrain.api.schema import DNS_LABEL
 from mpstrain.api.spec import OUTPUT_ANNOTATION, RUN_LABEL, SOURCE_ANNOTATION
 from mpstrain.api.status import Output, Status
@@ -48,6 +48,11 @@ class Run(NamedTuple):
     def output(self) -> Output:
         assert self.status.output, "only a run that has a claim is asked"
         return self.status.output
+
+    def check_directory(self) -> None:
+        """A user can write the annotation that a deleted run's path comes from."""
+        if not re.fullmatch(r"[a-z0-9][-a-z0-9]*", self.output.path):
+            raise failure(f"{self.output.path!r:.80} is not the name of a run directory.")
 
     def path_of(self, member: str | None) -> str:
         """Returns the place on the claim of the run's results, or of one member's."""

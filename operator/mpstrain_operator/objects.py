@@ -65,6 +65,11 @@ def version_of(item: Object) -> int:
     return int(item["metadata"]["resourceVersion"])
 
 
+def if_unchanged(item: Object) -> Object:
+    """Returns metadata with which the API server refuses a patch, with 409, if the object has changed meanwhile."""
+    return {name: item["metadata"][name] for name in ("uid", "resourceVersion")}
+
+
 def created_at(item: Object) -> datetime:
     return datetime.fromisoformat(item["metadata"]["creationTimestamp"])
 

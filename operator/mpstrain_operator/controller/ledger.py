@@ -12,7 +12,7 @@ from datetime import datetime
 from mpstrain.api.spec import GROUP
 from mpstrain_operator.controller.api import Api
 from mpstrain_operator.controller.cache import Cache
-from mpstrain_operator.objects import CONFIG_MAPS, TRAININGS, Object
+from mpstrain_operator.objects import CONFIG_MAPS, TRAININGS, Object, if_unchanged
 from mpstrain_operator.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -64,8 +64,7 @@ class Ledger:
                 runs[uid] = seconds
         counted = self._without_long_gone(counted)
         totals[_COUNTED] = json.dumps(counted, separators=(",", ":"))
-        unchanged = {name: stored["metadata"][name] for name in ("uid", "resourceVersion")}
-        await self._api.patch(path, {"metadata": unchanged, "data": totals})
+        await self._api.patch(path, {"metadata": if_unchanged(stored), "data": totals})
         self._counted = counted
 
     async def _create(self) -> Object:

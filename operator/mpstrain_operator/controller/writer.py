@@ -17,7 +17,7 @@ from mpstrain_operator.manifests import workload
 from mpstrain_operator.manifests.identity import output_of
 from mpstrain_operator.manifests.job import recall_job
 from mpstrain_operator.manifests.placement import upload_placements
-from mpstrain_operator.objects import CLAIMS, JOBS, PODS, TRAININGS, Key, Object, kind_of
+from mpstrain_operator.objects import CLAIMS, JOBS, PODS, TRAININGS, Key, Object, if_unchanged, kind_of
 from mpstrain_operator.plan.model import (
     Action,
     CreateClaim,
@@ -104,14 +104,14 @@ class Writer:
         """Patches the status, and returns the resource."""
         # Unlike an update, a patch leaves alone any fields that a newer operator has written.
         patch = merge_patch(observed.status.manifest(), status.manifest())
-        changes = {"metadata": _unchanged(observed.resource), "status": patch}
+        changes = {"metadata": if_unchanged(observed.resource), "status": patch}
         resource = await self._api.patch(f"{TRAININGS.path(*key)}/status", changes)
         self._cache.put(TRAININGS, resource)
         return resource
 
     async def store_record(self, key: Key, resource: Object, record: str) -> None:
         """Writes the annotation from which the run can be restored. A run goes on without it if that is refused."""
-        changes = {"metadata": _unchanged(resource) | {"annotations": {RECORD_ANNOTATION: record}}}
+        changes = {"metadata": if_unchanged(resource) | {"annotations": {RECORD_ANNOTATION: record}}}
         try:
             self._cache.put(TRAININGS, await self._api.patch(TRAININGS.path(*key), changes))
         except ApiError as error:
@@ -130,11 +130,6 @@ class Writer:
                 await self._api.delete(PODS.path(namespace, name), uid)
             case _:
                 assert_never(action)
-
-
-def _unchanged(resource: Object) -> Object:
-    """Returns metadata with which the API server refuses a patch, with 409, if the resource has changed meanwhile."""
-    return {name: resource["metadata"][name] for name in ("uid", "resourceVersion")}
 
 
 def merge_patch(old: Object, new: Object) -> Object:
