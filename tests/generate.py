@@ -195,7 +195,7 @@ def values_schema():
 
 
 def generated():
-    definition = yaml.dump(crd.definition(), Dumper=_Dumper, sort_keys=False, width=120)
+    definition = yaml.dump_all([crd.definition(), *crd.admission_policy()], Dumper=_Dumper, sort_keys=False, width=120)
     return {
         "charts/mpstrain/crd.yaml": f"# {NOTICE}\n{definition}",
         VALUES_SCHEMA: values_schema(),

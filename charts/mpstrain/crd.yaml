@@ -193,9 +193,11 @@ spec:
                       - path
                       type: object
                       description: 'Unset: the spec''s.'
+                      x-kubernetes-preserve-unknown-fields: true
                   required:
                   - name
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 maxItems: 8
                 minItems: 1
                 type: array
@@ -231,6 +233,7 @@ spec:
                   rule: '[has(self.size) || has(self.storageClassName), has(self.claimName), self.ephemeral].filter(chosen,
                     chosen).size() <= 1'
                 description: 'Where results go. Unset: a new claim, which outlives the run.'
+                x-kubernetes-preserve-unknown-fields: true
               initFrom:
                 properties:
                   claimName:
@@ -251,6 +254,7 @@ spec:
                 - path
                 type: object
                 description: Start from an earlier run's checkpoint.
+                x-kubernetes-preserve-unknown-fields: true
               code:
                 properties:
                   sha256:
@@ -261,6 +265,7 @@ spec:
                 - sha256
                 type: object
                 description: Your own code, as `kubectl mpstrain submit --code` ships it.
+                x-kubernetes-preserve-unknown-fields: true
               suspend:
                 description: Checkpoint and free the GPU; false goes on from there.
                 type: boolean
@@ -317,6 +322,7 @@ spec:
                       rule: (!has(self.requests) || self.requests.all(k, k in ['cpu', 'memory', 'ephemeral-storage'])) &&
                         (!has(self.limits) || self.limits.all(k, k in ['cpu', 'memory', 'ephemeral-storage']))
                     description: The trainer's CPU and memory.
+                    x-kubernetes-preserve-unknown-fields: true
                   env:
                     description: Variables for the trainer.
                     items:
@@ -353,6 +359,7 @@ spec:
                               - key
                               type: object
                               description: A key of a Secret.
+                              x-kubernetes-preserve-unknown-fields: true
                             configMapKeyRef:
                               properties:
                                 name:
@@ -373,11 +380,13 @@ spec:
                               - key
                               type: object
                               description: A key of a ConfigMap.
+                              x-kubernetes-preserve-unknown-fields: true
                           type: object
                           x-kubernetes-validations:
                           - message: set one of secretKeyRef and configMapKeyRef
                             rule: has(self.secretKeyRef) != has(self.configMapKeyRef)
                           description: Where to read its text instead.
+                          x-kubernetes-preserve-unknown-fields: true
                       required:
                       - name
                       type: object
@@ -387,6 +396,7 @@ spec:
                         rule: '!self.name.matches(''^(CUDA_MPS_|NVIDIA_|MPSTRAIN_REPORT_|CUDA_VISIBLE_DEVICES$)'')'
                       - message: set value or valueFrom, not both
                         rule: '!has(self.value) || !has(self.valueFrom)'
+                      x-kubernetes-preserve-unknown-fields: true
                     maxItems: 128
                     type: array
                   mounts:
@@ -426,6 +436,7 @@ spec:
                       - message: mountPath would cover /mps, /runs, /init-from, /dev, /tmp or the driver's files; choose another,
                           such as /data
                         rule: '!self.mountPath.matches(''^((/runs|/init-from|/mps|/dev|/proc|/sys|/usr/local/nvidia)(/|$)|(/tmp|/usr|/usr/local|/var|/var/run|/run)/?$|(/var)?/run/nvidia)'')'
+                      x-kubernetes-preserve-unknown-fields: true
                     maxItems: 32
                     type: array
                   shmSize:
@@ -480,6 +491,7 @@ spec:
                           type: integer
                           description: How long to bear NoExecute.
                       type: object
+                      x-kubernetes-preserve-unknown-fields: true
                     maxItems: 32
                     type: array
                     description: As on a pod, beside the chart's.
@@ -508,6 +520,7 @@ spec:
                       required:
                       - name
                       type: object
+                      x-kubernetes-preserve-unknown-fields: true
                     maxItems: 16
                     type: array
                     description: As on a pod, beside the chart's.
@@ -540,6 +553,7 @@ spec:
                   rule: '!has(self.annotations) || self.annotations.all(k, !k.startsWith(''cdi.k8s.io/'') && !k.startsWith(''nvidia.cdi.k8s.io/'')
                     && !k.startsWith(''devices.gke.io/'') && !k.startsWith(''io.kubernetes.cri-o.'') && !k.startsWith(''container.apparmor.security.beta.kubernetes.io/''))'
                 description: Placement, resources and inputs of the pod.
+                x-kubernetes-preserve-unknown-fields: true
             type: object
             x-kubernetes-validations:
             - message: task is required, unless probeOnly is true
@@ -592,6 +606,7 @@ spec:
               message: backoffLimit cannot change after creation; make a new run, with initFrom to go on from this one
             - rule: 'has(self.pod) ? has(oldSelf.pod) && self.pod == oldSelf.pod : !has(oldSelf.pod)'
               message: pod cannot change after creation; make a new run, with initFrom to go on from this one
+            x-kubernetes-preserve-unknown-fields: true
             description: What to train, and where.
           status:
             properties:
@@ -649,6 +664,7 @@ spec:
                   - reason
                   - lastTransitionTime
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 type: array
                 x-kubernetes-list-type: atomic
               progress:
@@ -684,6 +700,7 @@ spec:
                 - envSteps
                 type: object
                 description: The last reported progress, summed over members.
+                x-kubernetes-preserve-unknown-fields: true
               members:
                 items:
                   properties:
@@ -739,6 +756,7 @@ spec:
                       - envSteps
                       type: object
                       description: Its last reported progress.
+                      x-kubernetes-preserve-unknown-fields: true
                     evaluation:
                       properties:
                         episodes:
@@ -761,6 +779,7 @@ spec:
                       - meanLength
                       type: object
                       description: How its final policy played.
+                      x-kubernetes-preserve-unknown-fields: true
                     lastCheckpoint:
                       type: string
                       description: Its newest checkpoint, below its folder.
@@ -778,6 +797,7 @@ spec:
                   required:
                   - name
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 type: array
                 description: How each of the spec's members stands.
               evidence:
@@ -843,6 +863,7 @@ spec:
                           type: string
                     type: object
                     description: What the probe measured.
+                    x-kubernetes-preserve-unknown-fields: true
                   replay:
                     properties:
                       pipeline:
@@ -877,6 +898,7 @@ spec:
                     - earlyReturns
                     type: object
                     description: The counters between collector and learner.
+                    x-kubernetes-preserve-unknown-fields: true
                   shutdown:
                     properties:
                       classification:
@@ -896,10 +918,12 @@ spec:
                     - classification
                     type: object
                     description: How the trainer ended.
+                    x-kubernetes-preserve-unknown-fields: true
                 required:
                 - podUid
                 type: object
                 description: The trainer's last reported measurements.
+                x-kubernetes-preserve-unknown-fields: true
               evaluation:
                 properties:
                   episodes:
@@ -922,6 +946,7 @@ spec:
                 - meanLength
                 type: object
                 description: How the final policy played.
+                x-kubernetes-preserve-unknown-fields: true
               measures:
                 type: object
                 description: The task's own measures of that play.
@@ -968,10 +993,12 @@ spec:
                     - image
                     type: object
                     description: How `kubectl mpstrain` reaches the claim.
+                    x-kubernetes-preserve-unknown-fields: true
                 required:
                 - path
                 type: object
                 description: Where the results are.
+                x-kubernetes-preserve-unknown-fields: true
               uploadPlacements:
                 items:
                   properties:
@@ -1001,6 +1028,7 @@ spec:
                       description: 'As on a container. Unset: the helper''s own few.'
                       x-kubernetes-preserve-unknown-fields: true
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 type: array
                 description: 'While files are awaited: where the pod that uploads them may go, best first.'
               processSharing:
@@ -1029,6 +1057,7 @@ spec:
                 - uid
                 type: object
                 description: The run's one Job.
+                x-kubernetes-preserve-unknown-fields: true
               pod:
                 properties:
                   name:
@@ -1053,6 +1082,7 @@ spec:
                 - creationTime
                 type: object
                 description: The pod that runs, or else the last.
+                x-kubernetes-preserve-unknown-fields: true
               attempts:
                 description: Pods seen, those after an eviction or a resume included.
                 minimum: 0
@@ -1078,6 +1108,7 @@ spec:
                 - pod
                 type: object
                 description: The newest fault, even if it was retried.
+                x-kubernetes-preserve-unknown-fields: true
               usage:
                 properties:
                   gpuSeconds:
@@ -1094,6 +1125,7 @@ spec:
                     description: 'When the present pod got its GPU. Unset: none is held.'
                 type: object
                 description: What the run has cost. Unset until it has had a GPU.
+                x-kubernetes-preserve-unknown-fields: true
               startWait:
                 properties:
                   earlierSeconds:
@@ -1106,6 +1138,7 @@ spec:
                     description: 'When its present wait began. Unset: it is suspended or queued.'
                 type: object
                 description: The time that counts against startDeadlineSeconds.
+                x-kubernetes-preserve-unknown-fields: true
               resourceUid:
                 type: string
                 description: The UID of the resource for which this status was written.
@@ -1130,6 +1163,106 @@ spec:
                 type: string
                 description: When the run was seen to have ended.
             type: object
+            x-kubernetes-preserve-unknown-fields: true
             description: What the operator has seen.
             default:
               observedGeneration: -1
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: cudampstrainings.mpstrain.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - mpstrain.dev
+      apiVersions:
+      - v1alpha1
+      operations:
+      - CREATE
+      - UPDATE
+      resources:
+      - cudampstrainings
+  matchConditions:
+  - name: the-spec-changes
+    expression: oldObject == null || object.metadata.generation != oldObject.metadata.generation
+  variables:
+  - name: unknown
+    expression: 'object.spec.filter(key, !(key in [''algorithm'', ''task'', ''simulator'', ''device'', ''processSharing'',
+      ''replayPipeline'', ''iterations'', ''seed'', ''overrides'', ''members'', ''probeOnly'', ''storage'', ''initFrom'',
+      ''code'', ''suspend'', ''backoffLimit'', ''startDeadlineSeconds'', ''activeDeadlineSeconds'', ''ttlSecondsAfterFinished'',
+      ''pod''])).map(key, '' spec.'' + key).join('''') + (''members'' in object.spec ? object.spec[''members''].map(item1,
+      item1.filter(key, !(key in [''name'', ''seed'', ''overrides'', ''iterations'', ''algorithm'', ''task'', ''initFrom''])).map(key,
+      '' spec.members.'' + key).join('''') + (''initFrom'' in item1 ? item1[''initFrom''].filter(key, !(key in [''path'',
+      ''weightsOnly''])).map(key, '' spec.members.initFrom.'' + key).join('''') : '''')).join('''') : '''') + (''storage''
+      in object.spec ? object.spec[''storage''].filter(key, !(key in [''size'', ''storageClassName'', ''claimName'', ''ephemeral''])).map(key,
+      '' spec.storage.'' + key).join('''') : '''') + (''initFrom'' in object.spec ? object.spec[''initFrom''].filter(key,
+      !(key in [''claimName'', ''path'', ''weightsOnly''])).map(key, '' spec.initFrom.'' + key).join('''') : '''') + (''code''
+      in object.spec ? object.spec[''code''].filter(key, !(key in [''sha256''])).map(key, '' spec.code.'' + key).join('''')
+      : '''') + (''pod'' in object.spec ? object.spec[''pod''].filter(key, !(key in [''image'', ''resources'', ''env'', ''mounts'',
+      ''shmSize'', ''labels'', ''annotations'', ''nodeSelector'', ''tolerations'', ''affinity'', ''priorityClassName'', ''schedulerName'',
+      ''imagePullSecrets'', ''serviceAccountName'', ''runAsUser'', ''fsGroup'', ''terminationGracePeriodSeconds''])).map(key,
+      '' spec.pod.'' + key).join('''') + (''resources'' in object.spec[''pod''] ? object.spec[''pod''][''resources''].filter(key,
+      !(key in [''requests'', ''limits''])).map(key, '' spec.pod.resources.'' + key).join('''') : '''') + (''env'' in object.spec[''pod'']
+      ? object.spec[''pod''][''env''].map(item2, item2.filter(key, !(key in [''name'', ''value'', ''valueFrom''])).map(key,
+      '' spec.pod.env.'' + key).join('''') + (''valueFrom'' in item2 ? item2[''valueFrom''].filter(key, !(key in [''secretKeyRef'',
+      ''configMapKeyRef''])).map(key, '' spec.pod.env.valueFrom.'' + key).join('''') + (''secretKeyRef'' in item2[''valueFrom'']
+      ? item2[''valueFrom''][''secretKeyRef''].filter(key, !(key in [''name'', ''key'', ''optional''])).map(key, '' spec.pod.env.valueFrom.secretKeyRef.''
+      + key).join('''') : '''') + (''configMapKeyRef'' in item2[''valueFrom''] ? item2[''valueFrom''][''configMapKeyRef''].filter(key,
+      !(key in [''name'', ''key'', ''optional''])).map(key, '' spec.pod.env.valueFrom.configMapKeyRef.'' + key).join('''')
+      : '''') : '''')).join('''') : '''') + (''mounts'' in object.spec[''pod''] ? object.spec[''pod''][''mounts''].map(item2,
+      item2.filter(key, !(key in [''mountPath'', ''claimName'', ''configMapName'', ''subPath'', ''readOnly''])).map(key, ''
+      spec.pod.mounts.'' + key).join('''')).join('''') : '''') + (''tolerations'' in object.spec[''pod''] ? object.spec[''pod''][''tolerations''].map(item2,
+      item2.filter(key, !(key in [''key'', ''operator'', ''value'', ''effect'', ''tolerationSeconds''])).map(key, '' spec.pod.tolerations.''
+      + key).join('''')).join('''') : '''') + (''imagePullSecrets'' in object.spec[''pod''] ? object.spec[''pod''][''imagePullSecrets''].map(item2,
+      item2.filter(key, !(key in [''name''])).map(key, '' spec.pod.imagePullSecrets.'' + key).join('''')).join('''') : '''')
+      : '''')'
+  - name: stored
+    expression: 'oldObject == null ? '''' : oldObject.spec.filter(key, !(key in [''algorithm'', ''task'', ''simulator'', ''device'',
+      ''processSharing'', ''replayPipeline'', ''iterations'', ''seed'', ''overrides'', ''members'', ''probeOnly'', ''storage'',
+      ''initFrom'', ''code'', ''suspend'', ''backoffLimit'', ''startDeadlineSeconds'', ''activeDeadlineSeconds'', ''ttlSecondsAfterFinished'',
+      ''pod''])).map(key, '' spec.'' + key).join('''') + (''members'' in oldObject.spec ? oldObject.spec[''members''].map(item1,
+      item1.filter(key, !(key in [''name'', ''seed'', ''overrides'', ''iterations'', ''algorithm'', ''task'', ''initFrom''])).map(key,
+      '' spec.members.'' + key).join('''') + (''initFrom'' in item1 ? item1[''initFrom''].filter(key, !(key in [''path'',
+      ''weightsOnly''])).map(key, '' spec.members.initFrom.'' + key).join('''') : '''')).join('''') : '''') + (''storage''
+      in oldObject.spec ? oldObject.spec[''storage''].filter(key, !(key in [''size'', ''storageClassName'', ''claimName'',
+      ''ephemeral''])).map(key, '' spec.storage.'' + key).join('''') : '''') + (''initFrom'' in oldObject.spec ? oldObject.spec[''initFrom''].filter(key,
+      !(key in [''claimName'', ''path'', ''weightsOnly''])).map(key, '' spec.initFrom.'' + key).join('''') : '''') + (''code''
+      in oldObject.spec ? oldObject.spec[''code''].filter(key, !(key in [''sha256''])).map(key, '' spec.code.'' + key).join('''')
+      : '''') + (''pod'' in oldObject.spec ? oldObject.spec[''pod''].filter(key, !(key in [''image'', ''resources'', ''env'',
+      ''mounts'', ''shmSize'', ''labels'', ''annotations'', ''nodeSelector'', ''tolerations'', ''affinity'', ''priorityClassName'',
+      ''schedulerName'', ''imagePullSecrets'', ''serviceAccountName'', ''runAsUser'', ''fsGroup'', ''terminationGracePeriodSeconds''])).map(key,
+      '' spec.pod.'' + key).join('''') + (''resources'' in oldObject.spec[''pod''] ? oldObject.spec[''pod''][''resources''].filter(key,
+      !(key in [''requests'', ''limits''])).map(key, '' spec.pod.resources.'' + key).join('''') : '''') + (''env'' in oldObject.spec[''pod'']
+      ? oldObject.spec[''pod''][''env''].map(item2, item2.filter(key, !(key in [''name'', ''value'', ''valueFrom''])).map(key,
+      '' spec.pod.env.'' + key).join('''') + (''valueFrom'' in item2 ? item2[''valueFrom''].filter(key, !(key in [''secretKeyRef'',
+      ''configMapKeyRef''])).map(key, '' spec.pod.env.valueFrom.'' + key).join('''') + (''secretKeyRef'' in item2[''valueFrom'']
+      ? item2[''valueFrom''][''secretKeyRef''].filter(key, !(key in [''name'', ''key'', ''optional''])).map(key, '' spec.pod.env.valueFrom.secretKeyRef.''
+      + key).join('''') : '''') + (''configMapKeyRef'' in item2[''valueFrom''] ? item2[''valueFrom''][''configMapKeyRef''].filter(key,
+      !(key in [''name'', ''key'', ''optional''])).map(key, '' spec.pod.env.valueFrom.configMapKeyRef.'' + key).join('''')
+      : '''') : '''')).join('''') : '''') + (''mounts'' in oldObject.spec[''pod''] ? oldObject.spec[''pod''][''mounts''].map(item2,
+      item2.filter(key, !(key in [''mountPath'', ''claimName'', ''configMapName'', ''subPath'', ''readOnly''])).map(key, ''
+      spec.pod.mounts.'' + key).join('''')).join('''') : '''') + (''tolerations'' in oldObject.spec[''pod''] ? oldObject.spec[''pod''][''tolerations''].map(item2,
+      item2.filter(key, !(key in [''key'', ''operator'', ''value'', ''effect'', ''tolerationSeconds''])).map(key, '' spec.pod.tolerations.''
+      + key).join('''')).join('''') : '''') + (''imagePullSecrets'' in oldObject.spec[''pod''] ? oldObject.spec[''pod''][''imagePullSecrets''].map(item2,
+      item2.filter(key, !(key in [''name''])).map(key, '' spec.pod.imagePullSecrets.'' + key).join('''')).join('''') : '''')
+      : '''')'
+  - name: added
+    expression: variables.unknown.split(' ').filter(name, name != '' && !(name in variables.stored.split(' ')))
+  validations:
+  - expression: size(variables.added) == 0
+    messageExpression: '''unknown field '' + variables.added.join('', '') + ''. See kubectl explain cmt.spec'''
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: cudampstrainings.mpstrain.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  policyName: cudampstrainings.mpstrain.dev
+  validationActions:
+  - Deny

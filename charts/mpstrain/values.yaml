@@ -75,7 +75,7 @@ operator:
   priorityClassName: ""
 
 crd:
-  # An uninstall keeps the CRD, and with it every run.
+  # An uninstall keeps the CRD, and with it every run. With false, apply the chart's crd.yaml yourself.
   install: true
 
 rbac:

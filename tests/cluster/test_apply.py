@@ -18,6 +18,9 @@ pytestmark = pytest.mark.cluster
 BAD_SPECS = [
     {"task": None},
     {"algorithm": "ppo"},
+    {"iteratons": 5},
+    {"members": [{"name": "a"}, {"name": "b", "sede": 1}]},
+    {"pod": {"env": [{"name": "A", "valueFrom": {"secretKeyRef": {"name": "a", "key": "b", "optinal": True}}}]}},
     {"iterations": 0},
     {"device": "cpu", "processSharing": "mps"},
     {"probeOnly": True, "processSharing": "none"},
@@ -93,6 +96,8 @@ def test_only_suspend_the_deadlines_and_the_ttl_can_change(lab):
     ):
         answer = lab.kubectl("patch", "cmt/fixed", "--type=merge", "-p", json.dumps({"spec": change}), check=False)
         assert f"{next(iter(change))} cannot change after creation" in answer.stderr
+    typo = lab.kubectl("patch", "cmt/fixed", "--type=merge", "-p", '{"spec": {"suspnd": false}}', check=False)
+    assert "unknown field spec.suspnd" in typo.stderr
 
 
 def test_what_only_the_operator_can_check_fails_before_any_pod(lab):

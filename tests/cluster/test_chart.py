@@ -1,5 +1,6 @@
 """An administrator's work: rights, upgrades and removal."""
 
+import json
 import shutil
 
 import pytest
@@ -41,13 +42,14 @@ def test_the_operator_cannot_read_secrets_or_exec_and_users_cannot_write_evidenc
         assert rights == [True, role == "edit", False]
 
 
-def test_the_operator_serves_its_health_and_metrics(lab):
+def test_the_operator_serves_its_metrics_only_to_who_may_read_its_pod(lab):
     lab.apply(refused("counted", suspend=True))
     lab.until("counted", phase="Suspended")
     (pod,) = lab.cluster.items("pods", "-n", SYSTEM, "-l", "app.kubernetes.io/name=mpstrain-operator")
-    text = lab.cluster.kubectl(
-        "get", "--raw", f"/api/v1/namespaces/{SYSTEM}/pods/{pod['metadata']['name']}:8080/proxy/metrics"
-    ).stdout
+    path = f"/api/v1/namespaces/{SYSTEM}/pods/{pod['metadata']['name']}:8080/proxy/metrics"
+    for query in ("", "?token=guess"):
+        assert "logged in" in lab.cluster.kubectl("get", "--raw", path + query, check=False).stderr
+    text = lab.cluster.kubectl("get", "--raw", f"{path}?token={pod['metadata']['uid']}").stdout
     assert "mpstrain_operator_watches_healthy 1.0" in text
     assert 'mpstrain_operator_runs{phase="Suspended"} 1.0' in text
 
@@ -74,7 +76,7 @@ def test_a_typo_in_a_default_is_refused_by_the_upgrade_and_not_by_the_operator(c
 
 
 @pytest.mark.parametrize("major", [3, 4])
-def test_an_upgrade_keeps_a_new_status_field_and_touches_no_job_and_an_uninstall_blocks_nothing(
+def test_an_upgrade_and_a_rollback_keep_new_fields_and_touch_no_job_and_an_uninstall_blocks_nothing(
     reinstalled, lab, tmp_path, major
 ):
     cluster = reinstalled
@@ -87,11 +89,12 @@ def test_an_upgrade_keeps_a_new_status_field_and_touches_no_job_and_an_uninstall
     before = lab.until("long", phase="Running")["status"]["pod"]
 
     newer = shutil.copytree(CHART, tmp_path / "chart")
-    definition = yaml.safe_load((newer / "crd.yaml").read_text())
-    definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["status"]["properties"]["later"] = {
-        "type": "string"
-    }
-    (newer / "crd.yaml").write_text(yaml.safe_dump(definition))
+    definition, *policy = yaml.safe_load_all((newer / "crd.yaml").read_text())
+    parts = definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]
+    for part in (parts["status"], parts["spec"]["properties"]["pod"]):
+        part["properties"]["later"] = {"type": "string"}
+    policy = json.loads(json.dumps(policy).replace("'shmSize'", "'shmSize', 'later'"))
+    (newer / "crd.yaml").write_text(yaml.safe_dump_all([definition, *policy]))
     defaults = (
         "runDefaults.queueName=robots",
         "runDefaults.nodeSelector.pool=gpu",
@@ -103,6 +106,13 @@ def test_an_upgrade_keeps_a_new_status_field_and_touches_no_job_and_an_uninstall
     template = lab.get("job", "new")["spec"]["template"]["spec"]
     assert (template["nodeSelector"], template["priorityClassName"]) == ({"pool": "gpu"}, "low")
     lab.kubectl("patch", "cmt/long", "--subresource=status", "--type=merge", "-p", '{"status": {"later": "kept"}}')
+    lab.apply(refused("newer", pod={"later": "kept"}))
+
+    cluster.helm("rollback", "mpstrain", "-n", SYSTEM, "--wait", major=major)
+    assert "later" not in json.dumps(cluster.get("crd/cudampstrainings.mpstrain.dev")["spec"]).split('"')
+    lab.patch("newer", suspend=True)
+    assert lab.get("cmt", "newer")["spec"]["pod"]["later"] == "kept"
+    assert "unknown field spec.pod.later" in cluster.apply(refused("typo", pod={"later": "x"}), check=False).stderr
     done = lab.get("cmt", "long")["status"].get("progress", {}).get("iteration", 0)
     after = lab.until("long", lambda status: status.get("progress", {}).get("iteration", 0) > done)["status"]
     assert (after["later"], after["pod"], lab.get("job", "long")["metadata"]["generation"]) == ("kept", before, 1)

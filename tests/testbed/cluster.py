@@ -248,5 +248,8 @@ class Cluster:
             load.stdin.close()
         if load.returncode:
             raise TestbedError("containerd did not take the images")
-        if old := present - wanted:
-            run(*ctr, "images", "remove", *old)
+        # The kubelet's side of containerd also names each image by its ID, which alone would keep its gigabytes.
+        rows = [line.split() for line in run(*ctr, "images", "list").stdout.splitlines()[1:]]
+        kept = {entry["digest"] for entry in images.index()}
+        if old := [name for name, _, digest, *_ in rows if digest not in kept or name in present - wanted]:
+            run(*ctr, "images", "remove", "--sync", *old)

@@ -41,6 +41,7 @@ spec:
           args: [--settings=/etc/mpstrain/settings.json, --host=$(POD_IP), --port=8080]
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            - {name: MPSTRAIN_METRICS_TOKEN, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
           ports:
             - {name: metrics, containerPort: 8080}
           startupProbe:

@@ -12,6 +12,9 @@ spec:
     - port: metrics
       # A metric about runs has the runs' namespace, which the operator's own must not replace.
       honorLabels: true
+      # The operator and the trainers answer only a caller that knows their pod's UID.
+      relabelings:
+        - {action: replace, sourceLabels: [__meta_kubernetes_pod_uid], targetLabel: __param_token}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
@@ -32,7 +35,6 @@ spec:
     - port: report
       # A trainer runs users' code, so it may neither choose its labels nor speak for the operator.
       honorLabels: false
-      # It answers only a caller that knows its pod's UID.
       relabelings:
         - {action: replace, sourceLabels: [__meta_kubernetes_pod_uid], targetLabel: __param_token}
       metricRelabelings:

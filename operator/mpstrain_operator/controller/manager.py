@@ -6,9 +6,11 @@ has a liveness endpoint too, but it knows nothing of the watches.
 
 import asyncio
 import contextlib
+import hmac
 import logging
 from collections.abc import Coroutine
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 import aiohttp
 from aiohttp import web
@@ -32,11 +34,18 @@ log = logging.getLogger(__name__)
 _LAST_WRITE_S = 2
 
 
-async def operate(settings: Settings, kubeconfig: str | None, host: str, port: int, stop: asyncio.Event) -> int:
+class Endpoint(NamedTuple):
+    host: str
+    port: int
+    # The metrics name every namespace's runs, so only a caller that sends this gets them.
+    token: str
+
+
+async def operate(settings: Settings, kubeconfig: str | None, endpoint: Endpoint, stop: asyncio.Event) -> int:
     """Runs the controller until `stop` is set or a part fails, and returns the process's exit code."""
     api, cache, queue = await Api.connect(kubeconfig), Cache(), WorkQueue()
     informer, events = Informer(api, cache, queue, settings), EventRecorder(api, queue)
-    await start_serving(informer, cache, queue, host, port)
+    await start_serving(informer, cache, queue, endpoint)
     # A plan needs a run's Job and pods too, and kopf would watch nothing if the CRD came after it.
     while not await informer.relist() and not stop.is_set():
         await asyncio.sleep(2)
@@ -98,7 +107,7 @@ async def reconcile_next(queue: WorkQueue, reconciler: Reconciler) -> None:
         queue.done(key, requeue_after)
 
 
-async def start_serving(informer: Informer, cache: Cache, queue: WorkQueue, host: str, port: int) -> None:
+async def start_serving(informer: Informer, cache: Cache, queue: WorkQueue, endpoint: Endpoint) -> None:
     """Returns once the port is open. The endpoints are served for as long as the event loop runs."""
 
     async def liveness(_: web.Request) -> web.Response:
@@ -108,7 +117,9 @@ async def start_serving(informer: Informer, cache: Cache, queue: WorkQueue, host
     async def readiness(_: web.Request) -> web.Response:
         return web.Response(text="watching") if informer.healthy else web.Response(status=503, text="behind")
 
-    async def scrape(_: web.Request) -> web.Response:
+    async def scrape(request: web.Request) -> web.Response:
+        if not hmac.compare_digest(request.query.get("token", "").encode(), endpoint.token.encode()):
+            return web.Response(status=401, text="add ?token=UID, with the UID of the operator's pod")
         counts = cache.count_phases()
         for phase in Phase:
             metrics.RUNS.labels(phase).set(counts[phase])
@@ -120,4 +131,4 @@ async def start_serving(informer: Informer, cache: Cache, queue: WorkQueue, host
     app.add_routes([web.get("/healthz", liveness), web.get("/readyz", readiness), web.get("/metrics", scrape)])
     runner = web.AppRunner(app, access_log=None)
     await runner.setup()
-    await web.TCPSite(runner, host, port).start()
+    await web.TCPSite(runner, endpoint.host, endpoint.port).start()

@@ -1,6 +1,9 @@
 """Generates the CustomResourceDefinition from the API's models.
 
 The API server and the Python code thus check a resource by the same rules. `make generate` writes it into the chart.
+
+The definition keeps fields that it does not know, because a rollback puts it back over runs that a later release has
+stored. An admission policy therefore does what the API server otherwise would, and refuses a mistyped field.
 """
 
 from typing import Any
@@ -11,6 +14,9 @@ from mpstrain.api.spec import GROUP, KIND, MUTABLE_FIELDS, NAME_LENGTH, NAME_PAT
 from mpstrain.api.status import Status
 
 Schema = dict[str, Any]
+
+# Without the annotation, an uninstall would delete every run and its evidence.
+_METADATA = {"name": f"{PLURAL}.{GROUP}", "annotations": {"helm.sh/resource-policy": "keep"}}
 
 _COLUMNS = (
     ("Phase", "string", ".status.phase", 0),
@@ -76,11 +82,7 @@ def definition() -> Schema:
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        # Without the policy, an uninstall would delete every run and its evidence.
-        "metadata": {
-            "name": f"{PLURAL}.{GROUP}",
-            "annotations": {"helm.sh/resource-policy": "keep"},
-        },
+        "metadata": _METADATA,
         "spec": {
             "group": GROUP,
             "names": names | {"shortNames": ["cmt"], "categories": ["all"]},
@@ -88,6 +90,52 @@ def definition() -> Schema:
             "versions": [version],
         },
     }
+
+
+def admission_policy() -> list[Schema]:
+    """Returns the policy that refuses a field which the definition does not name, unless the run has it already."""
+    spec = schema_of(Spec, defaults=True)
+    variables = {
+        "unknown": _unknown_fields(spec, "object.spec", "spec"),
+        "stored": f"oldObject == null ? '' : {_unknown_fields(spec, 'oldObject.spec', 'spec')}",
+        "added": "variables.unknown.split(' ').filter(name, name != '' && !(name in variables.stored.split(' ')))",
+    }
+    rule = {"apiGroups": [GROUP], "apiVersions": [VERSION], "operations": ["CREATE", "UPDATE"], "resources": [PLURAL]}
+    policy = {
+        "matchConstraints": {"resourceRules": [rule]},
+        "matchConditions": [
+            {
+                "name": "the-spec-changes",
+                "expression": "oldObject == null || object.metadata.generation != oldObject.metadata.generation",
+            }
+        ],
+        "variables": [{"name": name, "expression": expression} for name, expression in variables.items()],
+        "validations": [
+            {
+                "expression": "size(variables.added) == 0",
+                "messageExpression": "'unknown field ' + variables.added.join(', ') + '. See kubectl explain cmt.spec'",
+            }
+        ],
+    }
+    binding = {"policyName": _METADATA["name"], "validationActions": ["Deny"]}
+    return [
+        {"apiVersion": "admissionregistration.k8s.io/v1", "kind": kind, "metadata": _METADATA, "spec": body}
+        for kind, body in (("ValidatingAdmissionPolicy", policy), ("ValidatingAdmissionPolicyBinding", binding))
+    ]
+
+
+def _unknown_fields(node: Schema, value: str, path: str) -> str:
+    """Returns CEL for a text with the path of each unknown field in `value`, or "" if its schema has no fields."""
+    if "items" in node:
+        item = f"item{path.count('.')}"
+        inner = _unknown_fields(node["items"], item, path)
+        return inner and f"{value}.map({item}, {inner}).join('')"
+    fields = node.get("properties", {})
+    parts = [f"{value}.filter(key, !(key in {list(fields)})).map(key, ' {path}.' + key).join('')"] if fields else []
+    for name, child in fields.items():
+        if inner := _unknown_fields(child, f"{value}['{name}']", f"{path}.{name}"):
+            parts.append(f"('{name}' in {value} ? {inner} : '')")
+    return " + ".join(parts)
 
 
 def schema_of(model: type[BaseModel], *, defaults: bool) -> Schema:
@@ -115,7 +163,7 @@ def schema_of(model: type[BaseModel], *, defaults: bool) -> Schema:
         if "items" in node:
             node["items"] = convert(node["items"])
         values = node.pop("additionalProperties", False)
-        if values is True:
+        if values is True or "properties" in node:
             node["x-kubernetes-preserve-unknown-fields"] = True
         elif values:
             node["additionalProperties"] = convert(values)
