@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 
 from mpstrain.mps.discovery import start_time
 from tests.testbed.cache import REPOSITORY
@@ -49,6 +50,21 @@ def started(*words, env=None, program=MPSTRAIN, **options):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(20)
             process.kill()
+
+
+@contextlib.contextmanager
+def own_process():
+    """Stands in for a collector's process, which is slow to start: it undoes what loading a task does to this one."""
+    path, finders, modules = [*sys.path], [*sys.meta_path], {*sys.modules}
+    with contextlib.chdir("."):
+        try:
+            yield
+        finally:
+            sys.path[:], sys.meta_path[:] = path, finders
+            for name in sys.modules.keys() - modules:
+                places = vars(sys.modules[name]).get("__file__") or vars(sys.modules[name]).get("__path__")
+                if places == [] or tempfile.gettempdir() in str(places):
+                    del sys.modules[name]
 
 
 def training(run, settings=None, task="pendulum", algo="sac"):

@@ -19,7 +19,7 @@ from kubectl_mpstrain.locate import Run
 from kubectl_mpstrain.remote import END_MARK
 from mpstrain.api.pod import RUNS_DIR
 from mpstrain.config.keys import invalid
-from mpstrain.run import layout
+from mpstrain.run import exports, layout, records, trust
 
 log = logging.getLogger("mpstrain.kubectl")
 
@@ -45,7 +45,14 @@ def fetch(kubectl: Kubectl, run: Run, folder: Path, member: str | None = None, *
         if not complete:
             errors.seek(0)
             raise failure(f"{path} was not fetched: {errors.read().decode(errors='replace') or 'cut short'}")
+        _trust_tasks(Path(scratch, "new"))
         return replace(folder / path, Path(scratch, "new"))
+
+
+def _trust_tasks(fetched: Path) -> None:
+    """The user has chosen this run, so `play` may import its task."""
+    for config in filter(None, map(records.config_if_sound, (fetched, *filter(Path.is_dir, fetched.iterdir())))):
+        trust.add(config.task, config.started_in, config.inputs)
 
 
 def unpack(stream: IO[bytes], folder: Path) -> bool:
@@ -72,6 +79,9 @@ def replace(target: Path, new: Path) -> Path:
     """Puts `new` in place of an earlier copy, and carries over files that only the earlier has, such as a video."""
     if target.is_symlink() or target.is_file():
         raise invalid(f"{target} is a link or a file, not an earlier copy. Move it, or fetch to another folder.")
+    for earlier in filter(layout.is_run, (target, *target.glob("*/"))):
+        if _newest(earlier) != _newest(new / earlier.relative_to(target)):
+            exports.set_aside(earlier)
     for path in sorted(target.rglob("*")):
         destination = new / path.relative_to(target)
         # A run that has no summary is in a new attempt, and the copy's summary is of an earlier one.
@@ -88,3 +98,7 @@ def replace(target: Path, new: Path) -> Path:
         if old.exists() and not target.exists():
             old.rename(target)
     return target
+
+
+def _newest(run: Path) -> list[str]:
+    return [checkpoint.name for checkpoint in layout.checkpoints(run)[:1]]

@@ -100,6 +100,10 @@ def _send_files(find_root: Callable[[], Path], with_replay: bool) -> None:
     def listing(root: Path) -> list[Path]:
         return [path for path in sorted(root.rglob("*")) if _wanted(path, root, with_replay)]
 
+    # A run holds each of its task's modules. The plugin imports this file too, on systems that lack `resource`.
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     while True:
         with contextlib.suppress(FileNotFoundError):
             root = find_root()

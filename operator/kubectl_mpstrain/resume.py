@@ -93,7 +93,9 @@ def _refuse_if_nothing_is_left(run: Run, spec: Spec) -> None:
     most = 0
     for name, trainer in spec.trainers().items():
         saved, own = saved_iteration(run.status.checkpoints.get(name)), progress.get(name)
-        if not (run.has_claim and saved and own) or (trainer.iterations or own.total) > saved:
+        # Only the checkpoint knows how much of a time limit is left.
+        is_timed = "training.max_minutes" in trainer.request().overrides
+        if not (run.has_claim and saved and own) or is_timed or (trainer.iterations or own.total) > saved:
             return
         most = max(most, saved)
     done = "has completed" if run.status.phase == Phase.SUCCEEDED else "has a checkpoint after"

@@ -4,9 +4,9 @@ import pytest
 import yaml
 
 from mpstrain.api import documents
-from mpstrain.api.documents import read_run
+from mpstrain.api.documents import read_run_or_keys
 from mpstrain.api.errors import InputError
-from mpstrain.cli.train import from_resource
+from mpstrain.cli.train import _with_file, from_resource
 from mpstrain.config.request import Request
 
 CLEAN = """\
@@ -51,7 +51,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for 
 
 def read(tmp_path, data):
     (tmp_path / "run.yaml").write_bytes(data if isinstance(data, bytes) else data.encode())
-    return from_resource(read_run(str(tmp_path / "run.yaml")).spec, Request("")).check()
+    return from_resource(read_run_or_keys(str(tmp_path / "run.yaml")).spec, Request("")).check()
 
 
 @pytest.mark.parametrize("form", SAVED_AS)
@@ -87,3 +87,41 @@ REFUSED = {
 def test_a_file_that_cannot_be_used_names_the_cause(tmp_path, said):
     with pytest.raises(InputError, match=said):
         read(tmp_path, REFUSED[said])
+
+
+KEYS = "task: pendulum\nalgorithm: fastsac\nalgo.seed: 3\nalgo.algo_params.learning_rate: 0.0003\n"
+KEYS_SAVED_AS = {
+    "clean": KEYS.encode(),
+    "by notepad": KEYS.replace("\n", "\r\n").encode("utf-16"),
+    "with a mark and comments": (
+        "\ufeff---\n# mine\n" + KEYS.replace("0.0003", "3e-4\t# why") + "env:\n---\n"
+    ).encode(),
+    "nested": b"task: pendulum\nalgorithm: fastsac\nalgo:\n  seed: 3\n  algo_params: {learning_rate: 3e-4}\n",
+    "with a resource's names": KEYS.replace("algorithm", "algo").replace("algo.seed", "seed").encode(),
+    "json": json.dumps(yaml.safe_load(KEYS), indent="\t").encode(),
+}
+
+
+@pytest.mark.parametrize("saving", KEYS_SAVED_AS)
+def test_a_mapping_of_keys_means_what_the_same_flags_do_and_flags_go_over_it(tmp_path, saving):
+    (file := tmp_path / "keys.yaml").write_bytes(KEYS_SAVED_AS[saving])
+    keys = {"algo.seed": 3, "algo.algo_params.learning_rate": 0.0003}
+    assert _with_file(Request(""), str(file)) == (Request("pendulum", "fastsac", None, keys), None)
+    assert _with_file(Request("a:b", overrides={"algo.seed": 4}), str(file))[0] == Request(
+        "a:b", "fastsac", None, keys | {"algo.seed": 4}
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("algo.seed=2\n", "or else one mapping of keys"),
+        ("spec: {task: pendulum}\n", "one with no kind"),
+        ("seed: 1\nalgo.seed: 2\n", "are the same key"),
+        ("algo: {seed: 1}\nalgo.seed: 2\n", "set twice"),
+    ],
+)
+def test_a_file_that_is_neither_keys_nor_a_resource_is_refused(tmp_path, text, said):
+    (tmp_path / "keys.yaml").write_text(text)
+    with pytest.raises(InputError, match=said):
+        _with_file(Request(""), str(tmp_path / "keys.yaml"))

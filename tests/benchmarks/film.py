@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 from mpstrain.results import sim2sim
 from mpstrain.robots import G1
 from mpstrain.robots.model import Camera, RobotModel
-from mpstrain.robots.robot import load_model
+from mpstrain.robots.model_files import load_model
 from tests.testbed.cache import REPOSITORY
 
 COMMANDS = {

@@ -25,8 +25,9 @@ from mpstrain.replay.layout import RowLayout
 from mpstrain.robots.robot import SUBSTEPS
 from mpstrain.run import scalars
 from mpstrain.run.directory import RunDirectory
+from mpstrain.run.inputs import for_training
 from mpstrain.tasks.loader import build_environment
-from mpstrain.training.collector import prepare_task, start
+from mpstrain.training.collector import Collector
 from mpstrain.training.learner import Learner
 from tests.benchmarks.memory import Shapes
 from tests.configs import plain, resolved
@@ -110,8 +111,8 @@ def sides_alone(request):
     with tempfile.TemporaryDirectory() as folder:
         run, descriptor = resolved(request, None, "mujoco"), shared_memory.create()
         on_the_cpu = route(run.request(), "cpu")
-        prepare_task(run.task, run.algo.seed, on_the_cpu, run.started_in)
-        collector = start(run, on_the_cpu, 1, descriptor)
+        collector = Collector(run.task, run.algo.seed, on_the_cpu, for_training(run.task, None, None, None))
+        collector.start(run, on_the_cpu, 1, descriptor)
         learner = Learner(run, collector.spec(), torch.device("cpu"), descriptor, RunDirectory(Path(folder)))
         learner.updater.prepare(learner.pipeline.gathers)
 

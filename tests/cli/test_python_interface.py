@@ -54,6 +54,10 @@ def test_a_run_trains_from_any_thread_leaves_the_process_as_it_was_and_its_polic
         (lambda: mpstrain.train(object()), "InvalidConfig", "%%writefile"),
         (lambda: mpstrain.train("absent:task"), "InvalidTask", "needs the module absent"),
         (lambda: mpstrain.probe({"algo.seed": 1}), "InvalidConfig", "no effect on the probe"),
+        (lambda: mpstrain.train("pendulum", overrides=["a=1"]), "InvalidConfig", "the argument `overrides`"),
+        (lambda: mpstrain.train("pendulum", {"algo.seed": 1}), "InvalidConfig", "the argument `algorithm`"),
+        (lambda: mpstrain.probe("cuda:0"), "InvalidConfig", "the argument `overrides`"),
+        (lambda: mpstrain.load_policy(None), "InvalidConfig", "the argument `run`"),
         (lambda: mpstrain.load_policy("nowhere"), "InvalidConfig", "not a run directory"),
     ],
 )

@@ -35,7 +35,7 @@ def test_the_help_of_train_says_where_the_keys_are_and_shows_a_researchers_optio
         ("train --task g1_walk_flat env.randomise.mass=[1,2]", 2, "Did you mean env.randomize.mass?"),
         ("train --task g1_walk_flat env.command=1", 2, "env.command. Under env there are model_file,"),
         ("train --resume .", 2, "not a run directory"),
-        ("train --resume . -f run.yaml", 2, "Keep one of them"),
+        ("train --resume . --member={}", 2, "Keep one of them"),
         ("train --task pendulum training.log_dir=/proc/none", 2, "cannot write to /proc/none"),
         ("train -f absent.yaml", 2, "absent.yaml cannot be read"),
         (f"train -f {REPOSITORY}/docs/examples/probe.yaml", 3, "NoGpu"),

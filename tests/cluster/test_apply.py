@@ -64,7 +64,7 @@ def test_every_example_is_accepted_and_a_stored_resource_of_format_1_too(lab):
         document = yaml.safe_load(path.read_text())
         stored = dry_run(lab, json.dumps(document | {"metadata": {"name": "example"}}))
         assert stored.returncode == 0, stored.stderr
-        assert parse_resource(json.loads(stored.stdout)).spec == documents.read_run(str(path)).spec
+        assert parse_resource(json.loads(stored.stdout)).spec == documents.read_run_or_keys(str(path)).spec
 
 
 def test_a_file_means_the_same_through_kubectl_as_it_does_here(lab, tmp_path):

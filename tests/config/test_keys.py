@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from mpstrain.api.errors import InputError
 from mpstrain.config import keys
+from mpstrain.config.members import parse_sweeps
 from mpstrain.config.registry import ALGORITHMS, TASKS
 from mpstrain.config.request import Request, checked_values
 
@@ -103,3 +104,15 @@ def test_without_torch_an_algorithms_keys_have_the_types_limits_and_defaults_tha
 
     copied, own = algorithm.groups().algo.algo_params, algorithm.agent_class().PARAMS()
     assert (declared(type(copied)), dict(copied)) == (declared(type(own)), dict(own))
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("[[0,1],[2,3]],[[4,5],[6,7]]", ["[[0,1],[2,3]]", "[[4,5],[6,7]]"]),
+        ("[1,[2]],3", ["[1,[2]]", "3"]),
+        ('["a]","b"],c', ['["a]","b"]', "c"]),
+    ],
+)
+def test_a_sweep_splits_only_at_the_outermost_commas(text, values):
+    assert parse_sweeps([f"env.goals={text}"]) == [{"env.goals": value} for value in values]

@@ -11,12 +11,13 @@ import torch
 from mpstrain.api.errors import InputError
 from mpstrain.api.spec import Spec
 from mpstrain.cli.bench.sharing import WORKLOADS
+from mpstrain.config.config import Input, Inputs
 from mpstrain.config.keys import under
 from mpstrain.config.request import Request
 from mpstrain.config.resolve import TaskFacts
 from mpstrain.env import Context
 from mpstrain.run import layout, records, snapshot
-from mpstrain.tasks import loader
+from mpstrain.tasks import loader, own
 from tests.configs import resolved
 from tests.programs import MPSTRAIN, mpstrain, summary, training
 from tests.robots import placed
@@ -28,7 +29,7 @@ INSTALLED = (MPSTRAIN[0], "-P", *MPSTRAIN[1:])
 
 
 def walk(keys=None, stored=None, changed_defaults=None):
-    facts = TaskFacts(loader.prepare("g1_walk_flat", None).defaults | (changed_defaults or {}))
+    facts = TaskFacts(loader.LoadedTask("g1_walk_flat").facts.defaults | (changed_defaults or {}))
     return resolved(Request("g1_walk_flat", overrides=keys or {}), stored, "mujoco", task=facts)
 
 
@@ -67,7 +68,7 @@ def test_a_config_of_a_later_format_is_refused_as_newer(tmp_path):
 @pytest.mark.parametrize("task", ["g1_walk_flat", "go1_walk_flat", "mpstrain.robots:GO1_WALK"])
 def test_a_term_that_is_newer_than_a_run_never_joins_it(tmp_path, task):
     facts, newer = (
-        loader.prepare(task, None),
+        own.describe(task) if ":" in task else loader.LoadedTask(task).facts,
         ("env.rewards.slip", "env.observations.gravity", "env.terminations.fallen"),
     )
     new = resolved(Request(task), None, "mujoco", task=facts)
@@ -92,14 +93,14 @@ def test_a_parameter_that_is_newer_than_a_run_has_no_effect_on_it_whatever_the_r
 def test_every_key_of_the_g1_has_a_value_for_runs_that_did_not_record_it(task):
     """Only the parameters of a term that is off may be missing."""
     stored = placed.stored_keys(task)
-    missing = loader.prepare(task, None).defaults.keys() - stored.keys()
+    missing = loader.LoadedTask(task).facts.defaults.keys() - stored.keys()
     assert not any(stored[f"env.rewards.{key.split('.')[-2]}"] for key in missing)
 
 
 def test_a_configuration_of_format_2_keeps_its_defaults_and_its_working_directory(tmp_path):
     shutil.copy(REPOSITORY / "tests/formats/2/walk_config.json", tmp_path / layout.CONFIG)
     stored = records.read_config(tmp_path)
-    facts = TaskFacts(loader.prepare("g1_walk_flat", None).defaults | {"env.rewards.alive": 1})
+    facts = TaskFacts(loader.LoadedTask("g1_walk_flat").facts.defaults | {"env.rewards.alive": 1})
     config = resolved(stored.request(), stored, "mujoco", task=facts)
     assert config.values.items() >= stored.values.items()
     assert (stored.started_in.working_directory, config.values["env.rewards.alive"]) == ("/tmp/project", 10)
@@ -256,3 +257,63 @@ def test_a_dry_run_says_where_each_setting_comes_from_and_writes_nothing(tmp_pat
     assert found["algorithm=fastsac"] == found["algo.num_envs=4"] == found["algo.gamma=0.97"] == layout.CONFIG
     assert "algo.seed was 1" in mpstrain("train", "--dry-run", "--resume", run, "algo.seed=2", code=2).stderr
     assert sorted(path.name for path in run.iterdir()) == sorted(path.name for path in STORED.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("keys", "needs"),
+    [
+        ({"env.terrain_height": "0.1"}, {"env.terrain": "Rough"}),
+        ({"env.randomize.push_speed": "1", "env.randomize.enabled": "no"}, {"env.randomize.enabled": "yes"}),
+        ({"env.max_contacts": "64"}, {}),
+        ({"env.max_constraints": "64"}, {}),
+    ],
+)
+@pytest.mark.parametrize("task", ["go1_walk_flat", "mpstrain.robots:GO1_WALK"])
+def test_a_robots_key_that_has_no_effect_is_refused_unless_a_stored_run_has_it(task, keys, needs):
+    facts, request = own.describe("mpstrain.robots:GO1_WALK"), Request(task, overrides=keys)
+    with pytest.raises(InputError, match=f"{next(iter(keys))} has no effect"):
+        resolved(request, None, "mujoco", task=facts)
+    working = resolved(request.with_keys(needs), None, "mujoco" if needs else "mjwarp", task=facts)
+    stored = replace(
+        working, simulator="mujoco", values={**working.values, "env.terrain": "flat", **keys}, given=[*keys]
+    )
+    assert resolved(request, stored, "mujoco", task=facts).run_id == stored.run_id
+
+
+def test_the_room_for_contacts_may_change_when_a_run_is_resumed():
+    facts = loader.LoadedTask("go1_walk_flat").facts
+    first = resolved(Request("go1_walk_flat"), None, "mjwarp", task=facts)
+    second = resolved(Request("go1_walk_flat", overrides={"env.max_contacts": 99}), first, "mjwarp", task=facts)
+    assert (second.values["env.max_contacts"], second.same_task(first)) == (99, True)
+
+
+def test_the_atoms_of_a_robots_recipe_grow_with_its_rewards_and_its_horizon():
+    key = "algo.algo_params.value_range"
+    changes = (
+        {},
+        {"env.rewards.alive": 1},
+        {"env.rewards.alive": 8 + 26},
+        {"algo.gamma": 0.99},
+        {"algo.gamma": 0.99, key: 7},
+    )
+    assert [walk(keys).values[key] for keys in changes] == pytest.approx([20, 20, 40, 60, 7])
+
+
+def test_a_term_that_the_user_has_added_since_stays_out_of_a_run_that_holds_no_source():
+    facts = own.describe("mpstrain.robots:GO1_WALK")
+    old = resolved(Request("a:b"), None, "mujoco", task=facts)
+    edited = replace(facts, defaults={**facts.defaults, "env.rewards.mine": 3.0})
+    assert resolved(Request("a:b"), old, "mujoco", task=edited).values["env.rewards.mine"] == 0
+
+
+def test_a_new_run_from_an_old_one_takes_the_defaults_of_an_edited_task():
+    facts = replace(own.describe("mpstrain.robots:GO1_WALK"), modules={"a": "1"})
+    old = replace(
+        resolved(Request("a:b"), None, "mujoco", task=facts), inputs=Inputs(modules={"a": Input(origin="", sha256="1")})
+    )
+    changed = replace(facts, defaults={**facts.defaults, "env.rewards.alive": 3.0})
+    heirs = (
+        resolved(Request("a:b"), None, "mujoco", task=replace(changed, modules={"a": sha}), init_from=old)
+        for sha in "12"
+    )
+    assert [heir.values["env.rewards.alive"] for heir in heirs] == [8, 3]

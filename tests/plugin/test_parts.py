@@ -134,3 +134,12 @@ def test_a_second_fetch_keeps_what_only_the_first_copy_holds(tmp_path):
         "events": "new",
         "play.mp4": "mine",
     }
+
+
+def test_a_second_fetch_does_not_carry_an_export_over_to_a_newer_policy(tmp_path):
+    for name, iteration in (("copy", 1), ("scratch/new", 2)):
+        (tmp_path / name / f"checkpoints/iteration-00000000{iteration}").mkdir(parents=True)
+        (tmp_path / name / "run_config.json").touch()
+    (tmp_path / "copy/policy.json").write_text('{"policy_sha256": "", "examples": [], "iteration": 1}')
+    fetch.replace(tmp_path / "copy", tmp_path / "scratch/new")
+    assert [path.name for path in tmp_path.glob("copy/policy*")] == ["policy.iteration-1.json"]

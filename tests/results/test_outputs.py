@@ -85,6 +85,21 @@ def test_an_event_file_that_was_cut_short_reads_up_to_the_cut(tmp_path):
     assert scalars.read_points(tmp_path) == {1: {"x": 1}}
 
 
+def test_any_damaged_byte_of_an_event_file_costs_one_point_at_most_and_is_said_with_the_file(tmp_path):
+    writer = scalars.ScalarWriter(tmp_path, 1)
+    for iteration in range(1, 5):
+        writer.add(iteration, {"x": iteration})
+    writer.flush(tmp_path)
+    (file,) = tmp_path.iterdir()
+    sound = file.read_bytes()
+    for at in range(len(sound)):
+        file.write_bytes(sound[:at] + bytes([sound[at] ^ 0x10]) + sound[at + 1 :])
+        points = scalars.read_points(tmp_path, (said := []).append)
+        assert len(points) >= 3
+        assert all(point == {"x": iteration} for iteration, point in points.items())
+        assert [str(file) in text for text in said] == [True]
+
+
 def test_a_damaged_snapshot_is_refused(tmp_path):
     (tmp_path / "policy").write_bytes((PENDULUM / "best_policy.safetensors").read_bytes()[:-500] + bytes(500))
     with pytest.raises(InputError, match="damaged"):

@@ -80,10 +80,10 @@ def table(text, name):
     return [[html.unescape(re.sub("<[^>]*>", "", cell)).strip() for cell in row] for row in cells]
 
 
-def test_runs_are_found_at_any_depth_but_not_in_hidden_folders_or_inside_a_run(tmp_path):
-    for path in ("a", "pack/deep/b", ".trash/c", "pack/.d", "a/copy"):
+def test_runs_are_found_at_any_depth_even_inside_a_run_but_not_in_hidden_folders(tmp_path):
+    for path in ("a", "pack/deep/b", ".trash/c", "pack/.d", "a/copy", "a/checkpoints/e"):
         write_run(tmp_path / path)
-    assert names(tmp_path) == ["a", "b"]
+    assert names(tmp_path) == ["a", "copy", "b"]
     assert names(tmp_path / ".trash", tmp_path / "a/copy") == ["c", "copy"]
 
 
@@ -326,15 +326,13 @@ def test_a_users_text_stays_text_in_labels_names_and_warnings(tmp_path):
     assert table(text, "final-results")[0][0] == "env.note=<b>$\\oops{$"
 
 
-def test_a_folder_name_that_is_not_utf8_does_not_end_the_report(tmp_path, caplog):
-    # The warning holds the folder's name, and pytest-xdist crashes on a captured log that is not UTF-8.
-    caplog.set_level("ERROR", logger=report.__name__)
+def test_a_folder_name_that_is_not_utf8_does_not_end_the_report(tmp_path):
     write_run(tmp_path / "a")
     try:
         write_run(tmp_path / os.fsdecode(b"caf\xe9"), 2)
     except OSError:
         pytest.skip("this file system takes only UTF-8 names")
-    assert "its path is not UTF-8" in page(tmp_path)
+    assert [row[0] for row in table(page(tmp_path), "runs")] == ["a", "caf?"]
 
 
 def test_runs_of_every_stored_format_are_reported_together(tmp_path):

@@ -1,11 +1,15 @@
+import re
+
 import mujoco
 import numpy as np
 import pytest
 import torch
 import warp
 
+from mpstrain.api.errors import InputError
 from mpstrain.env import Context
-from mpstrain.robots import GO1_WALK, Observed, rotations
+from mpstrain.results.evaluate import evaluate
+from mpstrain.robots import G1_WALK, GO1_WALK, Observed, rotations
 from mpstrain.tasks.checks import ResultChecks
 from mpstrain.tasks.loader import build_environment
 from tests.programs import is_clean, mpstrain, summary, training
@@ -94,15 +98,22 @@ def test_it_trains_a_few_iterations(tmp_path, task, algorithm, simulator):
 
 
 @on_warp
-def test_contacts_that_find_no_room_are_counted_reported_and_kept_across_a_resume(tmp_path):
-    counted = []
-    for iterations in (6, 8):
-        settings = {"algo.max_iterations": iterations, "env.max_contacts": 1, "training.device": "cpu"}
-        mpstrain(*training(tmp_path, settings, "g1_walk_flat"), "--sim=mjwarp")
-        counted.append(summary(tmp_path)["contact_overflows"])
-    assert 8 < counted[0] < counted[1] <= 8 * WORLDS
-    (warning,) = summary(tmp_path)["warnings"]
-    assert "raise env.max_contacts" in warning
+def test_contacts_that_find_no_room_end_the_run_before_any_checkpoint_holds_them(tmp_path):
+    settings = {"algo.max_iterations": 6, "algo.save_interval": 1, "env.max_contacts": 1, "training.device": "cpu"}
+    said = mpstrain(*training(tmp_path, settings, "g1_walk_flat"), "--sim=mjwarp", code=2).stderr
+    assert re.search("ContactsLost: .* Double env.max_contacts", said)
+    assert not list(tmp_path.glob("checkpoints/*"))
+
+
+@on_warp
+def test_a_task_that_has_lost_contacts_is_neither_saved_nor_evaluated():
+    context = Context(num_envs=2, seed=0, device=torch.device("cpu"), simulator="mjwarp")
+    warp.set_device("cpu")
+    made = G1_WALK(context, max_contacts=1)
+    with pytest.raises(InputError, match="no room for the contacts"):
+        evaluate(made, lambda _: torch.zeros(2, 29), torch.ones(2, dtype=torch.bool), 2, max_steps=3)
+    with pytest.raises(InputError, match="no room for the contacts"):
+        made.state_dict()
 
 
 def test_unilabs_command_runs_as_written_and_wraps_the_ring(tmp_path):

@@ -14,8 +14,9 @@ import torch
 
 from mpstrain.api.errors import InputError
 from mpstrain.config.registry import find_task
+from mpstrain.env import Context
 from mpstrain.results.evaluate import evaluate
-from mpstrain.robots import clip_layouts
+from mpstrain.robots import G1_TRACKING, clip_layouts
 from mpstrain.robots.clips import compute_frames, read_clip
 from tests import holosoma
 from tests.programs import mpstrain, summary, training
@@ -51,7 +52,7 @@ def test_every_layout_gives_the_true_poses_and_velocities(tmp_path, layout):
     clip, true = read(tmp_path, make(), 30 if layout == "lafan1" else None), clip_files.unilab()
     found = frames_of(clip)
     assert said in clip.layout
-    assert (clip.warnings, bool(clip.notes)) == ([], layout in ("wrong spin", "zero velocity"))
+    assert (clip.faults + clip.warnings, bool(clip.notes)) == ([], layout in ("wrong spin", "zero velocity"))
     assert np.allclose(found.qpos[:, 7:], true["joint_pos"], atol=1e-3)
     assert np.allclose(found.position, true["body_pos_w"][:, 1:], atol=1e-3)
     assert np.allclose(found.velocity[1:-1], true["body_lin_vel_w"][1:-1, 1:], atol=0.03)
@@ -62,7 +63,7 @@ def test_every_layout_gives_the_true_poses_and_velocities(tmp_path, layout):
 def test_a_real_holosoma_clip_is_matched_by_name(tmp_path):
     arrays, clip = dict(np.load(holosoma.clip())), read_clip(holosoma.clip(), MODEL)
     assert np.allclose(clip.motion.qpos[:, 7:], arrays["joint_pos"][:, 7:])
-    assert clip.warnings == []
+    assert clip.faults + clip.warnings == []
     turned = {
         name: array[..., ::-1] if "names" in name else array[:, ::-1] for name, array in arrays.items() if name != "fps"
     }
@@ -76,10 +77,10 @@ def test_a_quaternion_that_changes_its_sign_is_blended_as_one_rotation(tmp_path)
     assert np.allclose(frames_of(read(tmp_path, arrays)).spin[:, 0], clip_files.SPIN, atol=0.01)
 
 
-def test_a_csv_takes_the_given_rate_and_warns_where_it_has_to_assume_one(tmp_path):
+def test_a_csv_takes_the_given_rate_and_is_faulty_without_one(tmp_path):
     assumed, given = (read(tmp_path, clip_files.lafan1(60), fps) for fps in (None, 60))
     assert (assumed.motion.seconds, given.motion.seconds, given.warnings) == (2, 1, [])
-    assert "30 is assumed. Set env.motion_fps" in assumed.warnings[0]
+    assert "no frame rate. Set env.motion_fps" in assumed.faults[0]
     assert "gives its own frame rate, 50" in read(tmp_path, clip_files.unilab(), 60).warnings[0]
 
 
@@ -123,13 +124,34 @@ DOUBTS = {
     "never comes within": lambda rows: changed(rows, 2, lambda z: 100 * z),
     "rad past its limit": lambda rows: changed(rows, slice(7, None), np.degrees),
     "upside down": lambda rows: changed(rows, slice(3, 7), lambda quat: [1, 0, 0, 0]),
+}
+MOMENTS = {
     r"jump of the root at 1\.0 s": lambda rows: np.vstack((rows, changed(rows.copy(), 0, lambda x: x + 3))),
+    r"lies 1\d cm in the floor": lambda rows: changed(rows, 2, lambda z: z - 0.12 * (np.arange(len(z)) == 9)),
 }
 
 
 @pytest.mark.parametrize("said", DOUBTS)
-def test_a_clip_that_looks_wrong_gets_a_warning(tmp_path, said):
-    assert re.search(said, " ".join(read(tmp_path, DOUBTS[said](clip_files.lafan1()), 30).warnings))
+def test_a_clip_that_no_robot_could_follow_is_refused_unless_the_user_accepts_it(tmp_path, caplog, said):
+    keys = {"motion_file": str(save(tmp_path, DOUBTS[said](clip_files.lafan1()))), "motion_fps": 30}
+    context = Context(num_envs=1, seed=0, device=torch.device("cpu"), simulator="mujoco")
+    with pytest.raises(InputError, match=r"clip\.csv .*env\.accept_odd_clips"):
+        G1_TRACKING(context, **keys)
+    G1_TRACKING(context, **keys, accept_odd_clips=True)
+    assert re.search(said, caplog.text)
+
+
+@pytest.mark.parametrize("said", MOMENTS)
+def test_a_moment_that_looks_wrong_gets_a_warning(tmp_path, said):
+    clip = read(tmp_path, MOMENTS[said](clip_files.lafan1()), 30)
+    assert (clip.faults, bool(re.search(said, " ".join(clip.warnings)))) == ([], True)
+
+
+def test_a_table_over_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "large.csv").open("wb") as file:
+        file.truncate(2**30 + 1)
+    with pytest.raises(InputError, match="over the limit of 1,073,741,824"):
+        read_clip(tmp_path / "large.csv", MODEL, 30)
 
 
 FLAWS = {
@@ -201,7 +223,7 @@ def two_clips(tmp_path):
 def test_episodes_start_in_every_clip_and_never_run_into_the_next(two_clips, form):
     folder, *files = map(str, two_clips)
     named = {"folder": folder, "list": files, "text": f"[{files[0]}, {files[1]}]"}[form]
-    task = placed.build("g1_motion_tracking", 64, motion_file=named)
+    task = placed.build("g1_motion_tracking", 64, motion_file=named, motion_fps=30)
     frames, sides = placed.state_of(task, "frame"), task.simulator.state().qpos[:, 1]
     assert torch.equal(sides, torch.where(frames < 51, 1.0, -1.0))
     assert 10 < (frames < 51).sum() < 32
@@ -214,10 +236,16 @@ def test_an_evaluation_plays_each_clip_from_its_start_to_its_end_and_gives_the_s
     never_lost = {"terms.lost.height": 100, "terms.lost.tilt": 100, "episode_seconds": 0.5}
     found = []
     for keys in (never_lost, {"terms.lost.height": 0.01}):
-        task = placed.build("g1_motion_tracking", 4, motion_file=str(two_clips[0]), **keys)
+        task = placed.build("g1_motion_tracking", 4, motion_file=str(two_clips[0]), motion_fps=30, **keys)
         found.append(evaluate(task, lambda _: torch.zeros(4, 29), torch.ones(4, dtype=torch.bool), 4))
     assert found[0].evaluation.mean_length == (50 + 100) / 2
     assert [(played.measures["clips_finished"], played.measures["falls"]) for played in found] == [(1, 0), (0, 1)]
+    finished, lost = (played.measures for played in found)
+    assert (finished["clip_missed"], lost["clip_missed"]) == (
+        0,
+        pytest.approx(1 - found[1].evaluation.mean_length / 75, abs=0.02),
+    )
+    assert found[1].score == pytest.approx(-lost["clip_missed"] - lost["body_error"])
 
 
 @pytest.mark.parametrize(("whole", "length"), [(True, 50), (False, 5)])
@@ -236,12 +264,12 @@ def test_names_in_a_list_stay_as_they_were_typed():
 
 
 def test_a_run_records_each_clips_whole_path_and_repeats_its_warnings(two_clips, tmp_path):
-    keys = {"algo.max_iterations": 3, "env.motion_file": "[clips/a.npz,clips/b.csv]"}
+    keys = {"algo.max_iterations": 3, "env.motion_file": "[clips/a.npz,clips/b.csv]", "env.motion_fps": 30}
     mpstrain(*training("run", keys, "g1_motion_tracking"), cwd=tmp_path)
     values = json.loads((tmp_path / "run/run_config.json").read_text())["values"]
     assert values["env.motion_file"] == list(map(str, two_clips[1:]))
     (warning,) = summary(tmp_path / "run")["warnings"]
-    assert "b.csv gives no frame rate" in warning
+    assert "a.npz gives its own frame rate" in warning
 
 
 def test_the_clip_command_says_what_it_found_and_films_it(tmp_path):

@@ -12,6 +12,7 @@ from mpstrain import robots
 from mpstrain.api.errors import InputError
 from mpstrain.env import Context
 from mpstrain.robots import G1_WALK, GO1, GO1_WALK, Measure, Observed, Reward, Termination, Variable, velocity_task
+from mpstrain.robots.task import own_defaults
 from mpstrain.run import scalars
 from tests.programs import mpstrain, summary, training
 from tests.robots.placed import UNVARIED
@@ -112,6 +113,10 @@ def speeds(world):
     return world.joint_velocity
 
 
+def with_reward(rows):
+    return GO1_WALK.with_terms(Reward("a", lambda world: rows(world).sum(dim=1), 1))
+
+
 MISTAKES = {
     r"gave torch.float32 \(2, 12\) for 2 environments.*sum\(dim=1\)": lambda: GO1_WALK.with_terms(
         Reward("a", speeds, 1)
@@ -124,6 +129,15 @@ MISTAKES = {
     "no joint matches 'knee'.*FR_calf_joint": lambda: GO1_WALK.with_terms(Reward("a", lambda w: w.joints("knee"), 1)),
     "has no body head": lambda: GO1_WALK.with_terms(Reward("a", lambda w: w.body_position("head"), 1)),
     "mirror 'vector' does not fit": lambda: GO1_WALK.with_terms(Observed("a", speeds, mirror="vector")),
+    "the term a changes the world's joint_offset in place": lambda: with_reward(lambda w: w.joint_offset.abs_()),
+    "changes the world's joint_velocity": lambda: with_reward(lambda w: w.joint_velocity.mul_(2)),
+    "changes the world's command": lambda: with_reward(lambda w: w.command.clamp_(min=0)),
+    "changes the world's standing_pose": lambda: with_reward(lambda w: w.standing_pose.zero_() + w.action),
+    "changes the world's .*constant": lambda: with_reward(lambda w: w.constant([1]).add_(1) + w.action),
+    "changes the world's action": lambda: with_reward(lambda w: setattr(w, "action", w.action * 2) or w.action),
+    "give env.terms.foot_height.width different defaults": lambda: GO1_WALK.with_terms(
+        Measure("foot_height", speeds, parameters={"width": 1})
+    ),
     "is not a term": lambda: GO1_WALK.with_terms(speeds),
     "'knee speed' cannot be part of a key": lambda: GO1_WALK.with_terms(Reward("knee speed", speeds, 1)),
     "has no term swa. It has": lambda: GO1_WALK.without("swa"),
@@ -146,3 +160,20 @@ def test_a_term_that_replaces_another_brings_its_own_weight():
     assert build(G1_WALK.with_terms(Reward("alive", lambda world: world.base_height * 0 + 1, 50))).step(
         torch.zeros(2, 29)
     ).metrics["reward/alive"].tolist() == [1, 1]
+
+
+def test_a_term_leaves_the_keys_of_another_kind_of_term_with_its_name_alone():
+    measured = GO1_WALK.with_terms(Measure("foot_height", lambda world: world.base_height))
+    assert own_defaults(measured) == own_defaults(GO1_WALK)
+    assert own_defaults(measured)["env.terms.foot_height.swing_height"] == 0.1
+
+
+def test_a_variable_may_compute_its_own_row_in_place():
+    made = build(GO1_WALK.with_terms(Variable("count", lambda world: world.state["count"].add_(1), 1)))
+    made.step(torch.zeros(2, 12))
+    assert made.state["count"].tolist() == [[1], [1]]
+
+
+def test_a_robots_score_is_made_of_the_measures_that_it_still_has():
+    assert build(GO1_WALK).spec.score == {"velocity_error": -1, "yaw_rate_error": -0.5, "falls": -1}
+    assert build(GO1_WALK.without("falls")).spec.score.keys() == {"velocity_error", "yaw_rate_error"}

@@ -12,7 +12,7 @@ from mpstrain.api.errors import InputError
 from mpstrain.results import sim2sim, trials
 from mpstrain.results.evaluate import LoadedPolicy
 from mpstrain.robots import GO1
-from mpstrain.robots.robot import load_model
+from mpstrain.robots.model_files import load_model
 from mpstrain.run import snapshot
 from tests.programs import mpstrain, training
 from tests.robots import placed

@@ -107,7 +107,7 @@ def test_falls_count_episodes_and_an_evaluation_counts_only_those_that_it_was_as
     task = placed.build("go1_walk_flat", 4, episode_seconds=1, **{"terms.fallen.height": 0.2})
     # The first and the last robot fold their legs.
     actions = torch.tensor([[0, 1, -2.0] * 4, [0] * 12, [0] * 12, [0, 1, -2] * 4])
-    evaluation, measures = evaluate(task, lambda _: actions, torch.ones(4, dtype=torch.bool), 3)
+    evaluation, measures, _ = evaluate(task, lambda _: actions, torch.ones(4, dtype=torch.bool), 3)
     assert measures["falls"] == pytest.approx(1 / 3)
     assert 100 / 3 < evaluation.mean_length < 45
 

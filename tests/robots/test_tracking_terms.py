@@ -77,7 +77,7 @@ def clip_file(model, tmp_path_factory):
 def build(clip_file, worlds=1, **keys):
     """Actions count from the standing pose, so that a test can give any target whatever the frame."""
     keys = {"actions_from_clip": False, "action_scale": 2} | keys
-    return placed.build("g1_motion_tracking", worlds, motion_file=clip_file, **keys)
+    return placed.build("g1_motion_tracking", worlds, motion_file=clip_file, accept_odd_clips=True, **keys)
 
 
 @pytest.fixture(scope="module")
@@ -256,7 +256,9 @@ def test_only_a_termination_counts_as_a_failure_and_in_its_own_second_of_the_cli
 
 @pytest.mark.parametrize(("delay", "age", "seen"), [(0, 5, FRAME), (1, 5, FRAME - 1), (1, 0, FRAME)])
 def test_an_action_counts_from_the_clips_pose_in_the_frame_that_the_actor_saw(clip_file, delay, age, seen):
-    task = placed.build("g1_motion_tracking", motion_file=clip_file, **{"randomize.action_delay": 1})
+    task = placed.build(
+        "g1_motion_tracking", motion_file=clip_file, accept_odd_clips=True, **{"randomize.action_delay": 1}
+    )
     placed.set_state(task, frame=FRAME, age=age, delay=delay, actions=0.2)
     task.step(torch.full((1, JOINTS), 0.1))
     expected = clip_state(seen)[0][7:] + (0.2 if delay else 0.1)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from mpstrain.run import layout, records
-from mpstrain.run.pack import stored_requests
+from mpstrain.run.pack import read
 from tests.programs import mpstrain, summary
 from tests.testbed.cache import REPOSITORY
 
@@ -26,7 +26,7 @@ def test_a_pack_is_recalled_with_each_member(tmp_path):
     words = [f"--member={json.dumps(member)}" for member in json.loads((pack / layout.MEMBERS).read_text())["members"]]
     rows = recall(pack, words, 0)["members"]
     assert {row[0]: row[-1] for row in rows} == {
-        name: summary(pack / name)["policy_sha256"] for name in stored_requests(pack)
+        name: summary(pack / name)["policy_sha256"] for name in read(pack).requests()
     }
 
 

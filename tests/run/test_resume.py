@@ -75,7 +75,7 @@ def test_a_stop_whose_grace_period_cannot_hold_the_replay_keeps_the_networks_and
     assert (updates, replay_steps, found["total_env_steps"]) == (stopped - 5 + 3, 8, (stopped + 8) * 2000)
     assert is_clean(tmp_path)
     found, updates, replay_steps = go_on_for(12)
-    assert (found["replay_refilled"], updates, replay_steps) == (False, stopped - 5 + 7, 12)
+    assert (found["replay_refilled"], updates, replay_steps) == (True, stopped - 5 + 7, 12)
     clock = found["wall_clock"]
     assert clock["steps_per_second"] == pytest.approx(4 * 2000 / clock["seconds"], rel=0.01)
     assert 0 < clock["start_up_seconds"] + clock["checkpoint_seconds"] <= clock["seconds"]
@@ -116,7 +116,7 @@ def test_a_run_of_format_2_opens_whole(tmp_path, newest_is_lost, resumed_from, r
     if newest_is_lost:
         shutil.rmtree(layout.checkpoints(run)[0])
     go_on(run, settings={"algo.max_iterations": 34})
-    assert (summary(run)["resumed_from_iteration"], summary(run)["replay_refilled"]) == (resumed_from, refilled)
+    assert (summary(run)["resumed_from_iteration"], summary(run)["replay_refilled"]) == (resumed_from, True)
     assert scalars.read_points(run)[34]["replay/rows"] == 4 * (4 if refilled else 16)
 
 
@@ -199,3 +199,49 @@ def test_an_environment_with_no_state_restarts_its_episodes_and_keeps_the_rest(t
     )
     assert (state["loop/updates"], state["agent/critic_optimizer.step"]) == (12, 12)
     assert state["collector/episodes/running"][:, 1].max() <= 4
+
+
+DRAWING = """
+import random
+import numpy
+import torch
+from mpstrain.tasks.pendulum import Pendulum
+
+class Task(Pendulum):
+    capturable = False
+
+    def step(self, action):
+        return super().step(action + torch.rand(1) + random.random() + numpy.random.rand())
+"""
+
+
+@pytest.mark.slow
+def test_a_task_that_is_not_capturable_resumes_exactly_whichever_global_generator_it_draws_from(tmp_path):
+    (tmp_path / "own.py").write_text(DRAWING)
+    for name, iterations in (("whole", 25), ("cut", 12), ("cut", 25)):
+        mpstrain(*training(name, {"algo.max_iterations": iterations}, "own:Task"), cwd=tmp_path)
+    assert summary(tmp_path / "cut")["policy_sha256"] == summary(tmp_path / "whole")["policy_sha256"]
+
+
+@pytest.mark.slow
+def test_a_time_limit_completes_the_run_and_counts_every_attempt(tmp_path):
+    keys = {"algo.max_iterations": 10**7, "training.max_minutes": 0.02}
+
+    def ending():
+        state = safetensors.torch.load_file(layout.checkpoints(tmp_path)[0] / "state.safetensors")
+        found = summary(tmp_path)
+        assert (found["status"], is_clean(tmp_path)) == ("completed", True)
+        assert max(scalars.read_points(tmp_path)) == found["completed_iterations"]
+        return found["completed_iterations"], float(state["loop/seconds"])
+
+    mpstrain(*training(tmp_path, keys, algo="fastsac"))
+    iterations, seconds = ending()
+    assert seconds >= 1.2
+    assert (
+        "at training.max_minutes already"
+        in mpstrain(
+            *training(tmp_path / "heir", keys | {"training.init_from": tmp_path}, algo="fastsac"), code=2
+        ).stderr
+    )
+    mpstrain("train", "--resume", tmp_path, f"training.max_minutes={(seconds + 0.5) / 60}")
+    assert ending() > (iterations, seconds + 0.49)

@@ -10,9 +10,10 @@ from mpstrain.api.errors import InputError
 from mpstrain.cuda.routing import route
 from mpstrain.host import shared_memory
 from mpstrain.run import scalars
-from mpstrain.training.collector import start
+from mpstrain.run.inputs import for_training
+from mpstrain.training.collector import Collector
 from tests.configs import plain
-from tests.programs import has_ended, is_clean, mpstrain, started, summary, training
+from tests.programs import has_ended, is_clean, mpstrain, own_process, started, summary, training
 from tests.testbed.commands import wait_until
 
 ODD = "tests.tasks.odd_tasks:"
@@ -20,7 +21,11 @@ ODD = "tests.tasks.odd_tasks:"
 
 def collector(name, keys=None):
     config = plain(ODD + name, keys=keys)
-    return start(config, route(config.request(), "cpu"), 1, shared_memory.create())
+    on_the_cpu = route(config.request(), "cpu")
+    with own_process():
+        made = Collector(config.task, 1, on_the_cpu, for_training(config.task, None, None, None))
+        made.start(config, on_the_cpu, 1, shared_memory.create())
+    return made
 
 
 @pytest.mark.parametrize(

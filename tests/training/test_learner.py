@@ -8,7 +8,7 @@ from mpstrain.replay import streams
 from mpstrain.run.directory import RunDirectory
 from mpstrain.training.learner import Learner
 from tests.algorithms.agents import SPEC
-from tests.configs import resolved
+from tests.configs import plain, resolved
 
 
 def learner_with(free_bytes, folder, monkeypatch, given=None):
@@ -28,3 +28,16 @@ def test_a_pipeline_that_the_user_named_is_used_or_refused(tmp_path, monkeypatch
     assert learner_with(2 * 2**30, tmp_path, monkeypatch, named).pipeline.name == "gpu_resident"
     with pytest.raises(InputError, match="InsufficientMemory"):
         learner_with(20 * 2**20, tmp_path, monkeypatch, named)
+
+
+def test_a_time_limit_sets_the_learning_rate_and_ends_the_run(tmp_path):
+    keys = {"training.max_minutes": 1, "algo.algo_params.final_rate_share": 0.2, "algo.algo_params.learning_rate": 1}
+    config = plain("pendulum", "fastsac", None, keys | {"algo.max_iterations": 10**6, "algo.learning_starts": 1})
+    made = Learner(config, SPEC, torch.device("cpu"), shared_memory.create(), RunDirectory(tmp_path))
+    for seconds, rate, last in ((0, 1, 10**6), (30, 0.6, 10**6), (61, 0.2, 5)):
+        made.clock.earlier_seconds = seconds
+        made.train()
+        with made.channel.ingress.writing():
+            pass
+        made.commit()
+        assert (float(made.updater.agent.actor_optimizer.rate), made.last_iteration) == (pytest.approx(rate), last)

@@ -6,7 +6,7 @@ from mpstrain.api.errors import InputError
 from mpstrain.api.report import Progress
 from mpstrain.cli.bench import members
 from mpstrain.host.resources import Needs, Wish
-from mpstrain.training import pack
+from mpstrain.training import pack_memory as pack
 from tests.programs import mpstrain, training
 
 NOTHING = Needs(0, 0)
@@ -54,6 +54,10 @@ def test_the_gain_is_the_largest_packs_over_the_faster_run_alone():
         (["--sweep=training.device=cpu,cuda"], "share their device"),
         (["--sweep=seed=1,2", "algo.seed=3"], "both set and swept"),
         (["--sweep=algo.gamma=0.9,2"], "member gamma-2: algo.gamma cannot be"),
+        (["--gpus=all"], "--gpus has no effect on a run that has no members"),
+        (["--sweep=seed=1,2", "--gpus=first"], "Give all, or numbers"),
+        (["--sweep=seed=1,2", "--gpus=all", "training.device=cpu"], "gives each member its GPU"),
+        (["--sweep=seed=1,2", "--parallel=9"], "Give 8 at most"),
         (["--member={}"], "name is required"),
     ],
 )

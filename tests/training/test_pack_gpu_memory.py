@@ -4,11 +4,12 @@ import re
 
 import pytest
 
+from mpstrain.api.errors import InputError
 from mpstrain.api.report import ProcessSharing
 from mpstrain.cuda import nvml
 from mpstrain.host.resources import Needs, Wish
 from mpstrain.training.member import Member
-from mpstrain.training.pack import _Pack
+from mpstrain.training.pack_memory import MemoryBroker
 from tests.programs import summary, training
 
 pytestmark = pytest.mark.slow
@@ -61,11 +62,11 @@ def test_a_member_that_starts_later_waits_until_the_gpu_really_has_room(monkeypa
     gpu = "A" * 32
     free, (first, later) = {gpu: 80}, (StandInMember(gpu), StandInMember(gpu))
     monkeypatch.setattr(nvml, "free_memory", lambda: free)
-    pack = _Pack([first, later], 2, None, {gpu: 100})
+    broker, running = MemoryBroker({gpu: 100}), {}
 
     def is_granted(member, free_now):
-        member.link, free[gpu] = object(), free_now
-        pack._share_memory()
+        running[member], free[gpu] = None, free_now
+        broker.share([*running])
         return member.granted is not None
 
     assert is_granted(first, 80)
@@ -73,3 +74,13 @@ def test_a_member_that_starts_later_waits_until_the_gpu_really_has_room(monkeypa
     first.report = first.report.model_copy(update={"first_iteration": 0})
     assert not is_granted(later, 29)
     assert is_granted(later, 30)
+
+
+def test_members_count_only_against_their_own_gpu(monkeypatch):
+    free = {"A" * 32: 60, "B" * 32: 30}
+    monkeypatch.setattr(nvml, "free_memory", lambda: free)
+    members = [StandInMember(letter * 32) for letter in "ABA"]
+    MemoryBroker(free).share(members)
+    assert all(member.granted for member in members)
+    with pytest.raises(InputError, match="2 members need at least 60 bytes"):
+        MemoryBroker(free).share([StandInMember(letter * 32) for letter in "ABB"])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -11,10 +12,12 @@ import pytest
 
 from mpstrain.api.packs import unfold
 from mpstrain.api.report import Report
+from mpstrain.cuda.nvml import display_uuid
 from mpstrain.run import layout, records
 from tests.programs import has_ended, mpstrain, started, summary, training
 from tests.testbed.cache import REPOSITORY
 from tests.testbed.commands import wait_until
+from tests.testbed.node.layout import GPUS
 
 pytestmark = pytest.mark.slow
 
@@ -31,6 +34,20 @@ def task(context, raises=False):
             if self.state["clock"] > 10 and os.path.exists("dawdle"):
                 time.sleep(0.3)
             return super().step(action)
+    return Task(context)
+"""
+# The member with the highest return has the worst score.
+SCORED = """
+from dataclasses import replace
+from tests.training.toy_tasks import Counter
+
+def task(context, miss=0):
+    class Task(Counter):
+        spec = replace(Counter.spec, score={"miss": -1})
+
+        def step(self, action):
+            step = super().step(action)
+            return replace(step, reward=miss * step.reward, metrics={"task/miss": miss * step.reward})
     return Task(context)
 """
 SETTINGS = {"algo.max_iterations": 150, "algo.save_interval": 5, "training.threads": 1}
@@ -80,7 +97,7 @@ def test_each_member_learns_what_it_would_alone_across_a_stop_and_the_kill_of_on
     assert (wounded.returncode, "member seed-2: its process was killed by SIGKILL" in said) == (1, True)
     finished = {path: path.stat().st_mtime_ns for path in (pack / "seed-1").rglob("*")}
 
-    assert "seed-1: completed earlier" in mpstrain("train", "--resume", pack, cwd=project).stderr
+    assert "seed-1  completed earlier" in mpstrain("train", "--resume", pack, cwd=project).stderr
     assert {path: path.stat().st_mtime_ns for path in (pack / "seed-1").rglob("*")} == finished
     assert {name: summary(pack / name)["policy_sha256"] for name in hashes_alone} == hashes_alone
     assert summary(pack / "seed-2")["resumed_from_iteration"] > 0
@@ -142,6 +159,55 @@ def test_a_lost_server_stops_every_member_with_a_checkpoint_and_starts_no_other(
     wait_until(lambda: sum(bool(member.progress) for member in members(report).values()) == 2, "training", 400)
     (server,) = {members(report)[name].cuda_process_sharing.server_pid for name in ("seed-1", "seed-2")}
     os.kill(server, mishap)
-    assert "seed-3: was not started" in trainer.communicate()[1]
+    assert "seed-3  not started" in trainer.communicate()[1]
     assert (trainer.returncode, records.read(Report, report).error.reason) == (1, "MpsLost")
     assert all(layout.checkpoints(pack / name) for name in ("seed-1", "seed-2"))
+
+
+def test_a_sweep_that_is_stopped_in_its_first_member_goes_on_from_anywhere_with_the_code_that_it_began_with(
+    project, hashes_alone, tmp_path_factory
+):
+    report, elsewhere = project / "report", tmp_path_factory.mktemp("elsewhere")
+    (project / "dawdle").touch()
+    words = *training("pack", SETTINGS, task="own:task"), "--sweep=seed=1,2", "--parallel=1", f"--report-file={report}"
+    with started(*words, cwd=project):
+        wait_until(lambda: layout.checkpoints(project / "pack/seed-1"), "a checkpoint", 300)
+    assert not (project / "pack/seed-2").exists()
+    (project / "dawdle").unlink()
+    (project / "own.py").write_text(TASK.replace("if raises:", "if True:"))
+    said = mpstrain("train", "--resume", project / "pack", cwd=elsewhere).stderr
+    assert {name: summary(project / "pack" / name)["policy_sha256"] for name in hashes_alone} == hashes_alone
+    assert f"[seed-2] warning: the run uses its own copy of {project / 'own.py'}" in said
+
+
+def test_a_sweep_ends_with_its_members_by_the_tasks_measure_and_the_report_agrees(tmp_path):
+    (tmp_path / "own.py").write_text(SCORED)
+    words = *training("pack", {"training.no_play": None}, task="own:task"), "--sweep=env.miss=2,1,3"
+    table = mpstrain(*words, cwd=tmp_path).stderr.splitlines()[-5:-1]
+    assert [line.split() for line in table] == [
+        ["member", "result", "score", "miss", "return"],
+        *([f"miss-{n}", "completed", f"-{n}", f"{n}", f"{3 * n}"] for n in (1, 2, 3)),
+    ]
+    shutil.move(tmp_path / "pack/miss-1", tmp_path / "pack/z")
+    mpstrain("report", tmp_path / "pack")
+    results = (tmp_path / "pack/report.html").read_text().partition('id="final-results"')[2]
+    assert re.findall(r"env.miss=(\d)", results)[:3] == ["1", "2", "3"]
+
+
+def test_members_spread_over_two_gpus_are_each_proven_under_their_own_gpus_daemon(gpu, tmp_path):
+    words = *training(tmp_path, {"algo.algo_params.use_compile": False}), "--sweep=seed=1,2,3", "--gpus=all"
+    daemons = [gpu.start(f"--gpu={GPUS[0]}")]
+    assert f"no MPS daemon is running for {GPUS[1]}" in gpu.mpstrain(*words, code=3).stderr
+    assert not list(tmp_path.iterdir())
+    daemons.append(gpu.start(f"--gpu={GPUS[1]}"))
+
+    def places():
+        found = (summary(run)["runtime_manifest"]["cuda_process_sharing"] for run in sorted(tmp_path.glob("seed-*")))
+        return [(own["validated"], display_uuid(own["collector_gpu_uuid"]), own["control_pipe"]) for own in found]
+
+    expected = [(True, GPUS[n], f"{daemons[n]['pipe_directory']}/control") for n in (0, 1, 0)]
+    # A shell that has chosen one daemon must not send every member there.
+    gpu.mpstrain(*words, env={"CUDA_MPS_PIPE_DIRECTORY": daemons[0]["pipe_directory"]})
+    assert places() == expected
+    gpu.mpstrain("train", "--resume", tmp_path, "algo.max_iterations=27")
+    assert (places(), summary(tmp_path / "seed-2")["completed_iterations"]) == (expected, 27)

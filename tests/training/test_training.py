@@ -41,7 +41,8 @@ def test_pendulum_learns_with_no_other_argument(tmp_path):
         *logged.Tags()["scalars"]
     }
     best = max(point.value for point in logged.Scalars("episode/return"))
-    assert snapshot.find(run, best=True).header.mean_return == pytest.approx(best)
+    assert snapshot.load(run / "candidates/peak.safetensors").header.mean_return == pytest.approx(best)
+    assert snapshot.find(run, best=True).header.iteration == summary(run)["best_iteration"]
 
 
 @pytest.mark.slow
@@ -111,14 +112,16 @@ def test_a_stuck_collector_trips_the_deadline_and_a_slow_start_does_not(tmp_path
     assert found["runtime_manifest"]["replay_ingress"]["early_returns"] == 1
 
 
-def test_a_failed_evaluation_and_a_failed_export_cost_the_training_nothing(tmp_path):
-    (tmp_path / "policy.onnx").mkdir()
+def test_a_failed_evaluation_fails_the_run_and_costs_neither_the_training_nor_the_export(tmp_path):
     asked = {"training.no_play": "false", "training.export_onnx": "true"}
-    mpstrain(*training(tmp_path, asked, "tests.training.toy_tasks:TrainsOnly"))
-    played, exported = summary(tmp_path)["warnings"]
-    assert "not for playing" in played
-    assert "ExportFailed" in exported
-    assert is_clean(tmp_path)
+    mpstrain(*training(tmp_path, asked, "tests.training.toy_tasks:TrainsOnly"), code=1)
+    assert "not for playing" in summary(tmp_path)["error"]["message"]
+    assert json.loads((tmp_path / "policy.json").read_text())["iteration"] == 25
+
+
+def test_a_summary_that_cannot_be_written_fails_the_run(tmp_path):
+    (tmp_path / ".run_summary.json.partial").mkdir()
+    assert "StorageFailed: could not write" in mpstrain(*training(tmp_path), code=1).stderr
 
 
 def test_a_live_run_reports_refuses_a_second_writer_and_leaves_nothing_when_killed(tmp_path):

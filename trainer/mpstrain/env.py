@@ -5,7 +5,7 @@
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -13,6 +13,13 @@ import torch
 from torch import Tensor
 
 __all__ = ["Context", "EnvSpec", "Environment", "Mirror", "Observation", "Step", "Symmetry"]
+
+# It is given the name of a copy, the original files or keys, and a function that makes the copy. It returns the copy.
+Keep = Callable[[str, Sequence[object], Callable[[], bytes]], bytes]
+
+
+def keep_nothing(name: str, origin: Sequence[object], read: Callable[[], bytes]) -> bytes:
+    return read()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +35,8 @@ class Context:
     threads: int = 1
     # These options tell the simulator its GPU in its own terms, such as {"isaacgym_device_id": 0}.
     simulator_options: Mapping[str, object] = field(default_factory=dict)
+    # A robot's task reads its files through this, so that a run keeps them.
+    _keep: Keep = field(default=keep_nothing, repr=False)
 
 
 @dataclass(frozen=True)
@@ -76,6 +85,9 @@ class EnvSpec:
     # This JSON is exported beside the policy, to give a robot's controller the observation layout, gains and control
     # rate.
     deployment: Mapping[str, Any] = field(default_factory=dict)
+    # A policy's score is the sum of these measures, each times its weight, as in {"distance": -1}. Higher is better.
+    # If this is empty, the score is the return.
+    score: Mapping[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         _make_plain(self, EnvSpec)

@@ -18,7 +18,7 @@ class Episodic(Environment):
     capturable = True
 
     def __init__(self, context: Context) -> None:
-        self.num_envs, self.device = context.num_envs, context.device
+        self.num_envs, self.device, self.keep = context.num_envs, context.device, context._keep
         on_cuda = self.device.type == "cuda"
         self.state = {"age": self.zeros().long(), "clock": torch.tensor(0, device=self.device if on_cuda else "cpu")}
         self._seed = context.seed

@@ -14,6 +14,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from types import UnionType
 from typing import TYPE_CHECKING, Any
 
 from mpstrain.api.errors import MpstrainError, Reason
@@ -46,14 +47,17 @@ def train(
             "task must be a name, because another process imports it. Save your task in a file, as a notebook does "
             "with %%writefile my_task.py, and give task='my_task:task'."
         )
+    _require("algorithm", algorithm, str | None, "a name or None")
+    _require("simulator", simulator, str | None, "a name or None")
     request = Request(task, algorithm, simulator, _plain(overrides))
     check_here(request)
     directory = directory_for(request)
     request = request.with_keys({"training.log_dir": str(directory)})
+    earlier = records.summary_if_sound(directory)
     report = _run(["train", *request.argv()], _folders_of(task))
     written = records.summary_if_sound(directory)
-    # The report may have cut its message short, and a run that was refused its directory has left the summary alone.
-    if report.error and written and written.error and written.error.reason == report.error.reason:
+    # The report may have cut its message short, but a refusal leaves an earlier run's summary alone.
+    if report.error and written and written != earlier and written.error:
         raise Error(Reason(written.error.reason), written.error.message)
     _raise_failure(report)
     return records.read_summary(directory).model_dump(mode="json") | {"log_dir": str(directory)}
@@ -77,6 +81,8 @@ def load_policy(run: str | os.PathLike[str], *, best: bool = False) -> "LoadedPo
 
     Its `spec` is the task's `EnvSpec`. `run` is a run directory or a checkpoint.
     """
+    _require("run", run, str | os.PathLike, "the path of a run directory or a checkpoint")
+    _require("best", best, bool | int, "True or False")
     import torch
 
     from mpstrain.results.evaluate import LoadedPolicy
@@ -88,8 +94,14 @@ def load_policy(run: str | os.PathLike[str], *, best: bool = False) -> "LoadedPo
         return LoadedPolicy(stored.policy(), stored.header.spec).eval()
 
 
+def _require(argument: str, value: object, kind: UnionType | type, needed: str) -> None:
+    if not isinstance(value, kind):
+        raise keys.invalid(f"the argument `{argument}` cannot be {value!r:.80}. Give {needed}.")
+
+
 def _plain(overrides: Mapping[str, object] | None) -> dict[str, object]:
     """Turns paths, and NumPy's numbers and arrays, into what the command line can carry."""
+    _require("overrides", overrides, Mapping | None, 'a mapping of keys, as in {"algo.seed": 2}')
 
     def convert(value: Any) -> object:
         if isinstance(value, os.PathLike):

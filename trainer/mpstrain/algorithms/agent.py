@@ -2,6 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import numpy as np
@@ -93,6 +94,9 @@ class Agent(nn.Module, ABC, Generic[Params]):
 
     def observe(self, rewards: NDArray[np.float32], goes_on: NDArray[np.bool_]) -> None:
         """The learner calls this on the host with each new chunk. Both arrays are [steps, environments]."""
+
+    def check(self, metrics: Mapping[str, float]) -> None:
+        """The learner calls this with the metrics that it logs. It raises InputError if the run cannot learn."""
 
     def metrics(self) -> Metrics:
         """Returns the metrics to log besides those that `update` returns."""

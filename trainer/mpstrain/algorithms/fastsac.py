@@ -1,6 +1,7 @@
 """Implements FastSAC (arXiv 2512.01996): wide LayerNorm networks, and distributional critics with no minimum."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from mpstrain.algorithms.categorical import Atoms, RewardScale, cross_entropy, p
 from mpstrain.algorithms.networks import Normalizer, mlp
 from mpstrain.algorithms.optimizer import Adam, Metrics
 from mpstrain.algorithms.soft import GaussianPolicy, SoftAgent, Temperature
+from mpstrain.api.errors import InputError, Reason
 from mpstrain.config.schema import Algo, AlgoParams, Layers
 from mpstrain.cuda.compiler import stage
 from mpstrain.env import EnvSpec
@@ -67,6 +69,7 @@ class FastSac(SoftAgent[FastSacParams]):
         self.atoms = Atoms(self.params.num_atoms, self.params.value_range).to(device)
         self.critic_normalizer = Normalizer(spec.critic_obs_dim or spec.obs_dim).to(device)
         self.change = ActionChange(spec).to(device) if self.params.smoothness and spec.last_action else None
+        self._mean_reward = 0.0
         self.reward_scale: RewardScale | None = None
         if self.params.scale_rewards:
             self.reward_scale = RewardScale(algo.num_envs, algo.gamma, self.params.value_range).to(device)
@@ -90,6 +93,18 @@ class FastSac(SoftAgent[FastSacParams]):
     def observe(self, rewards: NDArray[np.float32], goes_on: NDArray[np.bool_]) -> None:
         if self.reward_scale:
             self.reward_scale.observe(rewards, goes_on)
+        else:
+            self._mean_reward = float(rewards.mean())
+
+    def check(self, metrics: Mapping[str, float]) -> None:
+        """Once the critics sit on the last atom, all actions look alike to them."""
+        reach, steady = self.params.value_range, self._mean_reward / (1 - self.algo.gamma)
+        if abs(metrics.get("q", 0)) > 0.98 * reach and abs(steady) > 1.1 * reach:
+            raise InputError(
+                Reason.REWARDS_TOO_LARGE,
+                f"returns are about {steady:.3g}, and the critics know only those up to {reach:g}, so they learn no "
+                "more. Start a new run with a larger algo.algo_params.value_range, or with smaller rewards.",
+            )
 
     def schedule(self, progress: float) -> None:
         final = self.params.final_rate_share

@@ -1,7 +1,5 @@
 """Implements Soft Actor-Critic (arXiv 1801.01290), with a learned temperature."""
 
-import logging
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -11,15 +9,13 @@ from torch import Tensor, nn
 from mpstrain.algorithms.networks import mlp
 from mpstrain.algorithms.optimizer import Metrics
 from mpstrain.algorithms.soft import GaussianPolicy, SoftAgent, Temperature
-from mpstrain.config.schema import AlgoParams, Layers
+from mpstrain.config.schema import Algo, AlgoParams, Layers
 from mpstrain.cuda.compiler import stage
 from mpstrain.env import EnvSpec
 from mpstrain.replay.layout import Batch
 
-log = logging.getLogger(__name__)
-
 # Adam moves each weight by about the learning rate, so the critics would take too long to reach larger values.
-_LARGE_REWARD = 1000
+_LARGE_REWARD = 30
 
 
 class SacParams(AlgoParams):
@@ -27,11 +23,38 @@ class SacParams(AlgoParams):
     actor_layers: Layers = Field((256, 256), description="Hidden widths of the actor.")
     critic_layers: Layers = Field((256, 256), description="Hidden widths of each critic.")
     entropy_ratio: float = Field(1.0, description="Target entropy is -this x action size.")
+    scale_rewards: bool = Field(False, description="Scale rewards down to about 1 if they exceed 30 a step on average.")
+
+
+class RewardLimit(nn.Module):
+    """Leaves rewards of a usual size exactly as they are."""
+
+    divisor: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("divisor", torch.ones(()), persistent=False)
+        # Reading the buffer would wait for the device.
+        self._divisor = 1.0
+
+    def observe(self, rewards: NDArray[np.float32]) -> None:
+        if (size := float(np.abs(rewards).mean())) > _LARGE_REWARD * self._divisor:
+            self.set_extra_state(torch.tensor(size))
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self._divisor)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self._divisor = float(state)
+        self.divisor.fill_(self._divisor)
 
 
 class Sac(SoftAgent[SacParams]):
     PARAMS = SacParams
-    _has_warned = False
+
+    def __init__(self, spec: EnvSpec, algo: Algo, device: torch.device) -> None:
+        super().__init__(spec, algo, device)
+        self.reward_limit = RewardLimit().to(device)
 
     @staticmethod
     def make_policy(spec: EnvSpec, params: SacParams) -> GaussianPolicy:
@@ -45,13 +68,8 @@ class Sac(SoftAgent[SacParams]):
         return Temperature(self.params.initial_alpha, -self.params.entropy_ratio * action_dim)
 
     def observe(self, rewards: NDArray[np.float32], goes_on: NDArray[np.bool_]) -> None:
-        if not self._has_warned and (size := np.abs(rewards).mean()) > _LARGE_REWARD:
-            self._has_warned = True
-            log.warning(
-                "the rewards are about %.1g a step, and sac learns slowly or not at all from such large ones. Scale "
-                "them to about 1, or use --algo flashsac, which does that itself.",
-                size,
-            )
+        if self.params.scale_rewards:
+            self.reward_limit.observe(rewards)
 
     def update(self, batch: Batch, noise: Tensor, with_actor: bool) -> Metrics:
         metrics = self.critic_optimizer.minimize(self.critic_loss, batch, noise[1])
@@ -65,7 +83,8 @@ class Sac(SoftAgent[SacParams]):
     def critic_loss(self, batch: Batch, noise: Tensor) -> tuple[Tensor, Metrics]:
         next_action, log_prob = self.policy.sample(batch.next_obs, noise)
         next_q = _q(self.targets, batch.next_critic_obs, next_action).amin(dim=0)
-        target = torch.addcmul(batch.reward, batch.discount, next_q - self.log_alpha.exp() * log_prob)
+        reward = batch.reward / self.reward_limit.divisor
+        target = torch.addcmul(reward, batch.discount, next_q - self.log_alpha.exp() * log_prob)
         loss = (_q(self.critics, batch.critic_obs, batch.action) - target).square().mean()
         return loss, {"critic": loss, "q": next_q.mean()}
 

@@ -77,11 +77,14 @@ class Updater:
         functions, self._how = accelerate(build, undo, compiled=True, graphed=on_cuda, required=bool(asked))
         self._prepared = dict(zip(kinds, functions, strict=True))
 
-    def train(self, gather: Gather, iteration: int) -> None:
-        """Queues `updates_per_step` updates, each on its own slice of the gathered rows."""
+    def train(self, gather: Gather, iteration: int, share_of_time: float = 0.0) -> None:
+        """Queues `updates_per_step` updates, each on its own slice of the gathered rows.
+
+        The schedule follows the iterations or the run's time limit, whichever is nearer its end.
+        """
         self._random.manual_seed(derive_seed(self._algo.seed, "updates", iteration))
         self._noise.normal_(generator=self._random)
-        self.agent.schedule(iteration / self._algo.max_iterations)
+        self.agent.schedule(max(iteration / self._algo.max_iterations, min(share_of_time, 1)))
         turns = self._actor_turns(self.count)
         self._metrics |= self._prepared[gather, turns]() if self._prepared else self._iterate(gather, turns)
         self.count += len(turns)

@@ -1,4 +1,4 @@
-"""Reads a resource from a file as kubectl would, however an editor or another tool has saved it."""
+"""Reads a resource or a mapping of keys as kubectl would, however an editor or another tool has saved the file."""
 
 import json
 import re
@@ -16,6 +16,7 @@ MAX_BYTES = 2**20
 MAX_NESTING = 32
 # The values are counted with every alias expanded.
 MAX_VALUES = 50_000
+_FIELDS_OF_A_RESOURCE = {"apiVersion", "kind", "metadata", "spec"}
 _NOT_SPACES = {"\xa0": "a no-break space", "\n\t": "a line indented with a tab"}
 
 
@@ -64,18 +65,25 @@ for _kind, _pattern, _first in (
 _Loader.bool_values = yaml.SafeLoader.bool_values | {"y": True, "n": False}
 
 
-def read_run(source: str) -> CudaMpsTraining:
-    return parse_resource(read_document(source))
+def read_run_or_keys(source: str) -> CudaMpsTraining | dict[str, Any]:
+    found = [item for item in _read(source) if item is not None]
+    if len(found) == 1 and isinstance(found[0], dict) and not found[0].keys() & _FIELDS_OF_A_RESOURCE:
+        return found[0]
+    return parse_resource(_the_run(source, found, ", or else one mapping of keys such as `algo.seed: 2`"))
 
 
 def read_document(source: str) -> dict[str, Any]:
     """Returns the one run in a file, or on standard input for `-`. Resources of other kinds are skipped."""
+    return _the_run(source, _read(source))
+
+
+def _read(source: str) -> list[object]:
     try:
         with sys.stdin.buffer if source == "-" else Path(source).expanduser().open("rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise ValueError(f"is larger than the limit of {MAX_BYTES:,} bytes")
-        found = [item for document in _documents(_decode(data)) for item in _items(document)]
+        return [item for document in _documents(_decode(data)) for item in _items(document)]
     except OSError as error:
         raise _refusal(source, f"cannot be read: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
@@ -87,13 +95,16 @@ def read_document(source: str) -> dict[str, Any]:
         raise _refusal(source, "holds a control character, so it is not YAML text") from None
     except ValueError as error:
         raise _refusal(source, str(error)) from None
+
+
+def _the_run(source: str, found: list[object], other_way: str = "") -> dict[str, Any]:
     runs = [item for item in found if isinstance(item, dict) and item.get("kind") == KIND]
     if len(runs) > 1:
         raise _refusal(source, f"holds {len(runs)} runs, and this command takes one. Give each a file of its own")
     if not runs:
         kinds = [str(item.get("kind", "one with no kind")) for item in found if isinstance(item, dict)]
         seen = f"holds {', '.join(kinds):.200}" if kinds else "holds no resource"
-        raise _refusal(source, f"{seen}. It needs one with `kind: {KIND}`, as in docs/examples/")
+        raise _refusal(source, f"{seen}. It needs one with `kind: {KIND}`, as in docs/examples/{other_way}")
     return runs[0]
 
 

@@ -4,6 +4,7 @@ Each error has an exit code, which a Job's failure policy reads.
 """
 
 from enum import IntEnum, StrEnum
+from typing import SupportsFloat
 
 from mpstrain.api.report import ProcessSharing
 
@@ -45,6 +46,8 @@ class Reason(StrEnum):
     LEARNER_FAILED = "LearnerFailed"
     STALL_DEADLINE = "StallDeadline"
     NON_FINITE = "NonFinite"
+    CONTACTS_LOST = "ContactsLost"
+    REWARDS_TOO_LARGE = "RewardsTooLarge"
     STORAGE_FAILED = "StorageFailed"
     EXPORT_FAILED = "ExportFailed"
     BENCHMARK_INVALID = "BenchmarkInvalid"
@@ -152,3 +155,13 @@ class ProbeRefused(MpstrainError):
     def __init__(self, reason: Reason, message: str, evidence: ProcessSharing | None = None) -> None:
         super().__init__(reason, message)
         self.evidence = evidence or ProcessSharing(configured="mps")
+
+
+def check_contacts(overflows: SupportsFloat | None) -> None:
+    """Raises InputError if a simulator's count of the steps that lost contacts is not zero."""
+    if overflows is not None and (count := float(overflows)) > 0:
+        raise InputError(
+            Reason.CONTACTS_LOST,
+            f"MuJoCo Warp had no room for the contacts of {count:,.0f} steps, so parts passed through each other. "
+            "Double env.max_contacts and env.max_constraints. A run can be resumed with other values of these.",
+        )

@@ -5,6 +5,7 @@ In a pack's report each member is a row. Rows are JSON arrays, so that eight fit
 
 import json
 import re
+from collections.abc import Mapping
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
@@ -207,6 +208,8 @@ class Summary(Record):
     wall_clock: WallClock | None = None
     evaluation: Evaluation | None = None
     task_measures: dict[str, float] = Field({}, description="The means of the task's own measures in the evaluation.")
+    score: float | None = Field(None, description="The last policy's score in the evaluation. Higher is better.")
+    best_iteration: Count | None = Field(None, description="The policy that the evaluation found best.")
     warnings: tuple[str, ...] = ()
     error: Failure | None = None
     runtime_manifest: RuntimeManifest = RuntimeManifest()
@@ -240,6 +243,12 @@ class DaemonFailure(Failure):
 
     kind: Literal["daemon-failure"]
     version: Literal[1]
+
+
+def describe_score(score: float | None, measures: Mapping[str, float]) -> str:
+    """With no measures, the score is the return, which is told anyway."""
+    parts = ", ".join(f"{name} {value:.3g}" for name, value in measures.items())
+    return parts if score is None or not parts else f"score {score:.3g} ({parts})"
 
 
 def checkpoint_path(iteration: int) -> str:

@@ -1,5 +1,6 @@
 """Defines the commands that read a run directory, an exported policy or a clip."""
 
+import contextlib
 import json
 import logging
 from pathlib import Path
@@ -20,9 +21,11 @@ log = logging.getLogger(__name__)
 
 Run = Annotated[Path, typer.Argument(help="A run directory.")]
 Policy = Annotated[Path, typer.Argument(metavar="RUN", help="A run directory, or one of its checkpoints.")]
-Best = Annotated[bool, typer.Option("--best", help="Take the best policy so far, not the latest.")]
+Best = Annotated[bool, typer.Option("--best", help="Take the policy that the evaluation found best, not the last.")]
 
-Model = Annotated[Path | None, typer.Option(metavar="FILE", help="The robot's MJCF file, if not the usual one.")]
+Model = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Another MJCF file of the robot, or a run's robot.zip.")
+]
 
 # These give each column's heading, and its field of a trial with that field's format.
 _COLUMNS = {
@@ -53,6 +56,9 @@ def play(
     command: Annotated[
         str | None, typer.Option(metavar="VX,VY,YAW", help="Hold this velocity command, in m/s and rad/s.")
     ] = None,
+    task: Annotated[
+        str | None, typer.Option(help="The run's task: import it as it is here, and not as the run holds it.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Evaluate a policy, without exploration noise."""
@@ -65,9 +71,9 @@ def play(
     details = {"iteration": found.header.iteration} | ({"video": str(film)} if film else {})
     with console.results_alone() as results:
         episodes = episodes or (1 if film else 10)
-        evaluation, measures = play.play(found, overrides, episodes, seed, max_steps, film and film.absolute(), held)
-        by_name = {MEASURE_PREFIX + name: value for name, value in measures.items()}
-        show(evaluation.model_dump() | by_name | details, as_json, results)
+        played = play.play(found, overrides, episodes, seed, max_steps, film and film.absolute(), held, task)
+        by_name = {MEASURE_PREFIX + name: value for name, value in played.measures.items()}
+        show(played.evaluation.model_dump() | by_name | {"score": played.score} | details, as_json, results)
 
 
 def export(
@@ -131,10 +137,11 @@ def sim2sim(
 ) -> None:
     """Run an exported walking policy in plain MuJoCo, and judge how it follows commands and how it steps."""
     commands = [parse_command(text) for text in command or ()]
-    from mpstrain.results import trials
+    from mpstrain.results import export, trials
 
-    policy = run if run.suffix == ".onnx" else run / layout.ONNX
-    found = trials.try_commands(policy, commands, seconds, delay_ms / 1000, model)
+    with contextlib.nullcontext(run) if run.suffix == ".onnx" else export.of_newest_policy(run) as policy:
+        directory = layout.run_of(run if run.suffix == ".onnx" else run / layout.ONNX)
+        found = trials.try_commands(policy, commands, seconds, delay_ms / 1000, model, directory)
     if as_json:
         print(json.dumps([trial._asdict() for trial in found], indent=2))
         return
@@ -181,7 +188,7 @@ def clip(
 
     robot_model = RobotModel(G1, str(model) if model else None)
     found = read_clip(file, robot_model.model, fps)
-    remarks = [f"the clip {remark}" for remark in (*found.warnings, *found.notes)]
+    remarks = [f"the clip {remark}" for remark in (*found.faults, *found.warnings, *found.notes)]
     for remark in remarks:
         log.warning("%s", remark)
     if film:

@@ -15,13 +15,14 @@ from mpstrain.cli.shell import Json, show
 from mpstrain.config import keys
 from mpstrain.config.config import Config
 from mpstrain.config.members import MemberRequest, about_member, member_names, parse_sweeps
-from mpstrain.config.registry import ALGORITHMS, TASKS, one_of
+from mpstrain.config.registry import ALGORITHMS, TASKS, imported_module, one_of
 from mpstrain.config.request import Request
 from mpstrain.config.schema import Training
 from mpstrain.host import console
 from mpstrain.mps.probe import prove
-from mpstrain.run import layout, records
-from mpstrain.run.pack import stored_requests
+from mpstrain.run import layout, records, trust
+from mpstrain.run import pack as stored_pack
+from mpstrain.run.directory import named_directory
 from mpstrain.run.recall import recall
 from mpstrain.training import pack, trainer
 from mpstrain.training.member import PackReporter
@@ -57,13 +58,17 @@ def train(
         bool, typer.Option("--dry-run", help="Print every key, its value and where that comes from, and stop.")
     ] = False,
     file: Annotated[
-        str | None, typer.Option("--file", "-f", help="A CudaMpsTraining resource, or - for standard input.")
+        str | None, typer.Option("--file", "-f", help="A resource or a mapping of keys, or - for standard input.")
     ] = None,
     sweep: Annotated[
         list[str] | None, typer.Option(metavar="KEY=A,B", help="Train one member for each combination, side by side.")
     ] = None,
     parallel: Annotated[
-        int | None, typer.Option(min=1, max=MAX_MEMBERS, help=f"How many members train at once. Unset: {MAX_MEMBERS}.")
+        int | None, typer.Option(min=1, help=f"How many members train at once. Unset: {MAX_MEMBERS} for each GPU.")
+    ] = None,
+    gpus: Annotated[
+        str | None,
+        typer.Option(metavar="all|0,1", help="Spread the members over these GPUs, each under its MPS daemon."),
     ] = None,
     member: Annotated[
         list[str] | None, typer.Option(metavar="JSON", help="For a scheduler: one member, as in members.json.")
@@ -95,9 +100,9 @@ def train(
         if report_port:
             reporter.serve(report_host, report_port, report_token)
         flags = Request(task or "", algo, sim, keys.parse_assignments(settings or ()))
-        if sum(map(bool, (file, resume, member))) > 1:
-            raise keys.invalid("-f, --resume and --member each give a run's own settings. Keep one of them.")
-        spec = _read_spec(file) if file else None
+        flags, spec = _with_file(flags.given_in(_FLAGS), file)
+        if sum(map(bool, (spec, resume, member))) > 1:
+            raise keys.invalid("a resource, --resume and --member each give a run's own settings. Keep one of them.")
         if spec and spec.probe_only:
             if dry_run or sweep:
                 raise keys.invalid(
@@ -109,7 +114,8 @@ def train(
         # A run that has no members is the one entry of `requests`, with the name "".
         resumed = None
         if resume:
-            requests, resumed = _from_run(resume, flags)
+            requests, resumed, stored_gpus = _from_run(resume, flags)
+            gpus = gpus or stored_gpus
         elif member:
             requests = _from_members(member, flags)
         elif spec and spec.members:
@@ -117,8 +123,14 @@ def train(
         else:
             variants = _swept(sweep, flags) if sweep else {"": flags}
             requests = {name: from_resource(spec, own) if spec else _alone(own) for name, own in variants.items()}
-        if parallel and "" in requests:
-            raise keys.invalid("--parallel has no effect on a run that has no members. Add --sweep KEY=A,B.")
+        if (parallel or gpus) and "" in requests:
+            flag = "--parallel" if parallel else "--gpus"
+            raise keys.invalid(f"{flag} has no effect on a run that has no members. Add --sweep KEY=A,B.")
+        if gpus and (report_file or report_port):
+            raise keys.invalid("a report tells of one GPU, so it cannot go with --gpus. Remove one.")
+        if gpus:
+            shared = Request("", overrides={"training.cuda_process_sharing": "mps"}).given_in("--gpus")
+            requests = {name: request.over(shared) for name, request in requests.items()}
         if (report_file or report_port) and len(requests) > MAX_MEMBERS:
             raise keys.invalid(
                 f"a report holds {MAX_MEMBERS} members at most, and this sweep has {len(requests)}. Split it."
@@ -130,19 +142,37 @@ def train(
         elif "" in requests:
             raise typer.Exit(trainer.Trainer(requests[""], reporter, stop, resumed=resumed).run())
         else:
-            raise typer.Exit(pack.train(requests, parallel or MAX_MEMBERS, reporter, stop))
+            raise typer.Exit(pack.train(requests, parallel, gpus, reporter, stop))
 
 
-def _read_spec(file: str) -> "Spec":
-    from mpstrain.api.documents import read_run
+def _with_file(flags: Request, file: str | None) -> tuple[Request, "Spec | None"]:
+    """Returns the flags over the file's keys, or else the flags and the file's resource."""
+    if not file:
+        return flags, None
+    from mpstrain.api.documents import read_run_or_keys
 
-    return read_run(file).spec
+    found = read_run_or_keys(file)
+    if not isinstance(found, dict):
+        return flags, found.spec
+    # A group whose keys are all commented out is null.
+    given = keys.flatten({name: value for name, value in found.items() if value is not None or "." in name})
+    return flags.over(_request_of(given).given_in(file)), None
+
+
+def _request_of(values: Mapping[str, object]) -> Request:
+    """A resource's names for the keys work too."""
+    own = {_KEY_OF_FIELD.get(key, key): value for key, value in values.items()}
+    if len(own) < len(values):
+        twice = next(key for key in values if _KEY_OF_FIELD.get(key) in values)
+        raise keys.invalid(f"{twice} and {_KEY_OF_FIELD[twice]} are the same key. Keep one.")
+    task, algorithm, simulator = (keys.as_text(own.pop(name, "")) for name in ("task", "algorithm", "simulator"))
+    return Request(task, algorithm or None, simulator or None, own)
 
 
 def _alone(flags: Request) -> Request:
     if not flags.task:
         raise keys.invalid("nothing to train. Give --task, as in --task pendulum, or -f run.yaml, or --resume RUN.")
-    return flags.given_in(_FLAGS)
+    return flags
 
 
 def from_resource(spec: "Spec", flags: Request) -> Request:
@@ -176,45 +206,49 @@ def _from_members(arguments: list[str], flags: Request) -> dict[str, Request]:
         raise keys.invalid(f"--member takes JSON with a name and a task. {' '.join(keys.describe(error))}") from None
     if len({own.name for own in given}) < len(given):
         raise keys.invalid("two members have the same name. Rename one.")
-    return {own.name: flags.given_in(_FLAGS).over(own.request().given_in("--member")) for own in given}
+    return {own.name: flags.over(own.request().given_in("--member")) for own in given}
 
 
-def _from_run(directory: Path, flags: Request) -> tuple[dict[str, Request], Config | None]:
-    """Returns what was asked for there, and the config of a run that has no members."""
+def _from_run(directory: Path, flags: Request) -> tuple[dict[str, Request], Config | None, str | None]:
+    """Returns what was asked for there, the config of a run that has no members, and the `--gpus` of one that has."""
     if "training.log_dir" in flags.overrides:
         raise keys.invalid("--resume names the run directory, so training.log_dir has no effect. Remove one.")
-    flags = flags.with_keys({"training.log_dir": str(directory)}).given_in(_FLAGS)
-    if (members := stored_requests(directory)) is not None:
-        return {name: flags.over(own) for name, own in members.items()}, None
+    flags = flags.over(Request("", overrides={"training.log_dir": str(directory)}).given_in(_FLAGS))
+    if stored := stored_pack.read(directory):
+        if not flags.task and not stored_pack.trusted_origin(directory, stored):
+            raise trust.refusal(next(member.task for member in stored.members if imported_module(member.task)))
+        return {name: flags.over(own) for name, own in stored.requests().items()}, None, stored.gpus
     layout.require_run(directory)
     config = records.read_config(directory)
-    return {"": flags.over(config.request().given_in(layout.CONFIG))}, config
+    if not flags.task and imported_module(config.task) and not trust.has_run(config, directory):
+        raise trust.refusal(config.task)
+    return {"": flags.over(config.request().given_in(layout.CONFIG))}, config, None
 
 
 def _swept(sweeps: list[str], flags: Request) -> dict[str, Request]:
-    """Returns the flags of each combination, by its member's name. A resource's names for the keys work too."""
+    """Returns the flags of each combination, by its member's name."""
     combinations, members = parse_sweeps(sweeps), {}
     for name, values in zip(member_names(combinations), combinations, strict=True):
-        own = {_KEY_OF_FIELD.get(key, key): str(value) for key, value in values.items()}
-        if both := own.keys() & set(flags.names):
+        own = _request_of(values).given_in("--sweep")
+        if both := {name for name in own.names if flags.sources.get(name) == _FLAGS}:
             raise keys.invalid(f"{both.pop()} is both set and swept. Keep one.")
-        if shared := own.keys() & _SHARED_KEYS:
+        if shared := own.overrides.keys() & _SHARED_KEYS:
             raise keys.invalid(f"members share their device and their folder, so {shared.pop()} cannot be swept.")
-        members[name] = Request(own.pop("task", ""), own.pop("algorithm", None), own.pop("simulator", None), own).over(
-            flags
-        )
+        members[name] = own.over(flags)
     return members
 
 
 def _show_settings(requests: Mapping[str, Request], resumed: Config | None) -> None:
+    parent = named_directory(next(iter(requests.values())))
+    membership = None if "" in requests else pack.membership(parent, requests)
     with console.results_alone() as results:
         for name, request in requests.items():
             if name:
                 print(f"# member {name}", file=results)
-                if parent := request.overrides.get("training.log_dir"):
+                if parent:
                     request = request.with_keys({"training.log_dir": f"{parent}/{name}"})
             with about_member(name):
-                config = trainer.dry_run(request, resumed)
+                config = trainer.dry_run(request, resumed, membership)
             names = {"task": config.task, "algorithm": config.algorithm, "simulator": config.simulator}
             for key, value in {**names, **config.values}.items():
                 print(f"{f'{key}={keys.as_text(value)}':60}  # {config.sources.get(key, 'the default')}", file=results)
@@ -224,7 +258,8 @@ def member(descriptor: int) -> None:
     """Train as one member of a pack, which is at the other end of this socket."""
     reporter = PackReporter(descriptor)
     with _reported(reporter) as stop:
-        raise typer.Exit(trainer.Trainer(reporter.wait_for_request(), reporter, stop, admit=reporter.admit).run())
+        request = reporter.wait_for_request()
+        raise typer.Exit(trainer.Trainer(request, reporter, stop, pack=reporter.membership, admit=reporter.admit).run())
 
 
 def probe(

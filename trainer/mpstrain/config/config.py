@@ -11,9 +11,10 @@ from typing import Any, Self
 from mpstrain.api import VERSION
 from mpstrain.api.report import Record
 from mpstrain.config import keys
-from mpstrain.config.registry import find_algorithm, find_task
+from mpstrain.config.registry import find_algorithm, find_task, imported_module
 from mpstrain.config.request import Request
 from mpstrain.config.schema import Algo, Groups, Training
+from mpstrain.config.task_options import ROOM_KEYS
 
 
 class WorkingDirectory(Record):
@@ -23,8 +24,10 @@ class WorkingDirectory(Record):
     python_path: tuple[str, ...] = ()
 
     @classmethod
-    def here(cls) -> Self:
-        entries = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    def here(cls, *tasks: str) -> Self:
+        """The path is recorded only for a task that imports a module of the user's choice."""
+        path = os.environ.get("PYTHONPATH", "") if any(map(imported_module, tasks)) else ""
+        entries = filter(None, path.split(os.pathsep))
         return cls(working_directory=str(Path.cwd()), python_path=tuple(map(absolute, entries)))
 
     def exists(self) -> bool:
@@ -36,6 +39,30 @@ class WorkingDirectory(Record):
             here = Path.cwd() / Path(file).relative_to(self.working_directory)
             return str(here) if here.exists() else file
         return file
+
+    def relative(self, file: str | Path) -> str:
+        """Names a file so that the name stays the same when its project moves."""
+        path = Path(os.path.abspath(Path(file).expanduser()))  # noqa: PTH100
+        return str(path.relative_to(self.working_directory) if path.is_relative_to(self.working_directory) else path)
+
+
+class Input(Record):
+    # This says where it was read. A path inside the working directory is relative.
+    origin: str
+    sha256: str
+
+
+class Inputs(Record):
+    """Records all that a task has read, beside its keys."""
+
+    # The run holds a copy of these: the robot's model and the clips by the copy's name, and the user's own modules.
+    copies: dict[str, Input] = {}  # noqa: RUF012
+    modules: dict[str, Input] = {}  # noqa: RUF012
+    # Any other file may be large or secret, so only its SHA-256 is kept.
+    data: dict[str, str] = {}  # noqa: RUF012
+
+    def contents(self) -> set[str]:
+        return {entry.sha256 for entry in (*self.copies.values(), *self.modules.values())} | set(self.data.values())
 
 
 @dataclass(frozen=True)
@@ -51,6 +78,8 @@ class Config:
     run_id: str = ""
     started_in: WorkingDirectory | None = None
     mpstrain_version: str = VERSION
+    # This is None until the task has been built, and in a run that did not record it.
+    inputs: Inputs | None = None
     # This says where each value comes from, unless that is the plain default. It is not stored.
     sources: Mapping[str, str] = field(default_factory=dict, compare=False)
 
@@ -84,14 +113,17 @@ class Config:
     def task_values(self, beside: "Config") -> dict[str, object]:
         """Returns the `env.*` keys in a form that can be compared. A default that only the other run has counts too."""
         if options := find_task(self.task).checked_options(self.env):
-            return with_paths(self.task, keys.values_of(options, "env."), absolute)
-        env = keys.defaults_beneath(self.env, keys.under("env", beside.not_given()), {}) | self.env
-        return keys.flatten({"env": keys.keyword_arguments(env)})
+            values = with_paths(self.task, keys.values_of(options, "env."), absolute)
+        else:
+            env = keys.defaults_beneath(self.env, keys.under("env", beside.not_given()), {}) | self.env
+            values = keys.flatten({"env": keys.keyword_arguments(env)})
+        return {key: value for key, value in values.items() if key not in ROOM_KEYS}
 
     def same_task(self, other: "Config") -> bool:
         """Returns whether the other run's simulator state means the same in this run."""
         same_kind = (self.task, self.simulator) == (other.task, other.simulator)
-        return same_kind and self.task_values(beside=other) == other.task_values(beside=self)
+        same_files = not (self.inputs and other.inputs) or self.inputs.contents() == other.inputs.contents()
+        return same_kind and same_files and self.task_values(beside=other) == other.task_values(beside=self)
 
     @cached_property
     def _groups(self) -> Groups:

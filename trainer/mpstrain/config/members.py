@@ -50,14 +50,25 @@ def about_member(name: str) -> Iterator[None]:
 
 
 def parse_sweeps(arguments: Sequence[str]) -> list[dict[str, object]]:
-    """Returns every combination of the swept values. A comma inside brackets belongs to its value."""
-    axes = {key: re.split(r",(?![^\[]*\])", str(text)) for key, text in keys.parse_assignments(arguments).items()}
+    """Returns every combination of the swept values. A comma inside brackets or quotes belongs to its value."""
+    axes = {key: _split(str(text)) for key, text in keys.parse_assignments(arguments).items()}
     for key, values in axes.items():
         if "" in values or len(set(values)) < len(values):
             raise keys.invalid(f"--sweep {key} has an empty or repeated value. Write it as {key}=a,b.")
     if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
         raise keys.invalid(f"the sweep has {count} combinations, over the limit of {MAX_RUNS}. Split it.")
     return [dict(zip(axes, combination, strict=True)) for combination in itertools.product(*axes.values())]
+
+
+def _split(text: str) -> list[str]:
+    values, depth = [""], 0
+    for part in re.findall(r'"(?:[^"\\]|\\.)*"|.', text, re.DOTALL):
+        depth += (part == "[") - (part == "]")
+        if part == "," and depth <= 0:
+            values.append("")
+        else:
+            values[-1] += part
+    return values
 
 
 def member_names(combinations: Sequence[Mapping[str, object]]) -> list[str]:

@@ -41,7 +41,7 @@ PENDULUM = Recipe(
     },
     params={"learning_rate": 3e-3, "actor_every": 1, "precision": "float32"},
     own_params={
-        "sac": {"actor_layers": [64, 64], "critic_layers": [64, 64]},
+        "sac": {"actor_layers": [64, 64], "critic_layers": [64, 64], "scale_rewards": True},
         "fastsac": {"actor_layers": [64, 64], "critic_layers": [64, 64], **_SCALED_REWARDS},
         "flashsac": {"actor_width": 32, "critic_width": 32, "blocks": 1},
         "warpsac": {"actor_width": 32, "critic_width": 32, "blocks": 1},
@@ -62,7 +62,7 @@ GENERAL = Recipe(
     },
     params={"learning_rate": 1e-3, "actor_every": 2},
     own_params={
-        "sac": {"initial_alpha": 0.2},
+        "sac": {"initial_alpha": 0.2, "scale_rewards": True},
         "fastsac": {"actor_layers": [256, 128], "critic_layers": [256, 256], **_SCALED_REWARDS},
         "flashsac": {"actor_width": 32, "critic_width": 64, "blocks": 1},
         "warpsac": {"actor_width": 32, "critic_width": 64, "blocks": 1},
@@ -85,7 +85,7 @@ def _for_a_robot(algo: Values, fastsac: Values) -> Recipe:
         },
         params={"learning_rate": 1e-3, "actor_every": 2, "n_step": 3},
         own_params={
-            "sac": {"initial_alpha": 0.003, "entropy_ratio": 0.5},
+            "sac": {"initial_alpha": 0.003, "entropy_ratio": 0.5, "scale_rewards": True},
             "fastsac": {
                 "actor_layers": [256, 128],
                 "critic_layers": [256, 128],

@@ -231,6 +231,12 @@ def find_task(name: str) -> Task:
     raise invalid(f"unknown task {name!r:.80}.{hint} Use {one_of(TASKS)}.")
 
 
+def imported_module(task: str) -> str | None:
+    """Returns the module that the task's name has imported, as in `module:factory` and `gym:module:ID`."""
+    family, _, rest = task.partition(":")
+    return family if find_task(task).needs_own_code else rest.strip().rpartition(":")[0] or None
+
+
 def one_of(entries: Mapping[str, object]) -> str:
     """Lists the entries' names for a message, as in "a, b or c"."""
     *others, last = entries

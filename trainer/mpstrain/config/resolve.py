@@ -1,7 +1,7 @@
 """Resolves a request into a `Config`. Each key comes from the request, or else a stored run, the recipe or the task."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
@@ -11,8 +11,9 @@ from mpstrain.config import keys, recipes
 from mpstrain.config.config import Config, WorkingDirectory, absolute, with_paths
 from mpstrain.config.registry import Task, find_algorithm, find_simulator, find_task
 from mpstrain.config.request import Request, checked_values
+from mpstrain.config.task_options import ROOM_KEYS, terms_off
 
-_PIPELINE = "training.replay_pipeline"
+_PIPELINE, _VALUE_RANGE = "training.replay_pipeline", "algo.algo_params.value_range"
 # Under `training.`, only these keys change what is learned. Under `algo.`, all do but those in _NOT_LEARNING.
 _LEARNING = ("training.env_steps_per_sync", "training.nan_guard.enabled")
 _NOT_LEARNING = (
@@ -34,6 +35,19 @@ class TaskFacts:
     like: str | None = None
     # If this is false, the recipe's use of the mirror is dropped.
     has_mirror: bool = True
+    # A factory computes the defaults of these keys, perhaps from the environment, so a run does not record them.
+    computed: Collection[str] = ()
+    # This gives the SHA-256 of each of the user's own modules.
+    modules: Mapping[str, str] = field(default_factory=dict)
+
+    def is_edited_since(self, run: Config) -> bool:
+        recorded = run.inputs.modules if run.inputs else {}
+        return any(self.modules.get(name, entry.sha256) != entry.sha256 for name, entry in recorded.items())
+
+    def defaults_for(self, given: Collection[str], recorded: Mapping[str, object]) -> dict[str, object]:
+        """Returns the defaults as a run has recorded them, without those that the given keys replace."""
+        defaults = {**self.defaults, **{key: None for key in self.computed if key in recorded}}
+        return keys.defaults_beneath(given, defaults, recorded)
 
 
 def check_here(request: Request) -> dict[str, Any]:
@@ -44,12 +58,6 @@ def check_here(request: Request) -> dict[str, Any]:
     return values
 
 
-def working_directory(stored: Config | None) -> WorkingDirectory:
-    """A run keeps its first working directory for as long as that exists."""
-    first = stored and stored.started_in
-    return first if first and first.exists() else WorkingDirectory.here()
-
-
 def resolve(
     request: Request,
     stored: Config | None,
@@ -58,6 +66,7 @@ def resolve(
     simulator: str,
     device: str,
     init_from: Config | None = None,
+    started_in: WorkingDirectory | None = None,
 ) -> Config:
     """Returns the request with every key filled in. Raises InputError if it differs from what is to be resumed.
 
@@ -68,11 +77,14 @@ def resolve(
     if stored:
         asked = {"algorithm": algorithm, "task": request.task, "simulator": simulator}
         _refuse_changes(request, {name: getattr(stored, name) for name in asked}, asked)
-        kept = _left_to_defaults(stored)
+        unrecorded = {key: default for key, default in task.defaults.items() if key not in stored.values}
+        kept = terms_off(unrecorded) | _left_to_defaults(stored)
     elif init_from and entry.options and (init_from.task, init_from.algorithm) == (request.task, algorithm):
         # The networks fit that run's task. With its whole state, its recipe is kept too.
         groups = ("env.",) if request.training.init_weights_only else ("env.", "algo.")
         kept = {key: value for key, value in _left_to_defaults(init_from).items() if key.startswith(groups)}
+        if task.is_edited_since(init_from):
+            kept = keys.under("algo", kept)
     else:
         kept = {}
     _refuse_an_unproven_recipe(request, entry, algorithm, kept)
@@ -83,7 +95,7 @@ def resolve(
     if not task.has_mirror:
         recipe["algo.use_symmetry"] = False
     defaults = recipe | {key: value for key, value in kept.items() if not key.startswith("env.")}
-    defaults |= keys.defaults_beneath(request.overrides, task.defaults, kept)
+    defaults |= task.defaults_for(request.overrides, kept)
     if "algo.save_interval" in request.overrides:
         defaults.pop("algo.save_interval_s", None)
     values = with_paths(
@@ -91,6 +103,12 @@ def resolve(
     )
     if values["training.init_from"]:
         values["training.init_from"] = absolute(values["training.init_from"])
+    if entry.base_options and task.defaults:
+        new = request.overrides.keys() - (earlier.given if earlier else ())
+        refuse_keys_with_no_effect(new, values, simulator)
+        has_raw_atoms = _VALUE_RANGE in values and values.get("algo.algo_params.scale_rewards") is False
+        if has_raw_atoms and _VALUE_RANGE not in (*request.overrides, *kept):
+            values[_VALUE_RANGE] *= max(1, _largest_return(values) / _largest_return(entry.defaults | recipe))
 
     that_run = "run_config.json" if stored else "the run in training.init_from"
     sources = (
@@ -107,13 +125,49 @@ def resolve(
         values,
         given=list(request.overrides),
         run_id=stored.run_id if stored else secrets.token_hex(8),
-        started_in=working_directory(stored),
+        started_in=started_in,
         sources=sources,
     )
     _refuse_a_run_with_no_update(config)
     if stored:
         _refuse_changes(request, _learning(stored, beside=config), _learning(config, beside=stored))
     return config
+
+
+def refuse_changes_to(stored: Config, request: Request) -> None:
+    """Refuses what `resolve` is sure to, before the task has been imported."""
+    facts = TaskFacts(keys.under("env", stored.not_given()))
+    asked = request.over(stored.request())
+    resolve(asked, stored, facts, simulator=asked.simulator_for(cuda=False), device="cpu")
+
+
+def refuse_keys_with_no_effect(given: Collection[str], values: Mapping[str, object], simulator: str) -> None:
+    """Checks these keys of a robot's task. `values` holds all of its keys, perhaps still as text."""
+
+    def value(key: str) -> str:
+        return keys.as_text(keys.parse_value(keys.as_text(values.get(key)))).lower()
+
+    switch = "env.randomize.enabled"
+    for key in given:
+        if key in ROOM_KEYS and not find_simulator(simulator).gpu_scale:
+            why = f"in {simulator}, which always has room"
+        elif key == "env.terrain_height" and value("env.terrain") == "flat":
+            why = "while env.terrain is flat"
+        elif key.startswith("env.randomize.") and key != switch and value(switch) == "false":
+            why = f"while {switch} is false"
+        else:
+            continue
+        raise keys.invalid(f"{key} has no effect {why}. Remove it.")
+
+
+def _largest_return(values: Mapping[str, Any]) -> float:
+    """Returns what a robot's rewards would add up to if each gave 1, but for a constant factor.
+
+    A recipe's atoms span its own task's returns. They must grow with larger weights or a longer horizon.
+    """
+    weights = [keys.parse_value(keys.as_text(value)) for value in keys.under("env.rewards", values).values()]
+    paid = sum(weight for weight in weights if isinstance(weight, int | float) and weight > 0)
+    return (paid or 1) / (1 - float(values["algo.gamma"]))
 
 
 def _left_to_defaults(run: Config) -> dict[str, object]:

@@ -35,6 +35,9 @@ class Training(Settings):
         None, min_length=1, description="The host's index of the GPU to use, as a list of one."
     )
     env_steps_per_sync: Positive = Field(1, description="Vector steps in an iteration.")
+    max_minutes: float | None = Field(
+        None, gt=0, le=10**6, description="Complete after this much training in all, with the schedule fitted to it."
+    )
     log_dir: str | None = Field(None, min_length=1, description="The run directory. Unset: a new one under runs/.")
     no_play: bool = Field(False, description="Skip the evaluation at the end.")
     export_onnx: bool = Field(True, description="Write policy.onnx at the end.")

@@ -27,6 +27,13 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 Group = TypeVar("Group", bound=Settings)
 
+# A run fails when these are too low, so their values never decide what it learns.
+ROOM_KEYS = ("env.max_contacts", "env.max_constraints")
+# A run holds its robot's model and its clips under these names, and these keys name the originals.
+MODEL_COPY, CLIPS_COPY = "robot.zip", "clips.safetensors"
+COPY_OF_KEY = {"env.model_file": MODEL_COPY, "env.motion_file": CLIPS_COPY, "env.motion_fps": CLIPS_COPY}
+_TERM_SWITCHES = ("env.rewards.", "env.observations.", "env.terminations.")
+
 
 class Randomize(Settings):
     enabled: bool = Field(True, description="false turns all of this group off, the delay included.")
@@ -109,12 +116,21 @@ class TrackingOptions(RobotOptions):
         None, description="A clip, a folder of clips, or a list of them. Unset: a generated squat with arm swings."
     )
     motion_fps: float | None = Field(None, ge=1, le=10_000, description="The frame rate of clips that give none.")
+    accept_odd_clips: bool = Field(
+        False, description="Train on clips that no robot could follow, and take one that gives no rate to have 30."
+    )
     actions_from_clip: bool = Field(
         True, description="Whether an action moves a joint's target away from the clip's pose, or the standing pose."
     )
     evaluate_whole_clips: bool = Field(
         True, description="Whether `play` and the final evaluation run each clip from its start to its end."
     )
+
+
+def terms_off(defaults: Mapping[str, object]) -> dict[str, object]:
+    """Returns, for each term among these keys, the value that turns it off."""
+    switches = {key: default for key, default in defaults.items() if key.startswith(_TERM_SWITCHES)}
+    return {key: False if isinstance(default, bool) else 0.0 for key, default in switches.items()}
 
 
 def with_defaults(model: type[Group], defaults: Mapping[str, object]) -> type[Group]:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from mpstrain.algorithms.agent import Policy
-from mpstrain.api.errors import MpstrainError, Reason
-from mpstrain.api.report import MAX_EPISODE_STEPS, MEASURE_PREFIX, Evaluation
+from mpstrain.api.errors import MpstrainError, Reason, check_contacts
+from mpstrain.api.report import CONTACT_OVERFLOWS, MAX_EPISODE_STEPS, MEASURE_PREFIX, Evaluation
 from mpstrain.env import Environment, EnvSpec
 
 
@@ -43,6 +43,17 @@ class Played(NamedTuple):
     evaluation: Evaluation
     # These are the means of the task's own measures.
     measures: dict[str, float]
+    # This is None if a measure that the task is scored by had no value.
+    score: float | None
+
+
+def score_of(spec: EnvSpec, mean_return: float | None, measures: Mapping[str, float]) -> float | None:
+    """Returns the number by which a policy is better, or None while a part of it is not known."""
+    if not spec.score:
+        return mean_return
+    if not spec.score.keys() <= measures.keys():
+        return None
+    return sum(weight * measures[name] for name, weight in spec.score.items())
 
 
 class ActionScale(nn.Module):
@@ -108,6 +119,7 @@ def evaluate(
             obs = step.observation.actor.to(obs, copy=True)
             if ended.any():
                 obs = torch.where(ended[:, None], environment.reset(ended).actor.to(obs), obs)
+        check_contacts(step.metrics.get(CONTACT_OVERFLOWS))
         rounds.append(totals.numpy(force=True))
     returns, lengths = np.concatenate(rounds, axis=1)[:, :episodes]
     if not np.isfinite(returns).all():
@@ -118,7 +130,8 @@ def evaluate(
         std_return=float(returns.std()),
         mean_length=float(lengths.mean()),
     )
-    return Played(evaluation, {name: mean for name, mean in measures.take_means().items() if math.isfinite(mean)})
+    means = {name: mean for name, mean in measures.take_means().items() if math.isfinite(mean)}
+    return Played(evaluation, means, score_of(environment.spec, evaluation.mean_return, means))
 
 
 def _measures(metrics: Mapping[str, Tensor], playing: Tensor) -> dict[str, Tensor]:

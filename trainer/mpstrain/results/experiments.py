@@ -1,6 +1,8 @@
 """Finds the runs that a report is about, and groups those that repeat one experiment with different seeds."""
 
+import math
 import os
+import statistics
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -73,7 +75,7 @@ def load_runs(paths: Sequence[Path]) -> tuple[list[Run], list[str]]:
     for directory in directories:
         name = _name(directory, directories)
         try:
-            runs.append(_read(directory, name))
+            runs.append(_read(directory, name, warnings))
         except InputError as error:
             if directory in asked_for:
                 raise
@@ -109,7 +111,8 @@ def _walk(folder: Path, visited: set[Path], warnings: list[str]) -> Iterator[Pat
         return
     if layout.is_run(folder):
         yield folder
-        return
+        # A run may have been started in a folder that holds others.
+        entries = [entry for entry in entries if entry.name not in (layout.CHECKPOINTS, layout.INPUTS)]
     # Unlike Path.is_dir, this does not raise for a link into a folder that is closed to the user.
     for child in filter(os.path.isdir, entries):
         yield from _walk(child.resolve(), visited, warnings)
@@ -124,12 +127,12 @@ def _name(directory: Path, directories: Sequence[Path]) -> str:
     return str(Path(*directory.parts[-depth:]))
 
 
-def _read(directory: Path, name: str) -> Run:
+def _read(directory: Path, name: str, warnings: list[str]) -> Run:
     return Run(
         name,
         records.read_config(directory) if (directory / layout.CONFIG).exists() else None,
         records.read_summary(directory) if (directory / layout.SUMMARY).exists() else None,
-        scalars.read_points(directory),
+        scalars.read_points(directory, warnings.append),
     )
 
 
@@ -157,8 +160,18 @@ class Group:
         return [run for run in logged if run.status == "completed"] or logged
 
     @property
+    def scores(self) -> list[float]:
+        return [run.summary.score for run in self.completed if run.summary and run.summary.score is not None]
+
+    @property
     def repeats_a_seed(self) -> bool:
         return len({str(run.seed) for run in self.averaged}) < len(self.averaged)
+
+
+def best_first(groups: Sequence[Group]) -> list[Group]:
+    """Orders each task's groups by their mean score, since those of two tasks share no scale."""
+    tasks = [group.task for group in groups]
+    return sorted(groups, key=lambda group: (tasks.index(group.task), -statistics.fmean(group.scores or [-math.inf])))
 
 
 def one_for_each(runs: Sequence[Run]) -> list[Group]:

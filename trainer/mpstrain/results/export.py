@@ -3,8 +3,9 @@
 import contextlib
 import json
 import logging
+import tempfile
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,8 @@ from mpstrain.config.registry import find_task
 from mpstrain.env import Context
 from mpstrain.host.files import write_atomically
 from mpstrain.results.evaluate import LoadedPolicy
-from mpstrain.run import migrations
-from mpstrain.run.snapshot import Header, Snapshot
+from mpstrain.run import exports, layout, migrations
+from mpstrain.run.snapshot import Header, Snapshot, find
 from mpstrain.tasks import loader
 
 log = logging.getLogger(__name__)
@@ -66,6 +67,20 @@ def export(snapshot: Snapshot, path: Path) -> None:
         raise MpstrainError(Reason.EXPORT_FAILED, f"cannot write {path}: {error.strerror}.") from None
 
 
+@contextlib.contextmanager
+def of_newest_policy(run: Path) -> Iterator[Path]:
+    """Yields the run's own export if that is of its newest policy, and else a temporary one."""
+    model = run / layout.ONNX
+    newest = find(run) if layout.checkpoints(run) or (run / layout.POLICY).exists() else None
+    described = exports.description_of(model) if model.exists() else None
+    if newest is None or (described and described["policy_sha256"] == newest.header.policy_sha256):
+        yield model
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        export(newest, Path(folder, layout.ONNX))
+        yield Path(folder, layout.ONNX)
+
+
 def check(model: bytes, observations: Tensor, actions: Tensor, ranges: Any) -> None:
     # An action whose bounds are equal has no range to measure by.
     ranges = np.where(ranges, ranges, 1)
@@ -91,7 +106,10 @@ def _deployment(header: Header) -> Mapping[str, Any]:
     context = Context(num_envs=1, seed=0, device=torch.device("cpu"), simulator="mujoco")
     try:
         with contextlib.closing(loader.build_environment(run.task, run.env, context)) as environment:
-            return {**environment.spec.deployment, **stored}
+            # The model that is here now need not be the one that was trained.
+            return {name: fact for name, fact in environment.spec.deployment.items() if name != "model_sha256"} | {
+                **stored
+            }
     except InputError as error:
         log.warning("the description will lack some facts of the robot, because %s", error.message)
         return stored
@@ -122,7 +140,8 @@ def _convert(live: nn.Module, observations: Tensor) -> Any:
 
 
 def _refuse_to_replace_others(model: Path) -> None:
-    for path, is_ours in ((model, _is_our_model), (model.with_suffix(".json"), _is_our_description)):
+    is_described = exports.description_of(model) is not None
+    for path, is_ours in ((model, _is_our_model), (model.with_suffix(".json"), lambda _: is_described)):
         if path.is_file() and (data := path.read_bytes()) and not is_ours(data):
             raise InputError(
                 Reason.EXPORT_FAILED,
@@ -135,11 +154,3 @@ def _is_our_model(data: bytes) -> bool:
         return any(entry.key == _METADATA_KEY for entry in onnx.load_from_string(data).metadata_props)
     except DecodeError:
         return False
-
-
-def _is_our_description(data: bytes) -> bool:
-    try:
-        found = json.loads(data)
-    except ValueError:
-        return False
-    return isinstance(found, dict) and {"policy_sha256", "examples"} <= found.keys()

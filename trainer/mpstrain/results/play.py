@@ -11,13 +11,17 @@ from mpstrain.config import keys
 from mpstrain.config.keys import invalid
 from mpstrain.config.registry import find_simulator, find_task
 from mpstrain.config.request import Request
+from mpstrain.config.resolve import refuse_keys_with_no_effect
+from mpstrain.config.task_options import terms_off
 from mpstrain.cuda import routing
 from mpstrain.env import Context
 from mpstrain.host import resources
 from mpstrain.results import video
 from mpstrain.results.evaluate import LoadedPolicy, Played, evaluate
+from mpstrain.run import inputs
 from mpstrain.run.snapshot import Snapshot
-from mpstrain.tasks import loader
+from mpstrain.tasks.checks import check_same_robot
+from mpstrain.tasks.loader import LoadedTask
 
 _MAX_ENVS = 64
 
@@ -30,14 +34,18 @@ def play(
     max_steps: int | None,
     film: Path | None,
     command: Sequence[float] | None = None,
+    named: str | None = None,
 ) -> Played:
     """Plays the policy, on the CPU wherever the task allows it. `overrides` are `env.*` keys.
 
-    With a `command`, every episode has that one from its start to its end.
+    With a `command`, every episode has that one from its start to its end. A task that the user has `named` is
+    taken as it is here, and not as the run holds it.
     """
     if other := [key for key in overrides if not key.startswith("env.")]:
         raise invalid(f"{other[0]} has no effect on playing. Only env.* keys can be changed.")
     run = snapshot.header.run
+    if named not in (None, run.task):
+        raise invalid(f"--task is {named}, and this policy is of {run.task!r:.200}. Name that one.")
     task = find_task(run.task)
     given = {key: value for key, value in run.env.items() if key in run.given} | overrides
     if film:
@@ -45,14 +53,17 @@ def play(
         given |= task.video_keys
     torch.set_num_threads(1)
     torch.manual_seed(seed)
-    facts = loader.prepare(run.task, run.started_in)
-    options = keys.defaults_beneath(given, facts.defaults, run.not_given()) | given
+    loaded = LoadedTask(run.task, inputs.for_playing(run, snapshot.directory, overrides, is_named=bool(named)))
+    facts = loaded.facts
+    options = facts.defaults_for(given, terms_off(facts.defaults) | run.not_given()) | given
     if command:
         options |= _holding(command, options)
     # A robot's task is the same on each of its simulators, so it plays on its default for the host.
     request = Request(facts.like or run.task, simulator=run.simulator if task.pattern and not facts.like else None)
     simulator = find_simulator(request.simulator_for(cuda=False))
     route = routing.route(request, "cpu" if simulator.on_host or "cpu" in simulator.learners else "cuda:0")
+    if facts.like or task.options:
+        refuse_keys_with_no_effect(overrides, options, route.simulator)
     routing.bind(route)
     context = Context(
         num_envs=1 if film else min(episodes, _MAX_ENVS),
@@ -63,7 +74,10 @@ def play(
         simulator_options=route.options,
     )
     with contextlib.ExitStack() as stack:
-        environment = stack.enter_context(contextlib.closing(loader.build_environment(run.task, options, context)))
+        environment = stack.enter_context(contextlib.closing(loaded.build(options, context)))
+        loaded.inputs(options)
+        if not (named or overrides):
+            check_same_robot(snapshot.header.spec, environment)
         trained, found = ((spec.obs_dim, spec.action_dim) for spec in (snapshot.header.spec, environment.spec))
         if trained != found:
             raise invalid(f"the policy has {trained} observations and actions, but the task now has {found}.")

@@ -86,6 +86,7 @@ class FinalResults:
     """Only completed runs count in these numbers. `not_completed` counts the others by their status."""
 
     not_completed: Counter[str]
+    score: Spread | None
     evaluation_return: Spread | None
     measures: dict[str, Spread | None]
     training_return: Spread | None
@@ -119,6 +120,7 @@ def final_results(group: Group) -> FinalResults:
     logged = [run for run in group.completed if run.points]
     return FinalResults(
         not_completed=Counter(run.status for run in group.runs if run.status != "completed"),
+        score=_spread(group.scores),
         evaluation_return=_spread([summary.evaluation.mean_return for summary in summaries if summary.evaluation]),
         measures={
             name: _spread([summary.task_measures[name] for summary in summaries if name in summary.task_measures])
@@ -264,7 +266,7 @@ def write(paths: Sequence[Path], output: Path, *, separate: bool = False) -> Non
     for warning in warnings:
         log.warning("%s", warning)
     grouped = experiments.one_for_each(found) if separate else experiments.by_experiment(found)
-    page = _render(", ".join(path.resolve().name for path in paths), grouped, warnings)
+    page = _render(", ".join(path.resolve().name for path in paths), experiments.best_first(grouped), warnings)
     try:
         if output.is_file() and (old := output.read_bytes()) and b"<title>mpstrain: " not in old:
             raise invalid(f"{output} is not a report of mpstrain's, so it was left alone. Choose another --output.")

@@ -1,5 +1,6 @@
 """Tries commands on an exported policy with the controller of `sim2sim`, and judges the gait by the bar."""
 
+import hashlib
 import itertools
 import json
 import math
@@ -12,8 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mpstrain.config.keys import invalid
+from mpstrain.config.task_options import MODEL_COPY
 from mpstrain.results import sim2sim
-from mpstrain.robots.robot import load_model, model_source
+from mpstrain.robots.model_files import load_model, model_source, pack_model, unpack_model
+from mpstrain.run import layout
 
 SAMPLE_HZ = 100
 # A foot that is up for less than this many seconds or metres has only bounced.
@@ -145,12 +148,20 @@ class Trial(NamedTuple):
 
 
 def try_commands(
-    policy: Path, commands: Sequence[Sequence[float]], seconds: float, delay_s: float, model_file: Path | None
+    policy: Path,
+    commands: Sequence[Sequence[float]],
+    seconds: float,
+    delay_s: float,
+    model_file: Path | None,
+    run: Path | None = None,
 ) -> list[Trial]:
-    """With no `commands`, it tries zero, each limit of the trained ranges alone, each corner, and half of each."""
+    """With no `commands`, it tries zero, each limit of the trained ranges alone, each corner, and half of each.
+
+    `run` is the directory that the policy came from, if that is known.
+    """
     facts = _facts(policy)
     try:
-        model = sim2sim.build_scene(load_model(model_file or model_source(facts["model"])), facts)
+        model = sim2sim.build_scene(load_model(model_file) if model_file else _trained_model(facts, run), facts)
     except ValueError as error:
         raise invalid(f"the robot's model does not compile: {error}. Give another with --model.") from None
     if (
@@ -168,6 +179,21 @@ def try_commands(
             f"the policy observes {error}, which this controller does not sense. "
             f"Copy {sim2sim.__file__}, and add that term to `sensed`."
         ) from None
+
+
+def _trained_model(facts: Mapping[str, Any], run: Path | None) -> mujoco.MjSpec:
+    def is_trained(packed: bytes) -> bool:
+        return facts.get("model_sha256") in (None, hashlib.sha256(packed).hexdigest())
+
+    copy, source = run and run / layout.INPUTS / MODEL_COPY, model_source(facts["model"])
+    if (copy and copy.is_file() and is_trained(packed := copy.read_bytes())) or is_trained(
+        packed := pack_model(source)
+    ):
+        return unpack_model(packed)
+    raise invalid(
+        f"the model {source if isinstance(source, str) else source.in_mjlab} has changed since this policy was "
+        f"trained. Give --model the run's {layout.INPUTS}/{MODEL_COPY}, or that file to try the policy on it."
+    )
 
 
 def _facts(policy: Path) -> dict[str, Any]:

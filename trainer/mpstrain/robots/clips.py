@@ -13,7 +13,7 @@ import numpy as np
 
 from mpstrain.api.errors import InputError, Reason
 from mpstrain.robots import clip_layouts
-from mpstrain.robots.clip_layouts import Floats, Motion, Unusable, joint_names, sample_frames
+from mpstrain.robots.clip_layouts import MAX_BYTES, Floats, Motion, Unusable, joint_names, sample_frames
 
 MAX_SECONDS = 3600
 _USUAL_FPS, _SHORTEST_SECONDS = 30.0, 0.02
@@ -26,6 +26,12 @@ _CONVERT_PICKLE = (
 _FRAMES_CHECKED = 300
 # These are in metres, radians and seconds.
 _MAX_DEPTH, _MAX_CLEARANCE, _MAX_OVERREACH, _MAX_JOINT_SPEED, _MAX_BASE_SPEED = 0.08, 0.1, 0.1, 50.0, 15.0
+_FAULTY_DEPTH, _FAULTY_OVERREACH = 0.25, 0.5
+
+
+class _Finding(NamedTuple):
+    text: str
+    is_fault: bool = True
 
 
 def list_files(given: str | Sequence[str]) -> list[Path]:
@@ -49,7 +55,9 @@ def _is_hidden(name: str) -> bool:
 class Clip(NamedTuple):
     motion: Motion
     layout: str
-    # Each of these goes on from the words "the clip PATH". A note is about something that does no harm.
+    # Each of these goes on from the words "the clip PATH". With a fault, the robot would learn something else than is
+    # meant. A warning is about a moment that it cannot follow closely, and a note about something that does no harm.
+    faults: list[str]
     warnings: list[str]
     notes: list[str]
 
@@ -58,20 +66,24 @@ def read_clip(path: Path, model: mujoco.MjModel, fps: float | None = None) -> Cl
     """`fps` is for a file that gives no frame rate. Raises InputError."""
     try:
         found = _read(path, model)
-        rate, warnings = _rate(found.fps, fps)
-        motion = _checked(found.qpos, rate)
+        motion = _checked(found.qpos, _rate(found.fps, fps))
     except Unusable as error:
         raise InputError(Reason.INVALID_TASK, f"the clip {path} {error}") from None
     notes = stored_velocities(motion, model, found.base_twist)
-    return Clip(motion, found.layout, warnings + motion_warnings(motion, model), notes)
+    checks = _floor(motion, model), _upside_down(motion), _limits(motion, model), _jumps(motion, model)
+    findings = [finding for finding in (_about_the_rate(found.fps, fps), *checks) if finding]
+    faults, warnings = ([text for text, is_fault in findings if is_fault == wanted] for wanted in (True, False))
+    return Clip(motion, found.layout, faults, warnings, notes)
 
 
 def _read(path: Path, model: mujoco.MjModel) -> clip_layouts.Found:
     try:
         with path.open("rb") as file:
-            beginning = file.read(len(_LFS_POINTER))
+            beginning, size = file.read(len(_LFS_POINTER)), path.stat().st_size
     except OSError as error:
         raise Unusable(f"cannot be read: {error.strerror}.") from None
+    if size > MAX_BYTES:
+        raise Unusable(f"has {size:,} bytes, over the limit of {MAX_BYTES:,}. Split it.")
     if beginning == _LFS_POINTER:
         raise Unusable("is only a Git LFS pointer. Run `git lfs pull` in its repository.")
     if path.suffix.lower() in (".pkl", ".pickle"):
@@ -82,14 +94,20 @@ def _read(path: Path, model: mujoco.MjModel) -> clip_layouts.Found:
     return clip_layouts.read_csv(path, model) if path.suffix.lower() == ".csv" else clip_layouts.read_npz(path, model)
 
 
-def _rate(stored: Floats | None, given: float | None) -> tuple[float, list[str]]:
+def _rate(stored: Floats | None, given: float | None) -> float:
     if stored is None:
-        guess = f"gives no frame rate, so {_USUAL_FPS:g} is assumed. Set env.motion_fps to confirm or change that."
-        return (given, []) if given else (_USUAL_FPS, [guess])
+        return given or _USUAL_FPS
     if stored.size != 1 or not 1 <= stored.item() <= 10000:
         raise Unusable(f"has fps={stored!s:.40}. It must be one number from 1 to 10000.")
-    rate = float(stored.item())
-    return rate, [f"gives its own frame rate, {rate:g}, so {given:g} is not used."] if given and given != rate else []
+    return float(stored.item())
+
+
+def _about_the_rate(stored: Floats | None, given: float | None) -> _Finding | None:
+    if stored is None:
+        return None if given else _Finding(f"gives no frame rate. Set env.motion_fps; LAFAN1's is {_USUAL_FPS:g}.")
+    if given and given != stored.item():
+        return _Finding(f"gives its own frame rate, {stored.item():g}, so {given:g} is not used.", is_fault=False)
+    return None
 
 
 def _checked(qpos: Floats, fps: float) -> Motion:
@@ -102,11 +120,6 @@ def _checked(qpos: Floats, fps: float) -> Motion:
     if not _SHORTEST_SECONDS <= motion.seconds <= MAX_SECONDS:
         raise Unusable(f"lasts {max(motion.seconds, 0):g} s. It must last from one control step to {MAX_SECONDS} s.")
     return motion
-
-
-def motion_warnings(motion: Motion, model: mujoco.MjModel) -> list[str]:
-    found = (_floor(motion, model), _upside_down(motion), _limits(motion, model), _jumps(motion, model))
-    return [warning for warning in found if warning]
 
 
 def stored_velocities(motion: Motion, model: mujoco.MjModel, base_twist: Floats | None) -> list[str]:
@@ -122,7 +135,7 @@ def stored_velocities(motion: Motion, model: mujoco.MjModel, base_twist: Floats 
     return ["has velocities that contradict its poses. They are not used: mpstrain computes its own."]
 
 
-def _floor(motion: Motion, model: mujoco.MjModel) -> str | None:
+def _floor(motion: Motion, model: mujoco.MjModel) -> _Finding | None:
     data, frames = mujoco.MjData(model), sample_frames(len(motion.qpos), _FRAMES_CHECKED)
     floor = np.flatnonzero(model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE)[0]
     collides = (model.geom_contype | model.geom_conaffinity) != 0
@@ -134,37 +147,40 @@ def _floor(motion: Motion, model: mujoco.MjModel) -> str | None:
         heights.append(min(mujoco.mj_geomDistance(model, data, floor, part, 1000, None) for part in parts))
     lowest, when = min(heights), frames[np.argmin(heights)] / motion.fps
     if lowest < -_MAX_DEPTH:
-        return f"lies {-100 * lowest:.0f} cm in the floor at {when:.1f} s, where no robot can follow. Raise it."
+        text = f"lies {-100 * lowest:.0f} cm in the floor at {when:.1f} s, where no robot can follow. Raise it."
+        return _Finding(text, is_fault=lowest < -_FAULTY_DEPTH or np.median(heights) < -_MAX_DEPTH)
     if lowest > _MAX_CLEARANCE:
-        return f"never comes within {100 * lowest:.0f} cm of the floor. Lower it, or check that it is in metres."
+        return _Finding(f"never comes within {100 * lowest:.0f} cm of the floor. Lower it, or give it in metres.")
     return None
 
 
-def _upside_down(motion: Motion) -> str | None:
+def _upside_down(motion: Motion) -> _Finding | None:
     x, y = motion.qpos[:, 4:6].T
     if (x**2 + y**2 > 0.75).mean() > 0.9:
-        return "is upside down throughout. Check the order of its quaternion's numbers."
+        return _Finding("is upside down throughout. Check the order of its quaternion's numbers.")
     return None
 
 
-def _limits(motion: Motion, model: mujoco.MjModel) -> str | None:
+def _limits(motion: Motion, model: mujoco.MjModel) -> _Finding | None:
     angles, (low, high) = motion.qpos[:, 7:], model.jnt_range[1:].T
     overreach = (np.maximum(low - angles, angles - high) * model.jnt_limited[1:]).max(axis=0)
     if overreach.max() > _MAX_OVERREACH:
-        return (
+        return _Finding(
             f"takes {joint_names(model)[overreach.argmax()]} {overreach.max():.2f} rad past its limit. "
-            "Check that it is in radians, and the order of its joints."
+            "Check that it is in radians, and the order of its joints.",
+            is_fault=overreach.max() > _FAULTY_OVERREACH,
         )
     return None
 
 
-def _jumps(motion: Motion, model: mujoco.MjModel) -> str | None:
+def _jumps(motion: Motion, model: mujoco.MjModel) -> _Finding | None:
     speeds = np.abs(np.diff(motion.qpos, axis=0)) * motion.fps
     excess = np.column_stack((speeds[:, :3].max(axis=1) / _MAX_BASE_SPEED, speeds[:, 7:] / _MAX_JOINT_SPEED))
     if excess.max() > 1:
         frame, column = divmod(int(excess.argmax()), excess.shape[1])
         part = ["the root", *joint_names(model)][column]
-        return f"has a jump of {part} at {frame / motion.fps:.1f} s. Cut it there, or check its frame rate."
+        text = f"has a jump of {part} at {frame / motion.fps:.1f} s. Cut it there, or check its frame rate."
+        return _Finding(text, is_fault=False)
     return None
 
 

@@ -6,7 +6,7 @@ swing.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -72,6 +72,8 @@ class Command(ABC):
 class CommandKind(NamedTuple):
     options: type[RobotOptions]
     build: Callable[[Episodic, Constants, Any], Command]
+    # This is the `EnvSpec.score` of such a task.
+    score: Mapping[str, float]
 
 
 class VelocityCommand(Command):

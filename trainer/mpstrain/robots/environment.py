@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
+from mpstrain.api.errors import check_contacts
 from mpstrain.api.report import CONTACT_OVERFLOWS, MEASURE_PREFIX
 from mpstrain.config.config import derive_seed
 from mpstrain.config.task_options import Randomize, RobotOptions
@@ -19,13 +20,14 @@ from mpstrain.robots import common_terms, ground
 from mpstrain.robots.commands import CommandKind
 from mpstrain.robots.managers import ObservationManager, RewardManager, inspect_terms
 from mpstrain.robots.model import Camera, RobotModel
-from mpstrain.robots.robot import CONTROL_HZ, SUBSTEPS, Robot, describe_model, refusal
+from mpstrain.robots.model_files import describe_model
+from mpstrain.robots.robot import CONTROL_HZ, SUBSTEPS, Robot, refusal
 from mpstrain.robots.simulator import Scene, State, Variations, open_simulator
 from mpstrain.robots.terms import Measure, Observed, Reward, Term, Termination, Variable
 from mpstrain.robots.world import Constants, World
 
 _PUSH_CHANCE = 1 / (5 * CONTROL_HZ)
-_RESERVED = ("history", "penalty_scale", "mean_length", "simulator", "overflows")
+_RESERVED = ("history", "penalty_scale", "mean_length", "simulator")
 
 Kind = TypeVar("Kind", bound=Term)
 
@@ -36,7 +38,7 @@ class RobotEnvironment(Episodic):
     ) -> None:
         super().__init__(context)
         self._options, self._episode_steps = options, round(options.episode_seconds * CONTROL_HZ)
-        self.robot_model = RobotModel(robot, options.model_file, options.rough_height())
+        self.robot_model = RobotModel(robot, options.model_file, options.rough_height(), self.keep)
         self._randomize = options.randomize.in_effect()
         self._constants = Constants(self.robot_model, self.device)
         # The recent actions are kept with the newest first.
@@ -64,7 +66,7 @@ class RobotEnvironment(Episodic):
         scene = Scene(self.robot_model.model, SUBSTEPS, variations, found.needs_current_poses, *limits)
         self.simulator = open_simulator(scene, context)
         self.capturable = self.simulator.capturable
-        self.spec = self._describe()
+        self.spec = self._describe(command.score)
         self._camera: Camera | None = None
 
     def reset(self, mask: Tensor) -> Observation:
@@ -101,15 +103,14 @@ class RobotEnvironment(Episodic):
         return self._command.begin_evaluation() or self._episode_steps
 
     def state_dict(self) -> dict[str, Tensor]:
-        counted = {} if self.simulator.overflows is None else {"overflows": self.simulator.overflows}
-        return super().state_dict() | {"simulator": self.simulator.save()} | counted
+        # No checkpoint may hold what was learned from such steps.
+        check_contacts(self.simulator.overflows)
+        return super().state_dict() | {"simulator": self.simulator.save()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         # What is newer than the checkpoint, such as a variable, starts from 0.
         super().load_state_dict(self.state | dict(state))
         self.simulator.restore(state["simulator"])
-        if self.simulator.overflows is not None and "overflows" in state:
-            self.simulator.overflows.copy_(state["overflows"])
 
     def render(self) -> Tensor:
         self._camera = self._camera or Camera(self.robot_model)
@@ -134,7 +135,7 @@ class RobotEnvironment(Episodic):
             kick = self.uniform(2) * randomize.push_speed * (self.uniform(1).abs() < _PUSH_CHANCE)
         return self.simulator.step(self._command.pose_at_no_action() + self._options.action_scale * action, kick)
 
-    def _describe(self) -> EnvSpec:
+    def _describe(self, score: Mapping[str, float]) -> EnvSpec:
         robot_model, options, observations = self.robot_model, self._options, self._observations
         limits = [options.action_limit or motor.action_limit for motor in robot_model.motors]
         for joint in robot_model.joints_matching(options.held_joints) if options.held_joints else ():
@@ -149,6 +150,7 @@ class RobotEnvironment(Episodic):
             deployment=observations.describe()
             | _controller_facts(robot_model, options.action_scale)
             | self._command.describe(),
+            score={term.name: score[term.name] for term in self._measures if term.name in score},
         )
 
 
@@ -210,6 +212,7 @@ def _controller_facts(robot_model: RobotModel, action_scale: float) -> dict[str,
     return {
         "robot": robot_model.robot.name,
         "model": describe_model(robot_model.model_file or robot_model.robot.model_file),
+        "model_sha256": robot_model.sha256,
         "base_body": model.body(robot_model.base).name,
         "frame": "velocities, gravity and commands are in base_body's frame: x forward, y left, z up",
         "control_hz": CONTROL_HZ,

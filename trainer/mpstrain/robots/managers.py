@@ -1,6 +1,6 @@
 """Turns a task's terms into its observations and its reward.
 
-Each term is first tried once, before there is a simulator, to learn its size and what it reads.
+Each term is first tried, before there is a simulator, to learn its size and what it reads.
 """
 
 import traceback
@@ -43,7 +43,7 @@ class _WatchedState:
         mujoco.mj_forward(robot_model.model, data)
         fields = {name: torch.tensor(getattr(data, name), dtype=torch.float32) for name in State._fields}
         fields["sensordata"] = torch.zeros(1 + len(robot_model.feet) + len(robot_model.robot.hands))
-        self._fields = {name: field.to(device).expand(worlds, *field.shape) for name, field in fields.items()}
+        self._fields = {name: field.to(device).expand(worlds, *field.shape).clone() for name, field in fields.items()}
         self.read: set[str] = set()
 
     def __getattr__(self, name: str) -> Tensor:
@@ -64,6 +64,7 @@ def inspect_terms(
             world.terminated = world.truncated = flags
         value = _try(term, world)
         _check(term, value, len(flags))
+        _refuse_edits(term, world, watched._fields)
         read |= watched.read
         if isinstance(term, Observed):
             sizes[term.name] = value.shape[1]
@@ -78,6 +79,25 @@ def _try(term: Term, world: World) -> Tensor:
         raise refusal(f"the term {term.name} cannot be computed: {error.message}") from None
     except Exception:
         raise refusal(f"the term {term.name} raised an error.\n{traceback.format_exc().strip()}") from None
+
+
+def _refuse_edits(term: Term, world: World, physics: Mapping[str, Tensor]) -> None:
+    """Tries the term again, now that the world holds all that it reads, and sees whether torch counts a change."""
+
+    def versions() -> dict[str, tuple[int, int]]:
+        # A variable may compute its next value in place.
+        state = {name: row for name, row in world.state.items() if not isinstance(term, Variable) or name != term.name}
+        constants = {str(key): tensor for key, tensor in world._constants._made.items()}
+        held = {**physics, **state, **constants, **world._computed, **vars(world)}
+        return {name: (id(value), value._version) for name, value in held.items() if isinstance(value, Tensor)}
+
+    before = versions()
+    _try(term, world)
+    if edited := [name for name, now in versions().items() if before.get(name, now) != now]:
+        raise refusal(
+            f"the term {term.name} changes the world's {edited[-1].replace(' ', '_')} in place, which would corrupt "
+            "the other terms. Make a new tensor: write `x.abs()` for `x.abs_()`, and `x = x + 1` for `x += 1`."
+        )
 
 
 def _check(term: Term, value: object, worlds: int) -> None:

@@ -3,6 +3,7 @@
 A floor and the motors are added here, in memory.
 """
 
+import hashlib
 import logging
 import re
 from collections.abc import Sequence
@@ -13,9 +14,11 @@ import mujoco
 import numpy as np
 from numpy.typing import NDArray
 
-from mpstrain.env import Mirror
+from mpstrain.config.task_options import MODEL_COPY
+from mpstrain.env import Keep, Mirror, keep_nothing
 from mpstrain.robots import ground
-from mpstrain.robots.robot import CONTROL_HZ, SUBSTEPS, Motor, Robot, first_match, load_model, refusal
+from mpstrain.robots.model_files import pack_model, unpack_model
+from mpstrain.robots.robot import CONTROL_HZ, SUBSTEPS, Motor, Published, Robot, first_match, refusal
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +40,16 @@ class Foot(NamedTuple):
 
 
 class RobotModel:
-    def __init__(self, robot: Robot, model_file: str | None = None, rough_height: float | None = None) -> None:
+    def __init__(
+        self, robot: Robot, model_file: str | None = None, rough_height: float | None = None, keep: Keep = keep_nothing
+    ) -> None:
+        _refuse_an_old_mujoco()
         self.robot, self.model_file, self._rough_height = robot, model_file, rough_height
-        self._spec = build_spec(robot, model_file)
+        source = model_file or robot.model_file
+        origin = source.in_mjlab if isinstance(source, Published) else Path(source)
+        self._packed = keep(MODEL_COPY, [origin], lambda: pack_model(source))
+        self.sha256 = hashlib.sha256(self._packed).hexdigest()
+        self._spec = build_spec(self._packed, robot, model_file)
         flat = compile_spec(self._spec)
         self.base = int(flat.jnt_bodyid[0])
         self.joints = [flat.joint(index).name for index in range(1, flat.njnt)]
@@ -84,7 +94,7 @@ class RobotModel:
         self.model = compile_spec(self._spec)
 
     def visible_model(self) -> mujoco.MjModel:
-        spec = build_spec(self.robot, self.model_file, visible=True)
+        spec = build_spec(self._packed, self.robot, self.model_file, visible=True)
         self._shape_ground(spec, compile_spec(spec))
         return compile_spec(spec)
 
@@ -165,14 +175,17 @@ def _bodies(model: mujoco.MjModel) -> str:
     return ", ".join(model.body(index).name for index in range(1, model.nbody))
 
 
-def build_spec(robot: Robot, model_file: str | None, *, visible: bool = False) -> mujoco.MjSpec:
-    """Returns the robot on a flat floor, among whatever else its file holds. Only a visible one has its meshes."""
+def _refuse_an_old_mujoco() -> None:
     if tuple(map(int, mujoco.__version__.split(".")[:2])) < _OLDEST_MUJOCO:
         raise refusal(
             f"the built-in robots need MuJoCo 4.2 or newer, and this is {mujoco.__version__}. mjlab pins an older one: "
             "train its tasks here with --task mjlab:ID, and install mpstrain without it for these."
         )
-    spec = load_model(model_file or robot.model_file)
+
+
+def build_spec(packed: bytes, robot: Robot, model_file: str | None, *, visible: bool = False) -> mujoco.MjSpec:
+    """Returns the robot on a flat floor, among whatever else its file holds. Only a visible one has its meshes."""
+    spec = unpack_model(packed)
     for element in (*spec.sensors, *spec.actuators, *spec.keys):
         spec.delete(element)
     if not visible:

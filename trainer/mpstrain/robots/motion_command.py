@@ -2,13 +2,16 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import safetensors.numpy
 import torch
 from torch import Tensor
 
-from mpstrain.config.task_options import TrackingOptions
+from mpstrain.config.task_options import CLIPS_COPY, TrackingOptions
+from mpstrain.env import Keep
 from mpstrain.episodic import Episodic
 from mpstrain.robots.clip_layouts import Motion
 from mpstrain.robots.clips import Frames, compute_frames, list_files, read_clip
@@ -47,7 +50,7 @@ class MotionCommand(Command):
         ids = [robot_model.body(name) for name in bodies]
         clips = [
             compute_frames(motion, robot_model.model, ids, CONTROL_HZ)
-            for motion in _motions(options, robot_model, default)
+            for motion in _motions(options, robot_model, default, episodes.keep)
         ]
         joined = Frames(*map(np.concatenate, zip(*clips, strict=True)))
         self._qpos, self._qvel, *parts = (constants.tensor(array) for array in joined)
@@ -58,6 +61,7 @@ class MotionCommand(Command):
         firsts = np.cumsum(steps + 1) - (steps + 1)
         self._firsts = constants.tensor(firsts, torch.long)
         self._last_of_frame = constants.tensor(np.repeat(firsts + steps, steps + 1), torch.long)
+        self._share_left = constants.tensor(np.concatenate([np.linspace(1, 0, count + 1) for count in steps]))
         # Failures are counted for each second of each clip. A row holds its clip's first frame, its clip's steps, and
         # its own number in that clip.
         seconds = [
@@ -107,6 +111,9 @@ class MotionCommand(Command):
         frame = self._episodes.state["frame"]
         return frame == self._last_of_frame.index_select(0, frame)
 
+    def share_left(self) -> Tensor:
+        return self._share_left.index_select(0, self._episodes.state["frame"])
+
     def wanted_joints(self) -> tuple[Tensor, Tensor]:
         frame = self._episodes.state["frame"]
         return self._qpos[:, 7:].index_select(0, frame), self._qvel[:, 6:].index_select(0, frame)
@@ -132,16 +139,28 @@ class MotionCommand(Command):
 
 
 def _motions(
-    options: TrackingOptions, robot_model: RobotModel, default: Callable[[RobotModel], Motion]
+    options: TrackingOptions, robot_model: RobotModel, default: Callable[[RobotModel], Motion], keep: Keep
 ) -> list[Motion]:
-    if not options.motion_file:
-        if options.motion_fps:
-            raise refusal("env.motion_fps has no effect without env.motion_file. Set both.")
-        return [default(robot_model)]
-    motions = []
-    for path in list_files(options.motion_file):
-        clip = read_clip(path, robot_model.model, options.motion_fps)
-        for warning in clip.warnings:
-            log.warning("the clip %s %s", path, warning)
-        motions.append(clip.motion)
-    return motions
+    """A run keeps the motions as they were understood, end to end, and not the files, which may hold much else."""
+    given = options.motion_file or []
+    if options.motion_fps and not given:
+        raise refusal("env.motion_fps has no effect without env.motion_file. Set both.")
+
+    def pack() -> bytes:
+        motions = [_read(path, options, robot_model) for path in list_files(given)] or [default(robot_model)]
+        poses, rates = zip(*motions, strict=True)
+        frames = np.array([len(qpos) for qpos in poses])
+        return safetensors.numpy.save({"qpos": np.concatenate(poses), "frames": frames, "fps": np.array(rates, float)})
+
+    origin = [*map(Path, [given] if isinstance(given, str) else given), options.motion_fps]
+    kept = safetensors.numpy.load(keep(CLIPS_COPY, origin, pack))
+    return list(map(Motion, np.split(kept["qpos"], kept["frames"].cumsum()[:-1]), kept["fps"].tolist()))
+
+
+def _read(path: Path, options: TrackingOptions, robot_model: RobotModel) -> Motion:
+    clip = read_clip(path, robot_model.model, options.motion_fps)
+    if clip.faults and not options.accept_odd_clips:
+        raise refusal(f"the clip {path} {clip.faults[0]} To take it as it is, set env.accept_odd_clips=true.")
+    for warning in (*clip.faults, *clip.warnings):
+        log.warning("the clip %s %s", path, warning)
+    return clip.motion

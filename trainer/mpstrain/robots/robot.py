@@ -1,16 +1,10 @@
-"""Describes a robot as data, and finds its model: the user's file, or the one in mjlab's wheel, or else Menagerie's.
-
-All that can be read from the model file is left out of the description.
-"""
+"""Describes a robot as data. All that can be read from its model file is left out."""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
-
-import mujoco
+from typing import NamedTuple, TypeVar
 
 from mpstrain.api.errors import InputError, Reason
 
@@ -77,47 +71,3 @@ def first_match(values: Mapping[str, Value], name: str, otherwise: Value) -> Val
 
 def refusal(message: str) -> InputError:
     return InputError(Reason.INVALID_TASK, message)
-
-
-def load_model(source: str | Path | Published) -> mujoco.MjSpec:
-    if isinstance(source, Published):
-        shipped = _in_mjlab(source)
-        return _read(shipped) if shipped else _download(source)
-    return _read(Path(source).expanduser())
-
-
-def describe_model(source: str | Path | Published) -> dict[str, object]:
-    """Says where a model came from, as `policy.json` gives it."""
-    return source._asdict() if isinstance(source, Published) else {"file": str(Path(source).expanduser().absolute())}
-
-
-def model_source(described: Mapping[str, Any]) -> str | Published:
-    return str(described["file"]) if "file" in described else Published(**described)
-
-
-def _in_mjlab(source: Published) -> Path | None:
-    # mjlab is only looked up, because importing it needs packages that we do not depend on.
-    package = find_spec("mjlab")
-    if package and package.origin and (path := Path(package.origin).parent / source.in_mjlab).exists():
-        return path
-    return None
-
-
-def _read(path: Path) -> mujoco.MjSpec:
-    try:
-        return mujoco.MjSpec.from_file(str(path))
-    except ValueError as error:
-        raise refusal(f"cannot read the model {path}: {error}. Name an MJCF file.") from None
-
-
-def _download(source: Published) -> mujoco.MjSpec:
-    import mujoco_menagerie
-
-    robot, entry = source.in_menagerie
-    try:
-        return mujoco_menagerie.get(robot).spec(entry)
-    except (mujoco_menagerie.MenagerieError, OSError) as error:
-        raise refusal(
-            f"could not download {robot} from MuJoCo Menagerie ({error}). "
-            "Run `pip install --no-deps mjlab`, whose wheel holds the model, or set env.model_file."
-        ) from None

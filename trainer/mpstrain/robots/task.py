@@ -1,7 +1,7 @@
 """A task is a robot, a command and a list of terms. Its keys, sizes, mirror and metrics all follow from that list."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -35,15 +35,15 @@ class Task:
                 if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or hasattr(Settings, name):
                     raise refusal(f"{name!r:.80} cannot be part of a key. Use another name, of letters, digits and _.")
         joined = {(type(term), term.name): term for term in (*self.terms, *terms)}
-        return replace(self, terms=tuple(joined.values()), _defaults=self._defaults_apart_from(terms))
+        _refuse_clashing_parameters(joined.values())
+        return self._with(tuple(joined.values()), new=terms)
 
     def without(self, *names: str) -> Self:
         """Removes the terms of these names."""
         known = dict.fromkeys(term.name for term in self.terms)
         if unknown := [name for name in names if name not in known]:
             raise refusal(f"the task has no term {unknown[0]}. It has {', '.join(known)}.")
-        defaults = self._defaults_apart_from([term for term in self.terms if term.name in names])
-        return replace(self, terms=tuple(term for term in self.terms if term.name not in names), _defaults=defaults)
+        return self._with(tuple(term for term in self.terms if term.name not in names))
 
     def with_keys(self, defaults: Mapping[str, object]) -> Self:
         """Gives `env.*` keys other defaults, as in `{"env.rewards.alive": 5, "env.terrain": "rough"}`."""
@@ -56,11 +56,20 @@ class Task:
         checked = keys.build(options_model(self), keys.flatten({"env": options}), "env.")
         return RobotEnvironment(context, self.robot, self._command, self.terms, checked)
 
-    def _defaults_apart_from(self, terms: Sequence[Term]) -> dict[str, object]:
-        """A term that comes or goes takes its keys with it."""
-        theirs = {key for term in terms for key in keys_of(term)}
-        groups = tuple(f"env.terms.{term.name}." for term in terms)
-        return {key: value for key, value in self._defaults.items() if key not in theirs and not key.startswith(groups)}
+    def _with(self, terms: tuple[Term, ...], new: Sequence[Term] = ()) -> Self:
+        """A term that comes or goes takes its keys with it, but not those of a term of another kind that stays."""
+        staying = {key for term in terms if term not in new for key in keys_of(term)}
+        gone = {key for term in (*self.terms, *new) for key in keys_of(term)} - staying
+        defaults = {key: value for key, value in self._defaults.items() if key not in gone}
+        return replace(self, terms=terms, _defaults=defaults)
+
+
+def _refuse_clashing_parameters(terms: Iterable[Term]) -> None:
+    defaults: dict[str, float] = {}
+    for term in terms:
+        for key, value in keys_of(term).items():
+            if defaults.setdefault(key, value) != value:
+                raise refusal(f"two terms are called {term.name}, and give {key} different defaults. Rename one.")
 
 
 def own_defaults(task: Task) -> dict[str, object]:

@@ -28,7 +28,9 @@ _ANCHOR, _ENDS, _HANDS = slice(1, 2), slice(-4, None), slice(-2, None)
 
 def tracking_task(robot: Robot, bodies: Sequence[str], default: Callable[[RobotModel], Motion]) -> Task:
     """`bodies` are the tracked ones, in the order above, and `default` makes the clip for a run that names none."""
-    command = CommandKind(TrackingOptions, partial(MotionCommand, bodies, default))
+    command = CommandKind(
+        TrackingOptions, partial(MotionCommand, bodies, default), {"body_error": -1, "clip_missed": -1}
+    )
     task = Task(robot=robot, terms=(), like="g1_motion_tracking", _command=command)
     return task.with_keys({"env.episode_seconds": 10, "env.history": 2}).with_terms(
         Observed("reference_joint_position", reference_joint_position),
@@ -59,6 +61,7 @@ def tracking_task(robot: Robot, bodies: Sequence[str], default: Callable[[RobotM
         Termination("lost", lost, parameters={"height": 0.3, "tilt": 0.8}),
         Measure("body_error", body_error),
         Measure("clips_finished", clips_finished),
+        Measure("clip_missed", clip_missed),
         Measure("stray_contact", common.stray_contact),
         Measure("falls", common.falls),
     )
@@ -155,6 +158,12 @@ def body_error(world: World) -> Tensor:
 def clips_finished(world: World) -> Tensor:
     """Of the episodes that reach their clip's end or are lost, this is the share that reach the end."""
     return torch.where(world.terminated, 0.0, torch.where(_motion_command(world).is_finished(), 1.0, math.nan))
+
+
+def clip_missed(world: World) -> Tensor:
+    """This is the share of its clip that an episode leaves undone because it is lost. Any other episode counts 0."""
+    missed = _motion_command(world).share_left() * world.terminated
+    return torch.where(world.terminated | world.truncated, missed, math.nan)
 
 
 def _motion_command(world: World) -> MotionCommand:

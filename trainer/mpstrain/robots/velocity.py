@@ -28,7 +28,8 @@ def velocity_task(robot: Robot, *, pose_costs: Mapping[str, float] | None = None
 
     `pose_costs` maps regular expressions to what it costs such a joint to leave the standing pose. Others cost 1.
     """
-    task = Task(robot=robot, terms=(), like="go1_walk_flat", _command=CommandKind(VelocityOptions, VelocityCommand))
+    kind = CommandKind(VelocityOptions, VelocityCommand, {"velocity_error": -1, "yaw_rate_error": -0.5, "falls": -1})
+    task = Task(robot=robot, terms=(), like="go1_walk_flat", _command=kind)
     # The actor has no sensor for its speed, its robot's build or the delay, and tells them from its history.
     return task.with_keys({"env.history": 2}).with_terms(
         # A running mean evens out the sway of each step.

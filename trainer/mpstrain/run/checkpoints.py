@@ -97,8 +97,8 @@ def read_header(checkpoint: Path) -> snapshot.Header:
     return snapshot.load(checkpoint / layout.POLICY).header
 
 
-def read_state(checkpoint: Path) -> dict[str, Tensor]:
-    unrecorded = {name: torch.tensor(count) for name, count in migrations.UNRECORDED_COUNTERS.items()}
+def read_state(checkpoint: Path, algorithm: str) -> dict[str, Tensor]:
+    unrecorded = {name: torch.tensor(value) for name, value in migrations.unrecorded_state(algorithm).items()}
     return unrecorded | safetensors.torch.load_file(checkpoint / layout.STATE)
 
 
@@ -108,14 +108,16 @@ def read_replay(checkpoint: Path, into: memoryview) -> None:
 
 
 def resume_point(directory: Path) -> Path | None:
-    """Returns the newest sound checkpoint. Damaged ones after it are set aside, and never deleted."""
+    """Returns the newest sound checkpoint."""
     candidates = layout.checkpoints(directory)
-    if not candidates:
-        return None
-    found = _first_sound(candidates, need_replay=True)
-    for damaged in candidates[: candidates.index(found)]:
-        damaged.rename(damaged.with_name(f"damaged-{damaged.name}-{time.time_ns()}"))
-    return found
+    return _first_sound(candidates, need_replay=True) if candidates else None
+
+
+def set_aside_after(directory: Path, iteration: int) -> None:
+    """The checkpoints after the one that is resumed are damaged. They are renamed, and never deleted."""
+    for damaged in layout.checkpoints(directory):
+        if damaged > directory / checkpoint_path(iteration):
+            damaged.rename(damaged.with_name(f"damaged-{damaged.name}-{time.time_ns()}"))
 
 
 def starting_point(source: Path, *, weights_only: bool) -> Path:

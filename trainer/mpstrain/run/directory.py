@@ -1,6 +1,6 @@
 """Takes a run directory for one writer, keeps its log there, and follows it if it is moved while the run goes on.
 
-What a previous attempt has left in it is resumed, and never overwritten.
+What a previous attempt has left in it is resumed, and never overwritten. A refusal leaves it as it was.
 """
 
 import fcntl
@@ -10,7 +10,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
@@ -19,8 +20,10 @@ from typing import IO
 from mpstrain.api.errors import InputError, MpstrainError, Reason
 from mpstrain.api.report import Summary
 from mpstrain.config.config import Config
+from mpstrain.config.keys import invalid
 from mpstrain.config.registry import find_task
 from mpstrain.config.request import Request
+from mpstrain.host.files import write_atomically
 from mpstrain.run import layout, records
 
 log = logging.getLogger(__name__)
@@ -30,6 +33,7 @@ _RESULTS = (layout.BEST_POLICY, layout.ONNX, layout.DESCRIPTION)
 # A task that prints in every step must not fill the disk. One earlier part of this size is kept too.
 _MAX_BYTES = 16 * 2**20
 _MAX_LINE = 2**16
+_MOST_HELD_LINES = 10_000
 _LAST_WORDS_S = 2.0
 
 
@@ -45,7 +49,17 @@ class RunDirectory:
         self._descriptors: list[int] = []
         self._following = threading.Lock()
         self._config: Config | None = None
+        self._copies: Mapping[str, bytes] = {}
         self._take(path)
+        self.has_earlier_work = bool(layout.checkpoints(path)) or (path / layout.MEMBERS).exists()
+        # Until this is true, nothing is written, not even the log.
+        self.is_taken_over = False
+
+    def take_over(self) -> None:
+        """From now on the directory tells of this attempt."""
+        if not self.is_taken_over:
+            self.is_taken_over = True
+            set_summary_aside(self.path)
 
     @property
     def path(self) -> Path:
@@ -62,11 +76,17 @@ class RunDirectory:
     def for_writing(self) -> Path:
         """Returns a path to the directory that stays right even if the directory is renamed during a long write."""
         if self._config and not (self.path / layout.CONFIG).exists():
-            self.record(self._config)
+            self.record(self._config, self._copies)
         return self._pinned
 
-    def record(self, config: Config) -> None:
-        self._config = config
+    def record(self, config: Config, copies: Mapping[str, bytes]) -> None:
+        """Writes the copies of the task's files that are not there yet, and then the config that names them."""
+        self._config, self._copies = config, copies
+        for name, data in copies.items():
+            file = self.path / layout.INPUTS / name
+            if not file.is_file() or file.read_bytes() != data:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(file, data)
         records.write_config(self.path, config)
 
     @property
@@ -74,11 +94,8 @@ class RunDirectory:
         return (self.path / layout.CONFIG).exists()
 
     def write_summary(self, summary: Summary) -> None:
-        path = self.path / layout.SUMMARY
-        try:
-            records.write(summary, path)
-        except OSError as error:
-            log.warning("could not write %s: %s.", path, error.strerror)
+        self.take_over()
+        records.write(summary, self.path / layout.SUMMARY)
 
     def close(self) -> None:
         while self._descriptors:
@@ -165,11 +182,13 @@ def previous_config(directory: Path | None) -> Config | None:
 
 
 def refuse_to_start_over(directory: Path) -> None:
-    """Raises InputError for a directory that has results and no checkpoint to go on from.
+    """Raises InputError for a sweep's directory, and for one that has results and no checkpoint to go on from.
 
     An attempt that ended before its first checkpoint leaves only its configuration, metrics and summary, and the next
     may start afresh.
     """
+    if (directory / layout.MEMBERS).exists():
+        raise invalid(f"{directory} holds a sweep. Go on with it by --resume, or choose another training.log_dir.")
     if layout.checkpoints(directory):
         return
     found = [name for name in _RESULTS if (directory / name).is_file()]
@@ -203,7 +222,8 @@ def _tells_of_results(path: Path) -> bool:
 
 
 class _LogFile(RotatingFileHandler):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, may_write: Callable[[], bool]) -> None:
+        self._may_write, self._held = may_write, deque[logging.LogRecord](maxlen=_MOST_HELD_LINES)
         super().__init__(
             path, maxBytes=_MAX_BYTES, backupCount=1, encoding="utf-8", errors="backslashreplace", delay=True
         )
@@ -211,19 +231,31 @@ class _LogFile(RotatingFileHandler):
         formatter.converter = time.gmtime
         self.setFormatter(formatter)
 
+    def emit(self, record: logging.LogRecord) -> None:
+        self._held.append(record)
+        self._write_held()
+
+    def _write_held(self) -> None:
+        while self._held and self._may_write():
+            super().emit(self._held.popleft())
+
     def handleError(self, record: logging.LogRecord) -> None:
         """A log that cannot be written is not worth the run, and the terminal has had the same line."""
 
     def close(self) -> None:
+        self._write_held()
         with suppress(OSError):
             super().close()
 
 
 @contextmanager
-def logging_to(directory: Path) -> Iterator[int]:
-    """Appends the block's messages to the log. Yields a descriptor for a child's output, which is shown and kept."""
+def logging_to(directory: Path, may_write: Callable[[], bool] = lambda: True) -> Iterator[int]:
+    """Appends the block's messages to the log, once it may.
+
+    Yields a descriptor for a child's output, which is shown and kept.
+    """
     logger = logging.getLogger("mpstrain")
-    with closing(_LogFile(directory / layout.LOG)) as file:
+    with closing(_LogFile(directory / layout.LOG, may_write)) as file:
         reading, writing = os.pipe()
         output = os.fdopen(reading, encoding="utf-8", errors="backslashreplace", newline="")
         copying = threading.Thread(target=_copy, args=(output, file), name="log", daemon=True)

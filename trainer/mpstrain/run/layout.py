@@ -13,6 +13,11 @@ ONNX = "policy.onnx"
 BEST_ONNX = "best_policy.onnx"
 DESCRIPTION = "policy.json"
 VIDEO = "play.mp4"
+# This folder holds copies of the model, the clips and the user's source.
+INPUTS = "inputs"
+# Either of these may turn out to be the best policy: the peak of training, and the winner of an earlier evaluation.
+CANDIDATES = "candidates"
+PEAK_POLICY, EVALUATED_POLICY = f"{CANDIDATES}/peak.safetensors", f"{CANDIDATES}/evaluated.safetensors"
 NAN_DUMP = "nan_dump.npz"
 LOG = "mpstrain.log"
 EVENTS = "events.out.tfevents.*.mpstrain"
@@ -34,6 +39,11 @@ def checkpoints(directory: Path) -> list[Path]:
 
 def is_run(directory: Path) -> bool:
     return (directory / CONFIG).exists() or (directory / SUMMARY).exists()
+
+
+def run_of(file: Path) -> Path | None:
+    """Returns the run directory that a policy's file lies in, unless it has been taken out."""
+    return next(filter(is_run, file.resolve().parents[:3]), None)
 
 
 def require_run(directory: Path) -> None:

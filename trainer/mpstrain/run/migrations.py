@@ -4,16 +4,17 @@ Never change a value here. A new term of a robot's task needs nothing, since a r
 Any other new key of those tasks needs a new format, whose migration gives the value at which that key has no effect.
 """
 
+import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from mpstrain.config import keys
 from mpstrain.config.registry import TASKS
+from mpstrain.config.task_options import terms_off
+from mpstrain.run import layout
 
 Values = dict[str, Any]
-
-# A value of 0 under one of these groups turns a term off.
-_TERM_SWITCHES = ("env.rewards.", "env.observations.", "env.terminations.")
 
 # Format 1 recorded only the `env.*` keys that were given. These were the defaults of its tasks.
 _COMMON = {
@@ -134,7 +135,11 @@ _UNRECORDED_IN_FORMAT_1 = {
 # A run of any robot task, a user's own included, is known by a key that its kind of task has always had.
 _NEW_IN_FORMAT_3: dict[str, Values] = {
     "env.gait.hz": {"env.commands.dead_band": 0.0, "env.terminations.fallen": True},
-    "env.evaluate_whole_clips": {"env.actions_from_clip": False, "env.terminations.lost": True},
+    "env.evaluate_whole_clips": {
+        "env.actions_from_clip": False,
+        "env.terminations.lost": True,
+        "env.accept_odd_clips": True,
+    },
     "env.penalty_scale": {"env.randomize.enabled": True, "env.randomize.start_pose": 0.0, "env.held_joints": None},
 }
 
@@ -150,9 +155,15 @@ def _from_format_2(task: str, values: Values) -> Values:
 
 # Format 2 kept the number 1. The first migration finds nothing to do in it.
 _MIGRATIONS: list[Callable[[str, Values], Values]] = [_from_format_1, _from_format_2]
+_LONGEST_COMPILING_S = 600
 _FORMAT = len(_MIGRATIONS) + 1
-# A checkpoint's state may lack these. In format 1, every replay began with its run.
-UNRECORDED_COUNTERS = {"loop/replay_start": 0}
+
+
+def unrecorded_state(algorithm: str) -> dict[str, float]:
+    """Returns what a checkpoint's state may lack. In format 1, every replay began with its run."""
+    return {"loop/replay_start": 0, "loop/seconds": 0.0} | (
+        {"agent/reward_limit._extra_state": 1.0} if algorithm == "sac" else {}
+    )
 
 
 def migrated_config(stored: object) -> object:
@@ -177,14 +188,21 @@ def _newer_terms_off(task: str, values: Values) -> Values:
             task not in TASKS and entry.base_options and set(keys.known_keys(entry.base_options, "env.")) <= set(values)
         )
     ]
-    return {
-        key: False if isinstance(default, bool) else 0.0
-        for entry in kin
-        for key, default in entry.defaults.items()
-        if key.startswith(_TERM_SWITCHES) and key not in values
-    }
+    return {key: off for entry in kin for key, off in terms_off(entry.defaults).items() if key not in values}
 
 
 def lacks_robot_facts(deployment: Mapping[str, Any]) -> bool:
     """Before format 3, a robot's policy stored too few of the facts that an export gives."""
     return "joint_names" in deployment and "foot_offsets" not in deployment
+
+
+def was_written_in_place(directory: Path) -> bool:
+    """Tells a run that this user trained before format 3, when nothing noted that, from a copy or a download.
+
+    An attempt wrote its config shortly before it named its event file by the time. A file's ctime cannot be set, so in
+    a copy it is later than that.
+    """
+    config = (directory / layout.CONFIG).stat()
+    times = [path.name.split(".")[3] for path in directory.glob(layout.EVENTS)]
+    began = max((int(time) for time in times if time.isdecimal()), default=0)
+    return config.st_uid == os.getuid() and 0 <= began - int(config.st_ctime) <= _LONGEST_COMPILING_S

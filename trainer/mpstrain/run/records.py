@@ -7,7 +7,7 @@ from pydantic import BaseModel, PlainSerializer, PlainValidator, RootModel, Vali
 
 from mpstrain.api.errors import InputError, Reason
 from mpstrain.api.report import Record, Summary
-from mpstrain.config.config import Config, WorkingDirectory
+from mpstrain.config.config import Config, Inputs, WorkingDirectory
 from mpstrain.host.files import write_atomically
 from mpstrain.run import layout, migrations
 
@@ -28,6 +28,7 @@ class _ConfigRecord(Record):
     given: list[str]
     values: dict[str, Any]
     origin: WorkingDirectory | None = None
+    inputs: Inputs | None = None
 
 
 _SAME_NAMES = _ConfigRecord.model_fields.keys() - {"schema_version", "origin"}

@@ -1,22 +1,24 @@
 """Writes TensorBoard event files in batches, and reads them back for `metrics` and `report`.
 
 TensorBoard's own writer keeps its file open on a thread, which one failed write ends for good. Ours outlives a full
-disk and a directory that is moved or made again.
+disk and a directory that is moved or made again. Its reader stops at the first damage, and says nothing.
 """
 
 import io
+import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.tensorflow_stub.errors import OpError
+from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from mpstrain.config.keys import invalid
 from mpstrain.run import layout
+
+log = logging.getLogger(__name__)
 
 Points = dict[int, dict[str, float]]
 
@@ -47,11 +49,11 @@ class ScalarWriter:
         self._records.write(event.SerializeToString())
 
 
-def read_points(directory: Path) -> Points:
+def read_points(directory: Path, warn: Callable[[str], object] = log.warning) -> Points:
     """Returns the scalars at each logged iteration, in order. Raises InputError for a file that cannot be opened."""
     points: Points = {}
     for path in sorted(directory.glob(layout.EVENTS), key=lambda path: path.name.split(".")[-2]):
-        for event in _events(path):
+        for event in _events(path, warn):
             if event.HasField("session_log"):
                 points = {step: scalars for step, scalars in points.items() if step < event.step}
             elif event.HasField("summary"):
@@ -96,10 +98,26 @@ def mean_timings(points: Points, last: int) -> dict[str, float]:
     return {"iterations": int(covered), "steps_per_s": steps / means["iteration_ms"], **means}
 
 
-def _events(path: Path) -> Iterator[Any]:
+def _events(path: Path, warn: Callable[[str], object]) -> Iterator[Any]:
+    """A record is a length of 8 bytes and an event, each with a checksum of 4. A kill may cut the last one short."""
     try:
-        yield from LegacyEventFileLoader(str(path)).Load()
-    except (OSError, OpError):
+        data = path.read_bytes()
+    except OSError:
         raise invalid(f"{path} cannot be read. Check that it is a file, and its rights.") from None
-    except UnicodeError:
-        raise invalid(f"{path} cannot be read, because its path is not UTF-8. Rename the folder.") from None
+
+    def is_sound(start: int, end: int) -> bool:
+        return bool(masked_crc32c(data[start:end]) == int.from_bytes(data[end : end + 4], "little"))
+
+    at = skipped = 0
+    while at + 12 <= len(data):
+        end = at + 12 + int.from_bytes(data[at : at + 8], "little")
+        has_length = is_sound(at, at + 8)
+        if has_length and end + 4 <= len(data) and is_sound(at + 12, end):
+            yield Event.FromString(data[at + 12 : end])
+            at = end + 4
+        elif has_length and end + 4 > len(data):
+            break
+        else:
+            at, skipped = at + 1, skipped + 1
+    if skipped:
+        warn(f"{path} is damaged, so the metrics in {skipped:,} of its bytes are left out. The rest were read.")

@@ -20,7 +20,7 @@ from mpstrain.config.config import Config
 from mpstrain.config.keys import invalid
 from mpstrain.env import EnvSpec
 from mpstrain.host.files import write_atomically
-from mpstrain.run import layout
+from mpstrain.run import exports, layout
 from mpstrain.run.records import StoredConfig
 
 log = logging.getLogger(__name__)
@@ -32,6 +32,8 @@ class Header(Record):
     spec: EnvSpec
     iteration: int
     mean_return: float | None
+    # This is the score of the recent training episodes.
+    score: float | None = None
     policy_sha256: str
 
 
@@ -41,6 +43,8 @@ class Snapshot:
     weights: Mapping[str, Tensor]
     # These are a few observations that the policy really met, to check an export with.
     observations: Tensor
+    # It was loaded from this run directory.
+    directory: Path | None = None
 
     def encode(self) -> bytes:
         tensors = {**self.weights, layout.POLICY_OBSERVATIONS: self.observations}
@@ -66,21 +70,41 @@ def load(path: Path) -> Snapshot:
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         observations = weights.pop(layout.POLICY_OBSERVATIONS)
         if weights_sha256(weights) == header.policy_sha256:
-            return Snapshot(header, weights, observations)
+            return Snapshot(header, weights, observations, layout.run_of(path))
     except (OSError, KeyError, safetensors.SafetensorError, ValidationError):
         pass
     raise InputError(Reason.CHECKPOINT_UNREADABLE, f"{path} is missing, damaged or from a newer mpstrain.")
 
 
-def best_return(directory: Path) -> float | None:
-    """Returns the mean return of the run's best policy, if it has a sound one."""
+def load_if_sound(path: Path) -> Snapshot | None:
     with contextlib.suppress(InputError):
-        return load(directory / layout.BEST_POLICY).header.mean_return
+        return load(path)
     return None
 
 
-def save_as_best(directory: Path, snapshot: Snapshot) -> None:
-    write_atomically(directory / layout.BEST_POLICY, snapshot.encode())
+def candidates(directory: Path) -> list[Snapshot]:
+    """Returns the earlier policies that may be better than the last."""
+    found = (load_if_sound(directory / name) for name in (layout.EVALUATED_POLICY, layout.PEAK_POLICY))
+    return [policy for policy in found if policy]
+
+
+def keep_best_as_candidate(directory: Path) -> None:
+    """Call it before a resumed run saves, since each checkpoint makes its own policy the best."""
+    if not (directory / layout.CANDIDATES).exists() and (best := load_if_sound(directory / layout.BEST_POLICY)):
+        save(directory, layout.EVALUATED_POLICY, best)
+
+
+def save(directory: Path, name: str, snapshot: Snapshot) -> None:
+    (directory / name).parent.mkdir(exist_ok=True)
+    write_atomically(directory / name, snapshot.encode())
+
+
+def save_as_evaluated_best(directory: Path, snapshot: Snapshot) -> None:
+    exported = exports.description_of(directory / layout.BEST_ONNX)
+    if exported and exported["policy_sha256"] != snapshot.header.policy_sha256:
+        exports.set_aside(directory, (layout.BEST_ONNX,))
+    for name in (layout.EVALUATED_POLICY, layout.BEST_POLICY):
+        save(directory, name, snapshot)
 
 
 def config_at(path: str | None) -> Config | None:

@@ -12,10 +12,13 @@ from torch import Tensor
 
 from mpstrain.api.errors import InputError, Reason
 from mpstrain.config import keys
-from mpstrain.env import EnvSpec, Observation, Step
+from mpstrain.env import Environment, EnvSpec, Observation, Step
+from mpstrain.episodic import Episodic
+from mpstrain.tasks.inputs import WAY_ON
 
 # Libraries write "no limit" as a number from this size on, as MuJoCo does, or as the largest float.
 _UNBOUNDED = 1e10
+_ROBOT_FACTS = ("joint_names", "standing_pose", "kp", "kv", "torque_limit")
 _METRIC_TYPES = (Tensor, int, float, np.ndarray, np.generic, list, tuple)
 
 
@@ -43,6 +46,15 @@ def check_spec(task: str, spec: EnvSpec) -> None:
             mirror = getattr(spec.symmetry, name)
             if size and not (mirror and sorted(mirror.index) == [*range(size)] and len(mirror.sign) == size):
                 raise refusal(task, f"has a bad symmetry.{name}. It must name each of {size} entries once.")
+
+
+def check_same_robot(trained: EnvSpec, environment: Environment) -> None:
+    """Catches an edit that no file shows, such as a gain that comes from a variable of the environment."""
+    for fact in _ROBOT_FACTS if isinstance(environment, Episodic) else ():
+        then, now = (to_json(spec.deployment.get(fact)) for spec in (trained, environment.spec))
+        if fact in trained.deployment and then != now:
+            change = f"the robot's {fact} was {then.decode():.200} and is now {now.decode():.200}."
+            raise InputError(Reason.CONFIG_MISMATCH, f"{change} {WAY_ON}")
 
 
 class ResultChecks:

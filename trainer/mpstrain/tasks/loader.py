@@ -4,33 +4,48 @@ import os
 import pkgutil
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
-from mpstrain.config.config import WorkingDirectory
-from mpstrain.config.registry import find_task
+from mpstrain.config.config import Inputs, WorkingDirectory
+from mpstrain.config.registry import find_task, imported_module
 from mpstrain.config.resolve import TaskFacts
 from mpstrain.env import Context, Environment
 from mpstrain.tasks.checks import check_spec
+from mpstrain.tasks.inputs import InputStore, StoredInputs
 
 
-def prepare(task: str, started_in: WorkingDirectory | None) -> TaskFacts:
-    """Sets this process up to import the task as the run first did, and returns what the task says of itself."""
-    entry = find_task(task)
-    if entry.options:
-        return TaskFacts(entry.defaults)
-    # These folders go on the path as with `python -m`, but last, so that a stray file cannot hide a library.
-    folders = [str(Path.cwd())]
-    if started_in and started_in.exists():
+class LoadedTask:
+    """Is a task as a run holds it. Making one sets this process up for the task, and imports it."""
+
+    def __init__(self, name: str, stored: StoredInputs | None = None) -> None:
+        stored = stored or StoredInputs(WorkingDirectory.here(name))
+        self._name, self._store = name, InputStore(stored)
+        entry, started_in = find_task(name), stored.started_in
+        self.facts = TaskFacts(entry.defaults)
+        if entry.options:
+            return
+        if module := imported_module(name):
+            # These folders go on the path as with `python -m`, but last, so that a stray file cannot hide a library.
+            sys.path.extend([*started_in.python_path, started_in.working_directory, str(Path.cwd())])
         # Only the task knows which of its keys are relative paths, so it runs where it first ran.
         os.chdir(started_in.working_directory)
-        folders = [*started_in.python_path, started_in.working_directory, *folders]
-    sys.path.extend(folders)
-    if not entry.needs_own_code:
-        return TaskFacts()
-    # This imports MuJoCo, which the other kinds of task may not need.
-    from mpstrain.tasks import own
+        self._store.take_over_imports(module.partition(".")[0] if module and entry.needs_own_code else None)
+        if entry.needs_own_code:
+            # This imports MuJoCo, which the other kinds of task may not need.
+            from mpstrain.tasks import own
 
-    return own.describe(task)
+            with self._store.watching():
+                facts = own.describe(name)
+            self.facts = replace(facts, modules={name: found.sha256 for name, found in self._store.modules().items()})
+
+    def build(self, given: Mapping[str, object], context: Context) -> Environment:
+        with self._store.watching():
+            return build_environment(self._name, given, replace(context, _keep=self._store.keep))
+
+    def inputs(self, given: Mapping[str, object]) -> tuple[Inputs, dict[str, bytes]]:
+        """Returns the record of what `build` has read, and the copies. Raises InputError if any has changed."""
+        return self._store.record(given)
 
 
 def build_environment(task: str, given: Mapping[str, object], context: Context) -> Environment:

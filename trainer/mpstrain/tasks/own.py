@@ -1,9 +1,11 @@
 """Builds a user's own task from its name, `module:factory`."""
 
+import ast
 import contextlib
 import importlib
 import inspect
 import json
+import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
@@ -31,7 +33,11 @@ def describe(task: str) -> TaskFacts:
         factory = _import_factory(task)
     if isinstance(factory, Task):
         return TaskFacts(keys.defaults_of(options_model(factory), "env"), factory.like, has_mirror(factory))
-    return TaskFacts({f"env.{name}": value for name, value in _plain_defaults(factory).items()})
+    defaults, written_out = _plain_defaults(factory), _literal_parameters(factory)
+    return TaskFacts(
+        {f"env.{name}": value for name, value in defaults.items() if name in written_out},
+        computed=[f"env.{name}" for name in defaults if name not in written_out],
+    )
 
 
 def check_factory(task: str, given: Mapping[str, object]) -> Callable[[Context], object]:
@@ -76,6 +82,21 @@ def _plain_defaults(factory: Factory) -> dict[str, object]:
             with contextlib.suppress(TypeError, ValueError):
                 found[parameter.name] = json.loads(json.dumps(parameter.default, allow_nan=False))
     return found
+
+
+def _literal_parameters(factory: Factory) -> set[str]:
+    """Returns the parameters whose defaults stand in the source as plain values. Any other may be a secret."""
+    function = factory.__init__ if isinstance(factory, type) else factory  # type: ignore[misc]
+    try:
+        arguments = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0].args  # type: ignore[attr-defined]
+    except (OSError, TypeError, SyntaxError, AttributeError):
+        return set()
+    positional = zip(reversed(arguments.args), reversed(arguments.defaults), strict=False)
+    return {
+        parameter.arg
+        for parameter, default in (*positional, *zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True))
+        if default and not any(isinstance(node, ast.Name) for node in ast.walk(default))
+    }
 
 
 def _check_keys(task: str, factory: Factory, arguments: Mapping[str, object]) -> None:

@@ -13,26 +13,28 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from mpstrain.api.errors import MpstrainError
-from mpstrain.api.report import CollectorExecution
-from mpstrain.config.config import Config, WorkingDirectory, derive_seed
+from mpstrain.api.errors import MpstrainError, check_contacts
+from mpstrain.api.report import CONTACT_OVERFLOWS, CollectorExecution
+from mpstrain.config.config import Config, Inputs, derive_seed
 from mpstrain.config.registry import find_simulator
 from mpstrain.config.resolve import TaskFacts
 from mpstrain.cuda import compiler
 from mpstrain.cuda.device import use_device
 from mpstrain.cuda.routing import Route
-from mpstrain.env import Context, Environment, EnvSpec
+from mpstrain.env import Context, EnvSpec
 from mpstrain.episodic import Episodic
 from mpstrain.host.console import WarningLog
 from mpstrain.replay.channel import Channel
 from mpstrain.replay.ingress import Rows
 from mpstrain.replay.layout import ENDED, GOES_ON, RowLayout
+from mpstrain.results import best
 from mpstrain.results.evaluate import LoadedPolicy, Played, evaluate
 from mpstrain.run import snapshot
-from mpstrain.run.checkpoints import group_of, join_groups
-from mpstrain.tasks import loader
-from mpstrain.tasks.checks import refusal
-from mpstrain.training.stepper import Stepper
+from mpstrain.run.checkpoints import group_of, host_copy, join_groups
+from mpstrain.tasks.checks import check_same_robot, refusal
+from mpstrain.tasks.inputs import StoredInputs
+from mpstrain.tasks.loader import LoadedTask
+from mpstrain.training.stepper import Stepper, seed_generators
 
 _LEAST_EVALUATED, _MOST_EVALUATED_ON_HOST = 10, 64
 
@@ -45,41 +47,42 @@ class Collected(NamedTuple):
     metrics: dict[str, float]
 
 
-def prepare_task(task: str, seed: int, route: Route, started_in: WorkingDirectory) -> TaskFacts:
-    """Sets this process up for collecting, imports the task, and returns what it says of itself."""
-    use_device(route.collector_device, threads=1)
-    torch.manual_seed(derive_seed(seed, "task"))
-    return loader.prepare(task, started_in)
-
-
-def start(config: Config, route: Route, threads: int, descriptor: int) -> "Collector":
-    """Builds the task. `prepare_task` must come first."""
-    device = torch.device(route.collector_device)
-    compiler.limit_workers(threads)
-    context = Context(
-        num_envs=config.algo.num_envs,
-        seed=config.algo.seed,
-        device=device,
-        simulator=route.simulator,
-        threads=threads,
-        simulator_options=route.options,
-    )
-    warnings = WarningLog()
-    with warnings.listening():
-        environment = loader.build_environment(config.task, config.env, context)
-    return Collector(config, environment, context, descriptor, warnings.seen)
-
-
 class Collector:
-    def __init__(
-        self, config: Config, environment: Environment, context: Context, descriptor: int, warnings: list[str]
-    ) -> None:
-        self._environment, self._device, self._num_envs = environment, context.device, config.algo.num_envs
-        self._task, self._keys, self._context, self._warnings = config.task, config.env, context, warnings
+    """Its process has imported the task. `start` builds it."""
+
+    def __init__(self, task: str, seed: int, route: Route, stored: StoredInputs) -> None:
+        use_device(route.collector_device, threads=1)
+        seed_generators(derive_seed(seed, "task"))
+        self._warnings = WarningLog()
+        with self._warnings.listening():
+            self._task = LoadedTask(task, stored)
+
+    def facts(self) -> TaskFacts:
+        return self._task.facts
+
+    def start(self, config: Config, route: Route, threads: int, descriptor: int) -> None:
+        self._config, self._device, self._num_envs = config, torch.device(route.collector_device), config.algo.num_envs
+        compiler.limit_workers(threads)
+        self._context = Context(
+            num_envs=self._num_envs,
+            seed=config.algo.seed,
+            device=self._device,
+            simulator=route.simulator,
+            threads=threads,
+            simulator_options=route.options,
+        )
+        with self._warnings.listening():
+            self._environment = self._task.build(config.env, self._context)
         self._stepper = Stepper(config, self._environment, self._device)
         shape = config.training.env_steps_per_sync, self._num_envs, self._stepper.layout.width
         self._channel = Channel(descriptor, shape, self._stepper.policy)
         self._episodes = EpisodeLog(self._stepper.layout, self._num_envs)
+
+    def inputs(self) -> tuple[Inputs, dict[str, bytes]]:
+        return self._task.inputs(self._config.env)
+
+    def check_robot(self, trained: EnvSpec) -> None:
+        check_same_robot(trained, self._environment)
 
     def spec(self) -> EnvSpec:
         return self._environment.spec
@@ -97,13 +100,13 @@ class Collector:
             complaint = (
                 f"cannot restore its own state. Mend `state_dict` or `load_state_dict`.\n{traceback.format_exc()}"
             )
-            raise refusal(self._task, complaint.strip()) from None
+            raise refusal(self._config.task, complaint.strip()) from None
         if not self._stepper.can_restore and self._environment.state_dict() is not None:
             return [
-                *self._warnings,
+                *self._warnings.seen,
                 "the task has `state_dict` but no `load_state_dict`, so a resumed run restarts its episodes.",
             ]
-        return self._warnings
+        return self._warnings.seen
 
     def rehearse(self) -> None:
         self._stepper.rehearse()
@@ -129,6 +132,7 @@ class Collector:
         if with_metrics:
             values = torch.stack(list(means.values())).tolist() if means else []
             metrics = dict(zip(means, values, strict=True)) | stepper.window.take_means() | self._episodes.means()
+            check_contacts(metrics.get(CONTACT_OVERFLOWS))
         return Collected(time.perf_counter() - started, metrics)
 
     def save(self) -> bytes:
@@ -141,8 +145,8 @@ class Collector:
         self._episodes.load_state_dict(group_of(state, "episodes"), episodes_go_on=go_on)
         return go_on
 
-    def evaluate(self, checkpoint: Path) -> Played:
-        act = LoadedPolicy(snapshot.find(checkpoint).policy(), self.spec()).to(self._device)
+    def evaluate(self, checkpoint: Path, directory: Path) -> tuple[Played, int]:
+        """Evaluates the last policy and saves the best one. Returns that evaluation, and the best one's iteration."""
         with contextlib.ExitStack() as stack:
             environment, worlds = self._environment, self._num_envs
             # On the host each world costs its own time, and all of a large run's would take a fifth of its training.
@@ -150,10 +154,25 @@ class Collector:
             on_host = find_simulator(self._context.simulator).on_host
             if on_host and isinstance(environment, Episodic) and worlds > _MOST_EVALUATED_ON_HOST:
                 worlds = _MOST_EVALUATED_ON_HOST
-                environment = loader.build_environment(self._task, self._keys, replace(self._context, num_envs=worlds))
+                environment = self._task.build(self._config.env, replace(self._context, num_envs=worlds))
                 stack.callback(environment.close)
             every_env = torch.ones(worlds, dtype=torch.bool, device=self._device)
-            return evaluate(environment, act, every_env, max(_LEAST_EVALUATED, worlds))
+            starts: dict[int, dict[str, Tensor]] = {}
+
+            def play(policy: snapshot.Snapshot, number: int) -> Played:
+                # As far as the task allows, every policy meets the same episodes.
+                if number in starts:
+                    environment.reset(every_env)
+                    environment.load_state_dict(starts[number])
+                elif self._stepper.can_restore and (state := environment.state_dict()) is not None:
+                    starts[number] = host_copy(state)
+                seed_generators(derive_seed(self._context.seed, "evaluation", number))
+                act = LoadedPolicy(policy.policy(), self.spec()).to(self._device)
+                return evaluate(environment, act, every_env, max(_LEAST_EVALUATED, worlds))
+
+            played, chosen = best.choose(snapshot.find(checkpoint), snapshot.candidates(directory), play)
+        snapshot.save_as_evaluated_best(directory, chosen)
+        return played, chosen.header.iteration
 
     def export(self, checkpoint: Path, path: Path) -> None:
         from mpstrain.results.export import export

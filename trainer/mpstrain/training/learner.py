@@ -4,6 +4,7 @@ import gc
 import io
 import logging
 import math
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -43,17 +44,41 @@ _DUMPED_ROWS = 64
 
 
 @dataclass(frozen=True)
-class BestPolicy:
-    """Holds the policy that had the highest mean return of the run so far."""
+class Peak:
+    """Holds the policy that had the highest score in training so far."""
 
-    mean_return: float = -math.inf
-    # It is None while the best is one that an earlier attempt has saved.
+    score: float = -math.inf
+    # It is None while the peak is one that an earlier attempt has saved.
     policy: snapshot.Snapshot | None = None
 
     @classmethod
-    def stored_in(cls, directory: Path) -> "BestPolicy":
-        mean_return = snapshot.best_return(directory)
-        return cls() if mean_return is None else cls(mean_return)
+    def stored_in(cls, directory: Path) -> "Peak":
+        stored = snapshot.load_if_sound(directory / layout.PEAK_POLICY)
+        return cls(stored.header.score) if stored and stored.header.score is not None else cls()
+
+
+class TrainingClock:
+    """Counts the time that all attempts have spent on iterations, against `training.max_minutes`."""
+
+    def __init__(self, max_minutes: float | None) -> None:
+        self.earlier_seconds = 0.0
+        self._limit_s = 60 * (max_minutes or math.inf)
+        self._started: float | None = None
+
+    def start(self) -> None:
+        self._started = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return self.earlier_seconds + (0 if self._started is None else time.monotonic() - self._started)
+
+    @property
+    def share(self) -> float:
+        return self.seconds / self._limit_s
+
+    @property
+    def seconds_left(self) -> float:
+        return max(0, self._limit_s - self.seconds)
 
 
 class Learner:
@@ -66,7 +91,7 @@ class Learner:
         directory: RunDirectory,
         admit: Admission | None = None,
     ) -> None:
-        self._spec, self._layout = spec, RowLayout(spec)
+        self.spec, self._layout = spec, RowLayout(spec)
         algo = config.algo
         self.iteration, self.last_iteration = 0, algo.max_iterations
         # The ring was last empty after this iteration.
@@ -74,7 +99,7 @@ class Learner:
         self._iterations_to_fill = config.iterations_to_fill
         # Actions are uniform before this vector step.
         self.random_until = algo.learning_starts
-        self.refilled = False
+        self.clock = TrainingClock(config.training.max_minutes)
         agent = make_agent(config, spec, device)
         shape = Shape.of(config, spec)
         measures = admit and device.type == "cuda"
@@ -93,13 +118,17 @@ class Learner:
         return self._replay_start + self._iterations_to_fill + 1
 
     @property
+    def refilled(self) -> bool:
+        return self._replay_start > 0
+
+    @property
     def env_steps(self) -> int:
         return self.iteration * self.config.training.env_steps_per_sync * self.pipeline.ring.num_envs
 
     def train(self) -> None:
         """Starts the next iteration's updates. On a GPU they run on while `commit` does."""
         if self.iteration + 1 >= self.first_update:
-            self.updater.train(self.pipeline.take(), self.iteration + 1)
+            self.updater.train(self.pipeline.take(), self.iteration + 1, self.clock.share)
 
     def commit(self) -> None:
         with self.channel.ingress.reading() as chunk:
@@ -107,6 +136,9 @@ class Learner:
             self.pipeline.commit(chunk)
             self.updater.agent.observe(chunk[..., self._layout.reward], chunk[..., self._layout.status] == GOES_ON)
         self.iteration += 1
+        if self.clock.share >= 1 and self.iteration >= self.first_update:
+            # The next chunk is on its way, and the last must be asked for with its metrics.
+            self.last_iteration = min(self.last_iteration, self.iteration + 2)
         self.prefetch()
 
     def prefetch(self) -> None:
@@ -117,8 +149,9 @@ class Learner:
         self.channel.publish_weights(self.iteration)
 
     def metrics(self) -> dict[str, float]:
-        ring = self.pipeline.ring
-        return {f"learner/{name}": value for name, value in self.updater.metrics().items()} | {
+        ring, own = self.pipeline.ring, self.updater.metrics()
+        self.updater.agent.check(own)
+        return {f"learner/{name}": value for name, value in own.items()} | {
             "replay/rows": ring.filled * ring.num_envs,
             "replay/ingress_occupancy": self.channel.ingress.occupancy,
             "replay/dropped_transitions": self.guard.dropped,
@@ -127,19 +160,20 @@ class Learner:
     def ingress(self, *, closed: bool) -> ReplayIngress:
         return self.channel.ingress.evidence(self.pipeline.name, closed=closed)
 
-    def policy_snapshot(self, mean_return: float | None) -> snapshot.Snapshot:
+    def policy_snapshot(self, mean_return: float | None, score: float | None = None) -> snapshot.Snapshot:
         weights, ring = host_copy(self.updater.agent.policy.state_dict()), self.pipeline.ring
         rows = ring.rows[torch.linspace(0, ring.filled * ring.num_envs - 1, _SAMPLED_OBSERVATIONS).long().numpy()]
         header = snapshot.Header(
             run=self.config,
-            spec=self._spec,
+            spec=self.spec,
             iteration=self.iteration,
             mean_return=mean_return,
+            score=score,
             policy_sha256=snapshot.weights_sha256(weights),
         )
-        return snapshot.Snapshot(header, weights, torch.tensor(rows[:, : self._spec.obs_dim]))
+        return snapshot.Snapshot(header, weights, torch.tensor(rows[:, : self.spec.obs_dim]))
 
-    def checkpoint(self, collector: bytes, mean_return: float | None, best: BestPolicy) -> Contents:
+    def checkpoint(self, collector: bytes, mean_return: float | None, peak: Peak) -> Contents:
         """Returns a checkpoint's contents. `collector` is the collector's state after the same iteration."""
         policy = self.policy_snapshot(mean_return)
         counters = {
@@ -147,6 +181,7 @@ class Learner:
             "dropped": self.guard.dropped,
             "random_until": self.random_until,
             "replay_start": self._replay_start,
+            "seconds": self.clock.seconds,
         }
         loop = {name: torch.tensor(count) for name, count in counters.items()} | {"lagged": self.channel.weights}
         state = join_groups(
@@ -158,9 +193,7 @@ class Learner:
         )
         if not all(tensor.isfinite().all() for tensor in group_of(state, "agent").values()):
             raise diverged(self.iteration)
-        # Before any episode has ended, the latest policy is the best that we know of.
-        best_policy = policy if best.mean_return == -math.inf else best.policy
-        return Contents(policy.header, safetensors.torch.save(state), policy.encode(), best_policy)
+        return Contents(policy.header, safetensors.torch.save(state), policy.encode(), peak.policy)
 
     def restore(self, checkpoint: Path) -> tuple[snapshot.Header, bytes]:
         """Loads a checkpoint, and returns its header and the collector's part of its state."""
@@ -174,13 +207,18 @@ class Learner:
         self.iteration = header.iteration
         self.updater.count, self.guard.dropped = int(state["loop/updates"]), int(state["loop/dropped"])
         self.random_until = int(state["loop/random_until"])
+        self.clock.earlier_seconds = float(state["loop/seconds"])
+        if self.clock.share >= 1 and state["loop/updates"]:
+            self.last_iteration = self.iteration
         self.channel.weights.copy_(state["loop/lagged"])
         self.channel.ingress.start_at(self.iteration)
         if checkpoints.has_replay(checkpoint):
             self._read_replay(checkpoint, int(state["loop/replay_start"]))
-        elif self.iteration < planned:
+        elif self.iteration < self.last_iteration:
             log.warning("%s has no replay, so the run refills its replay before it trains on.", checkpoint)
-            self._replay_start, self.refilled = self.iteration, True
+            self._replay_start = self.iteration
+        else:
+            self._replay_start = int(state["loop/replay_start"])
         return header, safetensors.torch.save(group_of(state, "collector"))
 
     def take_weights(self, checkpoint: Path) -> None:
@@ -201,12 +239,12 @@ class Learner:
         header = checkpoints.read_header(checkpoint)
         pairs = {"the algorithm": (header.run.algorithm, self.config.algorithm)}
         for size in ("obs_dim", "critic_obs_dim", "action_dim"):
-            pairs[f"the task's {size}"] = getattr(header.spec, size), getattr(self._spec, size)
+            pairs[f"the task's {size}"] = getattr(header.spec, size), getattr(self.spec, size)
         pairs |= {key: (header.run.values[key], self.config.values[key]) for key in same_keys}
         if changes := [f"{name} was {old} and is now {new}" for name, (old, new) in pairs.items() if old != new]:
             hint = " Weights alone (training.init_weights_only) fit any replay." if same_keys else ""
             raise InputError(Reason.CONFIG_MISMATCH, f"{checkpoint} does not fit: {'; '.join(changes)}.{hint}")
-        return header, checkpoints.read_state(checkpoint)
+        return header, checkpoints.read_state(checkpoint, header.run.algorithm)
 
     def _load(self, checkpoint: Path, state: Mapping[str, Tensor]) -> None:
         try:

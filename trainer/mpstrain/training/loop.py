@@ -42,6 +42,7 @@ def run(
     request_chunk(learner.iteration + 1)
     request_what_follows(learner.iteration + 1)
     learner.prefetch()
+    learner.clock.start()
     while learner.iteration < last:
         iteration = learner.iteration + 1
         with tracker.timing("learner_train"):
@@ -52,12 +53,11 @@ def run(
             learner.commit()
         with tracker.timing("learner_train"):
             learner.publish_weights()
-            if should_stop():
-                last = min(last, iteration + 1)
+            last = min(last, iteration + 1 if should_stop() else learner.last_iteration)
             if iteration < last:
                 request_what_follows(iteration + 1)
         tracker.end_iteration(collected)
         if state := collector_states.pop(iteration, None):
             with tracker.untimed():
                 save = saver.save_last if iteration == last else saver.save
-                save(partial(learner.checkpoint, state.result(), tracker.mean_return, tracker.best))
+                save(partial(learner.checkpoint, state.result(), tracker.mean_return, tracker.peak))

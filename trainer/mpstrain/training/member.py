@@ -1,6 +1,7 @@
 """Holds both ends of the link between a pack and one of its members, which is a trainer in a process of its own."""
 
 import contextlib
+import os
 import queue
 import signal
 import subprocess
@@ -11,8 +12,12 @@ from typing import IO
 from mpstrain.api.errors import ExitCode, InputError, Reason
 from mpstrain.api.report import Failure, Report
 from mpstrain.config.request import Request
+from mpstrain.cuda.nvml import display_uuid
+from mpstrain.cuda.visibility import VISIBLE
 from mpstrain.host.process import Link, WorkerDied, start_module, stop_signals
 from mpstrain.host.resources import Needs, Wish
+from mpstrain.mps.control import LOG_VARIABLE, PIPE_VARIABLE
+from mpstrain.run.pack import Membership
 from mpstrain.training.reporter import Reporter
 
 _LAST_WORDS_S = 2.0
@@ -22,6 +27,7 @@ class PackReporter(Reporter):
     """Is the member's end. If the pack is killed, it stops the member in good order, with a checkpoint."""
 
     request: Request
+    membership: Membership
 
     def __init__(self, descriptor: int) -> None:
         self._link = Link[Member](descriptor)
@@ -46,8 +52,8 @@ class PackReporter(Reporter):
             raise decision
         return decision
 
-    def take_request(self, request: Request) -> None:
-        self.request = request
+    def take_request(self, request: Request, membership: Membership) -> None:
+        self.request, self.membership = request, membership
 
     def take_decision(self, decision: bool | InputError) -> None:
         self._decisions.put(decision)
@@ -68,6 +74,8 @@ class Member:
         self.is_from_earlier = earlier is not None
         self.report = earlier or Report(kind="report", version=1)
         self.exit_code: int | None = ExitCode.COMPLETED if earlier else None
+        # If members are spread over GPUs, this is the UUID of its own.
+        self.gpu: str | None = None
         self.wish: Wish | None = None
         self.granted: Needs | None = None
         # This is open from the member's start to its end.
@@ -78,19 +86,30 @@ class Member:
         return self.link is None and self.exit_code is None
 
     @property
-    def has_allocated(self) -> bool:
-        """Its start-up is over, so it holds the GPU memory that it was granted, or as much of that as it needs."""
+    def has_begun(self) -> bool:
+        """Its start-up is over, so it has written to its directory, and holds the GPU memory that it needs."""
         return self.report.first_iteration is not None
 
-    def start(self) -> None:
+    @property
+    def was_refused(self) -> bool:
+        shutdown = self.report.shutdown
+        is_refusal = shutdown.classification == "refused" if shutdown else self.exit_code == ExitCode.BAD_INPUT
+        return is_refusal and not self.has_begun
+
+    def start(self, membership: Membership, gpu: str | None) -> None:
+        self.gpu, variables = gpu, dict(os.environ)
+        if gpu:
+            # Its probe then finds the daemon that is recorded for that GPU.
+            variables = {name: value for name, value in variables.items() if name not in (PIPE_VARIABLE, LOG_VARIABLE)}
+            variables[VISIBLE] = display_uuid(gpu)
         # It stays in our process group, so that Ctrl-Z stops it too.
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         self._process, self.link = start_module(
-            ("mpstrain", "member"), (), encoding="utf-8", errors="backslashreplace", **output
+            ("mpstrain", "member"), (), env=variables, encoding="utf-8", errors="backslashreplace", **output
         )
         self._showing = threading.Thread(target=self._show, args=(self._process.stdout,), daemon=True)
         self._showing.start()
-        self.link.send(PackReporter.take_request, self.request)
+        self.link.send(PackReporter.take_request, self.request, membership)
 
     def decide(self, decision: bool | InputError) -> None:
         """Tells it whether it may have the memory that it prefers, or why it may have none."""

@@ -4,34 +4,35 @@ import collections
 import logging
 import math
 import os
+import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mpstrain.api.report import CONTACT_OVERFLOWS, Progress, ReplayIngress
+from mpstrain.api.report import CONTACT_OVERFLOWS, MEASURE_PREFIX, Progress, describe_score
 from mpstrain.config.config import Config
+from mpstrain.results.evaluate import score_of
 from mpstrain.run.directory import RunDirectory
 from mpstrain.run.scalars import ScalarWriter
 from mpstrain.training.collector import Collected
-from mpstrain.training.learner import BestPolicy, Learner, diverged
+from mpstrain.training.learner import Learner, Peak, diverged
 from mpstrain.training.reporter import Reporter
 
 log = logging.getLogger(__name__)
 
 _REPORT_S, _LINE_S = 1.0, 10.0
-_MOST_POINTS = 500
+_MOST_POINTS, _SCORED_POINTS = 500, 10
 
 
 class Monitor:
     """Each point holds the means of a window of iterations, so that logging costs a fast run nothing."""
 
     def __init__(self, config: Config, directory: RunDirectory, done: int, reporter: Reporter) -> None:
-        self._total = config.algo.max_iterations
         self._steps = config.training.env_steps_per_sync * config.algo.num_envs
         # Each of these intervals divides 100, so that `metrics --last 100` is exact.
-        self._every = next((n for n in (1, 2, 5, 10, 20, 50) if self._total <= n * _MOST_POINTS), 100)
+        self._every = next((n for n in (1, 2, 5, 10, 20, 50) if config.algo.max_iterations <= n * _MOST_POINTS), 100)
         self._directory, self._reporter = directory, reporter
         self._scalars = ScalarWriter(directory.path, done + 1)
         self._can_write = True
@@ -47,7 +48,7 @@ class Monitor:
         self._reported = self._printed = -math.inf
 
     def logs_at(self, iteration: int) -> bool:
-        return iteration % self._every == 0 or iteration == self._total
+        return iteration % self._every == 0
 
     def add_time(self, part: str, seconds: float) -> None:
         self._window[part] += seconds
@@ -71,22 +72,23 @@ class Monitor:
     def is_due(self) -> bool:
         return time.monotonic() - self._reported >= _REPORT_S
 
-    def report(self, iteration: int, mean_return: float | None, ingress: ReplayIngress) -> None:
+    def report(self, learner: Learner, mean_return: float | None, score: str) -> None:
+        iteration, total = learner.iteration, learner.last_iteration
         self._reported = time.monotonic()
         (then, done_then), now = self._marks[0], self._reported
         self._marks.append((now, iteration))
         rate = (iteration - done_then) / (now - then) if iteration > done_then else None
         progress = Progress(
             iteration=iteration,
-            total=self._total,
+            total=total,
             env_steps=iteration * self._steps,
             steps_per_second=rate and round(rate * self._steps, 1),
             mean_return=mean_return and float(f"{mean_return:.5g}"),
-            seconds_left=round((self._total - iteration) / rate) if rate else None,
+            seconds_left=round(min((total - iteration) / rate, learner.clock.seconds_left)) if rate else None,
         )
-        self._reporter.update(progress=progress, replay_ingress=ingress)
+        self._reporter.update(progress=progress, replay_ingress=learner.ingress(closed=False))
         self._flush()
-        self._show(progress)
+        self._show(progress, f"{progress.remarks()}  {score}".strip())
 
     def close(self) -> None:
         for finish in reversed(self._finish):
@@ -103,31 +105,35 @@ class Monitor:
         else:
             self._can_write = True
 
-    def _line(self, progress: Progress) -> None:
+    def _line(self, progress: Progress, remarks: str) -> None:
         if self._reported - self._printed >= _LINE_S or progress.iteration == progress.total:
             self._printed = self._reported
-            log.info("%s", f"iteration {progress.iteration}/{progress.total}  {progress.remarks()}".rstrip())
+            log.info("%s", f"iteration {progress.iteration}/{progress.total}  {remarks}".rstrip())
 
-    def _bar(self) -> Callable[[Progress], None]:
+    def _bar(self) -> Callable[[Progress, str], None]:
         from rich import console, progress
 
         columns = progress.BarColumn(), progress.MofNCompleteColumn(), "{task.description}"
         bar = progress.Progress(*columns, console=console.Console(stderr=True), auto_refresh=False)
-        task = bar.add_task("", total=self._total)
+        task = bar.add_task("")
         bar.start()
         self._finish.append(bar.stop)
-        return lambda now: bar.update(task, completed=now.iteration, description=now.remarks(), refresh=True)
+        return lambda now, text: bar.update(
+            task, completed=now.iteration, total=now.total, description=text, refresh=True
+        )
 
 
 class Tracker:
-    def __init__(self, learner: Learner, monitor: Monitor, mean_return: float | None, best: BestPolicy) -> None:
-        self.mean_return, self.best = mean_return, best
+    def __init__(self, learner: Learner, monitor: Monitor, mean_return: float | None, peak: Peak) -> None:
+        self.mean_return, self.peak = mean_return, peak
+        # Few episodes end within one point of the log, so each measure of the score is a mean over several.
+        self._recent = {name: collections.deque[float](maxlen=_SCORED_POINTS) for name in learner.spec.score}
         self.contact_overflows: int | None = None
         self._learner, self._monitor = learner, monitor
         self._iteration_began = time.perf_counter()
 
     def logs_at(self, iteration: int) -> bool:
-        return self._monitor.logs_at(iteration)
+        return self._monitor.logs_at(iteration) or iteration == self._learner.last_iteration
 
     @contextmanager
     def timing(self, part: str) -> Iterator[None]:
@@ -146,13 +152,19 @@ class Tracker:
         monitor.add_time("collector", collected.seconds)
         monitor.add_iteration(now - self._iteration_began)
         self._iteration_began = now
-        if monitor.logs_at(self._learner.iteration):
+        if self.logs_at(self._learner.iteration):
             self._log(collected.metrics)
         if monitor.is_due() and self._learner.iteration < self._learner.last_iteration:
             self.report()
 
     def report(self) -> None:
-        self._monitor.report(self._learner.iteration, self.mean_return, self._learner.ingress(closed=False))
+        self._monitor.report(self._learner, self.mean_return, describe_score(self._score(), self._measures()))
+
+    def _measures(self) -> dict[str, float]:
+        return {name: statistics.fmean(values) for name, values in self._recent.items() if values}
+
+    def _score(self) -> float | None:
+        return score_of(self._learner.spec, self.mean_return, self._measures())
 
     def _log(self, task_metrics: dict[str, float]) -> None:
         learner = self._learner
@@ -161,20 +173,14 @@ class Tracker:
             raise diverged(learner.iteration)
         self._monitor.log(learner.iteration, task_metrics | learner_metrics)
         if CONTACT_OVERFLOWS in task_metrics:
-            self._note_overflows(round(task_metrics[CONTACT_OVERFLOWS]))
-        if math.isfinite(score := task_metrics.get("episode/return", math.nan)):
-            self.mean_return = score
-            if score > self.best.mean_return:
-                self.best = BestPolicy(score, learner.policy_snapshot(score))
-
-    def _note_overflows(self, count: int) -> None:
-        if count and not self.contact_overflows:
-            log.warning(
-                "MuJoCo Warp had no room for some contacts, so parts passed through each other. The metric %s counts "
-                "those steps. If they are many, raise env.max_contacts and env.max_constraints.",
-                CONTACT_OVERFLOWS,
-            )
-        self.contact_overflows = count
+            self.contact_overflows = round(task_metrics[CONTACT_OVERFLOWS])
+        for name, values in self._recent.items():
+            if math.isfinite(value := task_metrics.get(MEASURE_PREFIX + name, math.nan)):
+                values.append(value)
+        if math.isfinite(mean_return := task_metrics.get("episode/return", math.nan)):
+            self.mean_return = mean_return
+        if (score := self._score()) is not None and score > self.peak.score:
+            self.peak = Peak(score, learner.policy_snapshot(self.mean_return, score))
 
 
 class WandbLog:

@@ -23,6 +23,7 @@ from mpstrain.api.report import (
     Shutdown,
     Summary,
     WallClock,
+    describe_score,
 )
 from mpstrain.host.console import WarningLog
 from mpstrain.run import layout
@@ -64,6 +65,8 @@ class Outcome:
     execution: Execution | None = None
     evaluation: Evaluation | None = None
     task_measures: dict[str, float] = field(default_factory=dict)
+    score: float | None = None
+    best_iteration: int | None = None
     # Training replaces these functions once it begins.
     measure: Callable[[], Measurements] = Measurements
     checkpoint_bytes: Callable[[], int] = int
@@ -117,10 +120,35 @@ class Outcome:
         )
 
     def publish(self) -> int:
-        """Writes the summary and the last report, and returns the exit code."""
-        has_work, measured = bool(layout.checkpoints(self.directory.path)), dict(vars(self.measure()))
+        """Writes the summary and the last report, and returns the exit code. A refusal spares earlier work."""
+        summary, code = self._summary()
+        manifest = summary.runtime_manifest
+        if self.directory.is_taken_over or not (manifest.shutdown and manifest.shutdown.classification == "refused"):
+            try:
+                self.directory.write_summary(summary)
+            except OSError as error:
+                problem = f"could not write {self.directory.path / layout.SUMMARY}: {error.strerror}."
+                if summary.status == "completed":
+                    self.error = MpstrainError(Reason.STORAGE_FAILED, f"{problem} Make room, and resume the run.")
+                    summary, code = self._summary()
+                else:
+                    log.warning("%s", problem)
+        self.reporter.update(
+            state=summary.status,
+            error=summary.error,
+            shutdown=summary.runtime_manifest.shutdown,
+            evaluation=self.evaluation,
+            measures=self.task_measures,
+            replay_ingress=manifest.replay_ingress,
+            cuda_process_sharing=self.evidence,
+        )
+        self._tell(summary)
+        return code
+
+    def _summary(self) -> tuple[Summary, int]:
+        measured = dict(vars(self.measure()))
         ingress = measured.pop("ingress")
-        status, classification, code = self._verdict(has_work)
+        status, classification, code = self._verdict()
         failure = self.error and failure_of(self.error, self.directory.path, self.checkpoint_bytes())
         shutdown = Shutdown(classification=classification, cleanup_errors=self._cleanup_errors)
         summary = Summary(
@@ -128,6 +156,8 @@ class Outcome:
             policy_sha256=self.reporter.report.policy_sha256,
             evaluation=self.evaluation,
             task_measures=self.task_measures,
+            score=self.score,
+            best_iteration=self.best_iteration,
             warnings=tuple(self._warnings.seen),
             error=failure,
             runtime_manifest=RuntimeManifest(
@@ -138,23 +168,16 @@ class Outcome:
             ),
             **measured,
         )
-        self.directory.write_summary(summary)
-        self.reporter.update(
-            state=status,
-            error=failure,
-            shutdown=shutdown,
-            evaluation=self.evaluation,
-            measures=self.task_measures,
-            replay_ingress=ingress,
-            cuda_process_sharing=self.evidence,
-        )
-        self._tell(summary)
-        return code
+        return summary, code
 
-    def _verdict(self, has_work: bool) -> tuple[Any, Any, int]:
-        if isinstance(self.error, ProbeRefused) and has_work:
-            # One bad node must not end days of work, so this exit code is one that is retried.
-            return "failed", "refused", ExitCode.FAULT
+    def _verdict(self) -> tuple[Any, Any, int]:
+        if self.error and self.directory.has_earlier_work:
+            if self.directory.is_taken_over:
+                # The codes of a refusal promise that nothing has changed.
+                return "failed", "fault", ExitCode.FAULT
+            if isinstance(self.error, ProbeRefused):
+                # One bad node must not end days of work, so this exit code is one that is retried.
+                return "failed", "refused", ExitCode.FAULT
         if self.error:
             return "failed", "fault" if self.error.exit_code == ExitCode.FAULT else "refused", self.error.exit_code
         if self.signal:
@@ -171,9 +194,12 @@ class Outcome:
             log.info("stopped before training began.")
         else:
             played = self.evaluation
-            score = f"; it scores {played.mean_return:.1f} over {played.episodes} episodes" if played else ""
-            if measures := ", ".join(f"{name} {value:.3g}" for name, value in self.task_measures.items()):
-                score += f" ({measures})"
+            score = f"; its return is {played.mean_return:.1f} over {played.episodes} episodes" if played else ""
+            if played and self.task_measures:
+                own = None if self.score == played.mean_return else self.score
+                score += f", with {describe_score(own, self.task_measures)}"
+            if self.best_iteration not in (None, summary.completed_iterations):
+                score += f". The policy of iteration {self.best_iteration} is better, and --best takes it"
             clock = summary.wall_clock
             pace = f" in {clock.seconds:,.0f} s, at {clock.steps_per_second:,.0f} steps/s all told" if clock else ""
             log.info("completed %d iterations%s%s. Results: %s", summary.completed_iterations, pace, score, path)

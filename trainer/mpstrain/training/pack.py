@@ -1,28 +1,32 @@
-"""A pack runs whole trainers side by side on one device, and reports on them as one run.
+"""A pack runs whole trainers side by side, on one device or spread over several GPUs, and reports on them as one run.
 
-Its own process loads no torch and opens no context. It checks memory for all members together, since each alone would
-see the same free memory and take it for its own.
+Its own process loads no torch and opens no context.
 """
 
 import logging
 import shlex
+import shutil
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
 
 from mpstrain.api import packs
 from mpstrain.api.errors import ExitCode, InputError, MpstrainError, Reason
 from mpstrain.api.report import Failure, Shutdown
+from mpstrain.config.config import WorkingDirectory
 from mpstrain.config.members import about_member
 from mpstrain.config.request import Request
-from mpstrain.config.resolve import check_here
+from mpstrain.config.resolve import check_here, refuse_changes_to
 from mpstrain.cuda import nvml
 from mpstrain.host import resources
-from mpstrain.host.resources import Needs, Wish, total
-from mpstrain.run.directory import claim, logging_to
-from mpstrain.run.pack import adopt_if_finished, refuse_a_single_runs, report_if_finished, store_requests
+from mpstrain.run import layout, records
+from mpstrain.run import pack as stored_pack
+from mpstrain.run.directory import RunDirectory, claim, logging_to, previous_config
+from mpstrain.run.pack import Membership
+from mpstrain.training import spreading
 from mpstrain.training.member import Member
+from mpstrain.training.pack_memory import MemoryBroker, refuse_too_many_processes
 from mpstrain.training.reporter import Reporter
 from mpstrain.training.stopping import Interrupted, StopRequest
 
@@ -32,68 +36,130 @@ _LOOK_S = 0.2
 # Of the members' codes, the first in this list is the pack's. Those that lead to another attempt come first.
 _EXIT_CODES = (ExitCode.FAULT, ExitCode.SIGTERM, ExitCode.PROBE_REFUSED, ExitCode.BAD_INPUT, ExitCode.COMPLETED)
 
-# A member's two processes take at least this much once they have loaded torch.
-_PROCESSES_BYTES = 300 * 2**20
 
-
-def train(requests: Mapping[str, Request], parallel: int, reporter: Reporter, stop: StopRequest) -> int:
+def train(
+    requests: Mapping[str, Request], parallel: int | None, gpus: str | None, reporter: Reporter, stop: StopRequest
+) -> int:
     """Trains the members, `parallel` at a time, below the `training.log_dir` that they share. Returns the exit code."""
     for name, request in requests.items():
         with about_member(name):
             check_here(request)
-    parallel = min(parallel, len(requests))
+    requests = {name: stored_pack.with_absolute_paths(request) for name, request in requests.items()}
+    uuids = spreading.choose_gpus(gpus, request.training) if gpus else []
+    parallel = min(spreading.at_once(parallel, len(uuids)), len(requests))
     with claim(request) as directory:
-        refuse_a_single_runs(directory.path)
-        with logging_to(directory.path):
+        stored_pack.refuse_a_single_runs(directory.path)
+        with logging_to(directory.path, lambda: directory.is_taken_over):
             log.info("%d members, %d at a time, in %s", len(requests), parallel, directory.path)
-            # Finished members count too, because a member's result depends on its number of threads.
-            members = _members(directory.path, requests, max(1, resources.cpu_count() // parallel))
-            to_start = sum(member.awaits_its_start for member in members)
-            refuse_too_many_processes(min(parallel, to_start), resources.free_memory())
-            pack = _Pack(members, parallel, reporter, {} if request.training.device == "cpu" else nvml.free_memory())
-            stop.deferred = True
-            pack.run(stop)
-            return pack.conclude(directory.path, stop.signal)
+            try:
+                folder = _Folder(directory, requests, gpus)
+                # Finished members count too, because a member's result depends on its number of threads.
+                members = folder.members(max(1, resources.cpu_count() // parallel))
+                to_start = sum(member.awaits_its_start for member in members)
+                refuse_too_many_processes(min(parallel, to_start), resources.free_memory())
+                broker = MemoryBroker({} if request.training.device == "cpu" else nvml.free_memory())
+                pack = _Pack(members, parallel, uuids, broker, reporter)
+                stop.deferred = True
+                pack.run(stop, folder.membership, lambda: folder.record(members))
+                folder.conclude(members, is_refused=pack.is_refused)
+            except OSError as error:
+                raise MpstrainError(Reason.STORAGE_FAILED, f"cannot write to {directory.path}: {error}.") from None
+            return pack.conclude(directory, stop.signal)
 
 
-def _members(directory: Path, requests: Mapping[str, Request], threads: int) -> list[Member]:
-    """Records the members, and returns each with its own directory and its share of the CPU."""
-    members = []
-    try:
-        store_requests(directory, requests)
+def membership(directory: Path | None, requests: Mapping[str, Request]) -> Membership:
+    """A pack keeps its first working directory for as long as that exists, unless a stranger may have chosen it."""
+    here = WorkingDirectory.here(*(request.task for request in requests.values()))
+    stored = directory and stored_pack.read(directory)
+    if not (directory and stored):
+        return Membership(here, [directory / name for name in requests] if directory else [])
+    others = [directory / name for name in {**stored.requests(), **requests}]
+    first = stored_pack.trusted_origin(directory, stored)
+    # A command that names its task again, after an attempt that trained nothing, may have come to the right folder.
+    keeps_first = any(map(layout.checkpoints, others)) or any(
+        request.sources.get("task") == layout.MEMBERS for request in requests.values()
+    )
+    return Membership(first if first and first.exists() and keeps_first else here, others)
+
+
+class _Folder:
+    """Changes an earlier pack's directory only once a member has begun, so that a refusal leaves it as it was."""
+
+    def __init__(self, directory: RunDirectory, requests: Mapping[str, Request], gpus: str | None) -> None:
+        self._directory, self._requests, self._gpus = directory, requests, gpus
+        stored = stored_pack.read(directory.path)
+        self._earlier = stored.requests() if stored else {}
+        self._new = [name for name in requests if not (directory.path / name).exists()]
+        self.membership = membership(directory.path, requests)
         for name, request in requests.items():
-            own = directory / name
-            adopt_if_finished(request, own)
-            overrides = {"training.threads": threads, **request.overrides, "training.log_dir": str(own)}
-            members.append(Member(name, request.with_keys(overrides), report_if_finished(request, own)))
-    except OSError as error:
-        raise MpstrainError(Reason.STORAGE_FAILED, f"cannot write to {directory}: {error}.") from None
-    return members
+            with about_member(name):
+                if config := previous_config(directory.path / name):
+                    refuse_changes_to(config, self._own(name, request))
+        if not stored:
+            self.record([])
+
+    def members(self, threads: int) -> list[Member]:
+        """Returns each member with its own directory and its share of the CPU."""
+        members = []
+        for name, request in self._requests.items():
+            stored_pack.adopt_if_finished(request, self._directory.path / name)
+            own = self._own(name, request.with_keys({"training.threads": threads, **request.overrides}))
+            members.append(Member(name, own, stored_pack.report_if_finished(request, self._directory.path / name)))
+        return members
+
+    def record(self, members: Sequence[Member]) -> None:
+        """An earlier member that has trained stays in the record, even if it is refused or no longer asked for."""
+        path = self._directory.path
+        refused = {member.name for member in members if member.was_refused}
+        trained = {name: request for name, request in self._earlier.items() if layout.checkpoints(path / name)}
+        asked = {name: request for name, request in self._requests.items() if name not in refused & trained.keys()}
+        self._directory.take_over()
+        stored_pack.write(path, trained | asked, self.membership.started_in, self._gpus)
+
+    def conclude(self, members: Sequence[Member], *, is_refused: bool) -> None:
+        if self._directory.is_taken_over or not is_refused:
+            self.record(members)
+        else:
+            for name in self._new:
+                shutil.rmtree(self._directory.path / name, ignore_errors=True)
+
+    def _own(self, name: str, request: Request) -> Request:
+        return request.with_keys({"training.log_dir": str(self._directory.path / name)})
 
 
 class _Pack:
-    def __init__(self, members: list[Member], parallel: int, reporter: Reporter, free_on_gpus: dict[str, int]) -> None:
-        self._members, self._parallel, self._reporter = members, parallel, reporter
-        self._free_at_first = free_on_gpus
+    def __init__(
+        self, members: list[Member], parallel: int, gpus: Sequence[str], broker: MemoryBroker, reporter: Reporter
+    ) -> None:
+        self._members, self._parallel, self._gpus, self._broker = members, parallel, gpus, broker
+        self._reporter = reporter
         self._is_stopping = False
-        # This is what would be free if the members had built their tasks, and had allocated no replay.
-        self._free: Needs | None = None
         self._refusal: InputError | None = None
 
-    def run(self, stop: StopRequest) -> None:
+    @property
+    def is_refused(self) -> bool:
+        """Returns whether members were started, and each of them was refused."""
+        started = [member for member in self._members if member.exit_code is not None and not member.is_from_earlier]
+        return bool(started) and all(member.was_refused for member in started)
+
+    def run(self, stop: StopRequest, shared: Membership, on_beginning: Callable[[], None]) -> None:
         """Returns once every member has ended, or has been kept from starting."""
         self._publish()
+        has_begun = False
         while self._running or (self._unstarted and not self._is_stopping):
             try:
-                self._step(stop.signal)
+                self._step(stop.signal, shared)
+                if not has_begun and (has_begun := any(member.has_begun for member in self._members)):
+                    on_beginning()
             except Interrupted:
                 # A second Ctrl-C means that the members should not wait for their checkpoints either.
                 self._stop_all(signal.SIGINT)
 
-    def conclude(self, path: Path, stop_signal: int | None) -> int:
+    def conclude(self, directory: RunDirectory, stop_signal: int | None) -> int:
         """Tells how each member ended, writes the last report, and returns the exit code."""
-        for member in self._members:
-            log.info("%s: %s", member.name, _describe(member))
+        path = directory.path
+        for line in _table(self._members, path):
+            log.info("%s", line)
         codes = {member.exit_code for member in self._members}
         if codes == {ExitCode.COMPLETED}:
             state, error, code = "completed", None, int(ExitCode.COMPLETED)
@@ -102,6 +168,8 @@ class _Pack:
             state, error, code = "interrupted", None, 128 + (stop_signal or signal.SIGTERM)
             log.info("stopped. To go on: mpstrain train --resume %s", shlex.quote(str(path)))
         else:
+            # The codes of a refusal promise that no earlier work has changed.
+            codes |= {ExitCode.FAULT} if directory.has_earlier_work and directory.is_taken_over else set()
             state, code = "failed", next(code for code in _EXIT_CODES if code in codes)
             log.error("%s: %s", error.reason, error.message)
         self._publish(state=state, error=error, shutdown=Shutdown.after(state, []))
@@ -115,14 +183,14 @@ class _Pack:
     def _unstarted(self) -> list[Member]:
         return [member for member in self._members if member.awaits_its_start]
 
-    def _step(self, stop_signal: int | None) -> None:
+    def _step(self, stop_signal: int | None, shared: Membership) -> None:
         errors = (member.report.error for member in self._members)
         has_lost_mps = any(error and error.reason == Reason.MPS_LOST for error in errors)
         if (stop_signal or has_lost_mps) and not self._is_stopping:
             self._stop_all(stop_signal or signal.SIGTERM)
         if not self._is_stopping:
             for member in self._unstarted[: self._parallel - len(self._running)]:
-                member.start()
+                member.start(shared, min(self._gpus, key=[other.gpu for other in self._running].count, default=None))
             self._share_memory()
         ready = wait([member.link.connection for member in self._members if member.link], _LOOK_S)
         for member in self._running:
@@ -137,33 +205,12 @@ class _Pack:
             member.signal(number)
 
     def _share_memory(self) -> None:
-        waiting = {member: member.wish for member in self._running if member.wish and not member.granted}
-        if not waiting or (self._free is None and len(waiting) < len(self._running)):
-            return
-        sharing = next(iter(waiting)).report.cuda_process_sharing
-        gpu = (sharing and sharing.learner_gpu_uuid) or ""
-        # Unlike the members' own figures, this is of one moment, with every context and simulator in it.
-        free_now = nvml.free_memory().get(gpu) if gpu in self._free_at_first else None
-        if self._free is None:
-            on_device = min(wish.free_on_device or 0 for wish in waiting.values()) if free_now is None else free_now
-            self._free = Needs(resources.free_memory(), on_device)
-            held = max(0, self._free_at_first.get(gpu, 0) - on_device)
-            try:
-                refuse_what_does_not_fit(list(waiting.values()), self._free, held)
-            except InputError as refusal:
-                self._refusal, self._is_stopping = refusal, True
-                for member in waiting:
-                    member.decide(refusal)
-                return
-        elif free_now is not None:
-            allocated = total(member.granted for member in self._running if member.granted and member.has_allocated)
-            self._free = Needs(self._free.host, free_now + allocated.device)
-        for member, wish in waiting.items():
-            taken = total(other.granted for other in self._running if other.granted)
-            promised = total(theirs.least for other, theirs in waiting.items() if other != member and not other.granted)
-            if granted := grant(wish, taken, promised, self._free):
-                member.granted = granted
-                member.decide(granted == wish.preferred)
+        try:
+            self._broker.share(self._running)
+        except InputError as refusal:
+            self._refusal, self._is_stopping = refusal, True
+            for member in self._running:
+                member.decide(refusal)
 
     def _error(self) -> Failure | None:
         if self._refusal:
@@ -186,48 +233,31 @@ class _Pack:
         self._reporter.update(**packs.fold(reports) | state | fields)
 
 
-def _describe(member: Member) -> str:
-    report = member.report
-    if report.error:
-        return f"failed with {report.error.reason}"
+def _table(members: Sequence[Member], directory: Path) -> list[str]:
+    """Returns a row for each member, with the best score first."""
+    summaries = {
+        member: records.summary_if_sound(directory / member.name) if member.exit_code == ExitCode.COMPLETED else None
+        for member in members
+    }
+    scores = {member: own.score for member, own in summaries.items() if own and own.score is not None}
+    measures = dict.fromkeys(name for own in summaries.values() if own for name in own.task_measures)
+    rows = [["member", "result", "score", *measures, "return"]]
+    for member in sorted(members, key=lambda member: (member not in scores, -scores.get(member, 0))):
+        own, played = summaries[member], member.report.evaluation
+        numbers = (
+            scores.get(member),
+            *(own and own.task_measures.get(name) for name in measures),
+            played and played.mean_return,
+        )
+        rows.append([member.name, _result(member), *("" if number is None else f"{number:.4g}" for number in numbers)])
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
+    return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
+
+
+def _result(member: Member) -> str:
+    if member.report.error:
+        return f"failed with {member.report.error.reason}"
     if member.exit_code is None:
-        return "was not started"
-    score = f", and scores {report.evaluation.mean_return:.1f}" if report.evaluation else ""
-    return f"{report.state}{' earlier' if member.is_from_earlier else ''}{score}"
-
-
-def refuse_too_many_processes(count: int, free_on_host: int) -> None:
-    """Comes before any member starts, since their start-up alone could use up the memory."""
-    if count * _PROCESSES_BYTES > free_on_host:
-        needed, fitting = count * _PROCESSES_BYTES, free_on_host // _PROCESSES_BYTES
-        raise _refusal(count, needed, free_on_host, "of host memory just to start", f"At most {fitting}")
-
-
-def refuse_what_does_not_fit(wishes: Sequence[Wish], free: Needs, held_on_device: int = 0) -> None:
-    """`held_on_device` is what these members have taken so far, of which fewer members would leave their share free."""
-    share = Needs(0, held_on_device // len(wishes))
-    least, free = [total([wish.least, share]) for wish in wishes], total([free, *[share] * len(wishes)])
-    needed = total(least)
-    if needed.fit_in(free):
-        return
-    fitting = max(count for count in range(len(least)) if total(least[:count]).fit_in(free))
-    if needed.device > free.device:
-        raise _refusal(len(least), needed.device, free.device, "on the GPU", str(fitting))
-    raise _refusal(len(least), needed.host, free.host, "of host memory", str(fitting))
-
-
-def grant(wish: Wish, taken: Needs, promised: Needs, free: Needs) -> Needs | None:
-    """Returns what a member may have, or None if it must wait. `promised` is the least that other waiting ones need."""
-    if wish.preferred and total([wish.preferred, taken, promised]).fit_in(free):
-        return wish.preferred
-    # With no other member to wait for, its own check decides.
-    return wish.least if total([wish.least, taken]).fit_in(free) or not any(taken) else None
-
-
-def _refusal(count: int, needed: int, free: int, where: str, fitting: str) -> InputError:
-    return InputError(
-        Reason.INSUFFICIENT_MEMORY,
-        f"{count} members need at least {needed:,} bytes ({needed / 2**30:,.2f} GiB) {where}, and {free:,} are free. "
-        f"{fitting} of them would fit. Run fewer at once, "
-        "or lower algo.replay_buffer_n, algo.num_envs or algo.batch_size.",
-    )
+        return "not started"
+    return f"{member.report.state}{' earlier' if member.is_from_earlier else ''}"

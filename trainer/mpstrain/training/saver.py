@@ -13,8 +13,9 @@ from pathlib import Path
 from mpstrain.api.report import checkpoint_path
 from mpstrain.config.config import Config
 from mpstrain.host import resources
+from mpstrain.host.files import write_atomically
 from mpstrain.replay.ring import FrozenRing, Ring
-from mpstrain.run import checkpoints, layout, snapshot
+from mpstrain.run import checkpoints, exports, layout, snapshot
 from mpstrain.run.directory import RunDirectory
 from mpstrain.training.reporter import Reporter
 
@@ -32,8 +33,8 @@ class Contents:
     header: snapshot.Header
     state: bytes
     policy: bytes
-    # This is written beside the checkpoint. It is None where the one on the disk is still the best.
-    best_policy: snapshot.Snapshot | None
+    # This is written beside the checkpoint. It is None where the one on the disk is still the highest.
+    peak: snapshot.Snapshot | None
 
 
 class _Abandoned(Exception):
@@ -163,10 +164,13 @@ class Saver:
     def _write(self, contents: Contents, replay: checkpoints.Parts | None) -> Path:
         self._bytes_beside_replay = len(contents.state) + len(contents.policy)
         path, header = self._directory.for_writing(), contents.header
+        exports.set_aside(path)
         checkpoint = checkpoints.write(path, header.iteration, contents.state, contents.policy, replay, self._go_on)
         self.note(header)
-        if contents.best_policy:
-            snapshot.save_as_best(path, contents.best_policy)
+        # Only an evaluation can show that an earlier policy is better.
+        write_atomically(path / layout.BEST_POLICY, contents.policy)
+        if contents.peak:
+            snapshot.save(path, layout.PEAK_POLICY, contents.peak)
         if replay is not None:
             self._prune()
         return checkpoint

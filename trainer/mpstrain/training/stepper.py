@@ -3,8 +3,10 @@
 All of it keeps its state in place and never waits for the device, so on CUDA it is compiled and replayed as graphs.
 """
 
+import random
 from collections.abc import Callable, Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,6 +25,17 @@ from mpstrain.tasks.checks import ResultChecks, check_first_observations, check_
 
 # An action is kept in two forms: in [-1, 1] as replay holds it, and in the task's own units.
 Action = tuple[Tensor, Tensor]
+
+
+def seed_generators(seed: int) -> None:
+    """Seeds all that a task may draw from without a generator of its own."""
+    torch.manual_seed(seed)
+    _seed_python(seed)
+
+
+def _seed_python(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
 
 
 class Stepper:
@@ -84,8 +97,10 @@ class Stepper:
             self._random.manual_seed(derive_seed(seed, "actions", chunk))
         if self._device.type == "cuda":
             torch.cuda.default_generators[self._device.index].manual_seed(derive_seed(seed, "steps", chunk))
-        elif self._environment.capturable:
+        if self._device.type != "cuda" or not self._environment.capturable:
             torch.default_generator.manual_seed(derive_seed(seed, "steps", chunk))
+        if not self._environment.capturable:
+            _seed_python(derive_seed(seed, "steps", chunk))
 
     def act_at_random(self, wanted: bool) -> None:
         if wanted != self._acts_at_random:

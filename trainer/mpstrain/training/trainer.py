@@ -19,9 +19,9 @@ from typing import TYPE_CHECKING
 
 from mpstrain.api.errors import InputError, MpstrainError, ProbeRefused, Reason
 from mpstrain.api.report import NOT_CAPTURABLE, ProcessSharing
-from mpstrain.config.config import Config
+from mpstrain.config.config import Config, WorkingDirectory
 from mpstrain.config.request import Request
-from mpstrain.config.resolve import TaskFacts, check_here, resolve, working_directory
+from mpstrain.config.resolve import TaskFacts, check_here, resolve
 from mpstrain.config.schema import Training
 from mpstrain.cuda import routing
 from mpstrain.host import resources, shared_memory
@@ -29,14 +29,14 @@ from mpstrain.host.process import START_UP_S, Remote, Worker, WorkerDied, Worker
 from mpstrain.mps import probe
 from mpstrain.mps.watch import Watch
 from mpstrain.run import directory as directories
-from mpstrain.run import layout
+from mpstrain.run import layout, trust
+from mpstrain.run.pack import Membership
 from mpstrain.training.outcome import Measurements, Outcome
 from mpstrain.training.reporter import Reporter
 from mpstrain.training.stopping import Interrupted, StopRequest, Watchdog
 
 if TYPE_CHECKING:
     from mpstrain.run.snapshot import Header
-    from mpstrain.training.learner import BestPolicy
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +58,7 @@ class Trainer:
         stop: StopRequest,
         *,
         resumed: Config | None = None,
+        pack: Membership | None = None,
         admit: resources.Admission | None = None,
     ) -> None:
         """`resumed` is the run that `--resume` names, which counts even if it has no checkpoint yet.
@@ -65,7 +66,7 @@ class Trainer:
         A member of a pack asks `admit` before it allocates its replay.
         """
         self._request, self._reporter, self._stop = request, reporter, stop
-        self._resumed, self._admit = resumed, admit
+        self._resumed, self._pack, self._admit = resumed, pack, admit
         self._watch = Watch()
         # The main thread and the watchdog may both come to publish the outcome. The first keeps this lock.
         self._last_word = threading.Lock()
@@ -75,18 +76,22 @@ class Trainer:
         seed = check_here(self._request)["algo.seed"]
         with directories.claim(self._request) as self._directory:
             directories.refuse_to_start_over(self._directory.path)
-            with directories.logging_to(self._directory.path) as collector_output:
+            with directories.logging_to(
+                self._directory.path, lambda: self._directory.is_taken_over
+            ) as collector_output:
                 log.info("run directory: %s", self._directory.path)
                 asked = ProcessSharing(configured=self._request.training.cuda_process_sharing)
                 self._outcome = Outcome(self._directory, self._reporter, asked)
                 with self._outcome.recording(self._stop), self._blaming_a_lost_server(), _named_errors():
-                    directories.set_summary_aside(self._directory.path)
+                    if not self._directory.has_earlier_work:
+                        self._directory.take_over()
                     self._probe(collector_output)
                     config = self._resolve(seed)
                     self._build(config)
-                    header, best = self._restore()
+                    header = self._restore()
                     self._compile()
-                    self._loop(header, best)
+                    self._record()
+                    self._loop(header)
                     self._finish()
                 self._last_word.acquire()
                 return self._outcome.publish()
@@ -138,11 +143,18 @@ class Trainer:
 
     def _resolve(self, seed: int) -> Config:
         """Fills in every key. Only the collector imports the task, so it is asked what the task says of itself."""
-        from mpstrain.training.collector import prepare_task
+        from mpstrain.run import inputs
+        from mpstrain.training.collector import Collector
 
-        stored, first = self._resumed or directories.previous_config(self._directory.path), self._route
-        preparing = self._worker.submit(prepare_task, self._request.task, seed, first, working_directory(stored))
-        config, self._route = _resolved(self._request, stored, preparing.result(), first.learner_device)
+        task, path, first = self._request.task, self._directory.path, self._route
+        stored = self._resumed or directories.previous_config(path)
+        files = inputs.for_training(task, path, stored, self._pack)
+        if files.recorded and files.recorded.copies:
+            log.info("the robot and any clips come from %s. An edit of the originals is for a new run.", files.folder)
+        self._collector = Remote(self._worker, partial(Collector, task, seed, first, files))
+        self._collector.made.result()
+        facts = self._collector.submit(Collector.facts).result()
+        config, self._route = _resolved(self._request, stored, facts, files.started_in, first.learner_device)
         # A user's robot task can say which simulator it needs only once it is imported.
         if self._route != first:
             self._worker.submit(routing.bind, self._route).result()
@@ -155,7 +167,6 @@ class Trainer:
         from mpstrain.cuda import compiler
         from mpstrain.replay import memory
         from mpstrain.run import checkpoints
-        from mpstrain.training import collector
         from mpstrain.training.collector import Collector
         from mpstrain.training.learner import Learner
         from mpstrain.training.saver import Saver
@@ -168,13 +179,16 @@ class Trainer:
         memory.refuse_what_no_task_could_fit(config)
         checkpoints.check_writable(self._directory.path)
 
-        start = partial(collector.start, config, self._route, self._collector_threads, self._shared_memory)
-        self._collector = Remote(self._worker, start)
+        starting = self._collector.submit(
+            Collector.start, config, self._route, self._collector_threads, self._shared_memory
+        )
         if on_cuda and config.algo.algo_params.use_compile is not False:
             # The learner would otherwise be idle while the task is built.
             compiler.preload()
-        self._collector.made.result()
+        starting.result()
         spec = self._collector.submit(Collector.spec).result()
+        inputs, self._copies = self._collector.submit(Collector.inputs).result()
+        config = replace(config, inputs=inputs)
         for warning in self._collector.submit(Collector.try_a_restore).result():
             log.warning("%s", warning)
         if self._admit:
@@ -188,14 +202,13 @@ class Trainer:
         self._saver = Saver(config, self._directory, self._reporter, self._learner.pipeline.ring, overlaps=on_cuda)
         outcome.checkpoint_bytes = self._saver.bytes_needed
 
-    def _restore(self) -> tuple["Header | None", "BestPolicy"]:
-        """Goes on from the run's own newest checkpoint, or else from `training.init_from`, and records the config."""
+    def _restore(self) -> "Header | None":
+        """Goes on from the run's own newest checkpoint, or else from `training.init_from`."""
         from mpstrain.run import checkpoints
-        from mpstrain.training.learner import BestPolicy
 
-        config, header, best = self._config, None, BestPolicy()
+        config, header = self._config, None
         if own := checkpoints.resume_point(self._directory.path):
-            header, best = self._resume(own, is_own=True), BestPolicy.stored_in(self._directory.path)
+            header = self._resume(own, is_own=True)
             self._saver.note(header)
         elif config.training.init_from:
             weights_only = config.training.init_weights_only
@@ -205,11 +218,10 @@ class Trainer:
                 self._learner.take_weights(source)
             else:
                 header = self._resume(source, is_own=False)
-        self._directory.record(config)
         log.info(
             "%s on %s (%s), learner on %s", config.algorithm, config.task, config.simulator, self._route.learner_device
         )
-        return header, best
+        return header
 
     def _resume(self, checkpoint: Path, *, is_own: bool) -> "Header":
         from mpstrain.training.collector import Collector
@@ -217,7 +229,10 @@ class Trainer:
         log.info("resuming from %s", checkpoint)
         header, collector_state = self._learner.restore(checkpoint)
         if not is_own and header.iteration == self._learner.last_iteration:
-            raise InputError(Reason.CONFIG_MISMATCH, f"{checkpoint} is at algo.max_iterations already. Raise that.")
+            limit = "training.max_minutes" if self._learner.clock.share >= 1 else "algo.max_iterations"
+            raise InputError(Reason.CONFIG_MISMATCH, f"{checkpoint} is at {limit} already. Raise that.")
+        if is_own:
+            self._collector.submit(Collector.check_robot, header.spec).result()
         same_task = is_own or header.run.same_task(self._config)
         if not self._collector.submit(Collector.restore, collector_state, same_task).result():
             self._learner.pipeline.ring.cut_episodes()
@@ -242,9 +257,21 @@ class Trainer:
                 level = logging.INFO if how.fallback == NOT_CAPTURABLE else logging.WARNING
                 log.log(level, "the %s will run %s, which is slower. %s", part, how.remarks(), how.fallback)
 
-    def _loop(self, header: "Header | None", best: "BestPolicy") -> None:
+    def _record(self) -> None:
+        """Writes down all that decides the run. Nothing before this step has changed any earlier work."""
+        from mpstrain.run import checkpoints, snapshot
+
+        config, directory = self._config, self._directory
+        directory.take_over()
+        checkpoints.set_aside_after(directory.path, self._learner.iteration)
+        snapshot.keep_best_as_candidate(directory.path)
+        trust.add(config.task, config.started_in, config.inputs)
+        directory.record(config, self._copies)
+
+    def _loop(self, header: "Header | None") -> None:
         """Trains until the last iteration, a signal or the loss of MPS. `header` is that of a restored checkpoint."""
         from mpstrain.training import loop
+        from mpstrain.training.learner import Peak
         from mpstrain.training.monitor import Monitor, Tracker
 
         learner, saver, outcome, stop = self._learner, self._saver, self._outcome, self._stop
@@ -263,7 +290,9 @@ class Trainer:
 
         self._reporter.update(first_iteration=first)
         with contextlib.closing(Monitor(self._config, self._directory, first, self._reporter)) as monitor:
-            tracker = Tracker(learner, monitor, header.mean_return if header else None, best)
+            tracker = Tracker(
+                learner, monitor, header.mean_return if header else None, Peak.stored_in(self._directory.path)
+            )
             outcome.measure = lambda: Measurements(
                 completed_iterations=learner.iteration,
                 total_env_steps=learner.env_steps,
@@ -287,20 +316,23 @@ class Trainer:
             raise Interrupted
 
     def _finish(self) -> None:
-        """Evaluates and exports in the collector's process, once the policy is saved. A crash there costs nothing."""
+        """Evaluates and exports in the collector's process, once the policy is saved."""
         from mpstrain.training.collector import Collector
 
         collector, saver, training = self._collector, self._saver, self._config.training
         self._watchdog.stop()
         self._worker.timeout = START_UP_S
+        outcome, failures = self._outcome, list[MpstrainError]()
         if not training.no_play:
-            with _only_a_warning("play"):
-                played = collector.submit(Collector.evaluate, saver.newest).result()
-                self._outcome.evaluation, self._outcome.task_measures = played
+            with _noting_a_failure("evaluation", failures):
+                played, best = collector.submit(Collector.evaluate, saver.newest, self._directory.path).result()
+                (outcome.evaluation, outcome.task_measures, outcome.score), outcome.best_iteration = played, best
         if training.export_onnx and self._worker.idle:
-            with _only_a_warning("export"):
+            with _noting_a_failure("export", failures, Reason.EXPORT_FAILED):
                 collector.submit(Collector.export, saver.newest, self._directory.path / layout.ONNX).result()
         saver.conclude()
+        if failures:
+            raise failures[0]
 
     def _close_collector(self) -> None:
         """The collector leaves the GPU first, with nothing in flight, while the learner is idle."""
@@ -336,17 +368,19 @@ class Trainer:
             raise self._watch.loss() or error from None
 
 
-def dry_run(request: Request, resumed: Config | None) -> Config:
+def dry_run(request: Request, resumed: Config | None, pack: Membership | None = None) -> Config:
     """Returns the config that a run would have. It writes nothing and proves nothing, and refuses as the run would."""
     from mpstrain.cuda import device
-    from mpstrain.tasks import loader
+    from mpstrain.run import inputs
+    from mpstrain.tasks.loader import LoadedTask
 
     check_here(request)
     if directory := directories.named_directory(request):
         directories.refuse_to_start_over(directory)
     stored = resumed or directories.previous_config(directory)
     learner_device = routing.choose_learner_device(request.training, device.available)
-    return _resolved(request, stored, loader.prepare(request.task, working_directory(stored)), learner_device)[0]
+    files = inputs.for_training(request.task, directory, stored, pack)
+    return _resolved(request, stored, LoadedTask(request.task, files).facts, files.started_in, learner_device)[0]
 
 
 def share_threads(training: Training) -> tuple[int, int]:
@@ -356,12 +390,17 @@ def share_threads(training: Training) -> tuple[int, int]:
     return learner, max(1, total - learner)
 
 
-def _resolved(request: Request, stored: Config | None, task: TaskFacts, device: str) -> tuple[Config, routing.Route]:
+def _resolved(
+    request: Request, stored: Config | None, task: TaskFacts, started_in: WorkingDirectory, device: str
+) -> tuple[Config, routing.Route]:
     from mpstrain.run import snapshot
 
     route = routing.route(replace(request, task=task.like or request.task), device)
     source = None if stored else snapshot.config_at(request.training.init_from)
-    return resolve(request, stored, task, simulator=route.simulator, device=device, init_from=source), route
+    config = resolve(
+        request, stored, task, simulator=route.simulator, device=device, init_from=source, started_in=started_in
+    )
+    return config, route
 
 
 @contextlib.contextmanager
@@ -386,9 +425,10 @@ def _named_errors() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _only_a_warning(command: str) -> Iterator[None]:
+def _noting_a_failure(step: str, failures: list[MpstrainError], reason: Reason | None = None) -> Iterator[None]:
     try:
         with _named_errors():
             yield
     except MpstrainError as error:
-        log.warning("the policy is saved, but `mpstrain %s` failed on it. %s", command, error)
+        message = f"the policy is saved, but its {step} failed. --resume tries that again. {error.message}"
+        failures.append(MpstrainError(reason or error.reason, message))
