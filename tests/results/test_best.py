@@ -7,10 +7,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from mpstrain.cuda.routing import route
+from mpstrain.host import shared_memory
 from mpstrain.results import best
 from mpstrain.results.evaluate import Played
-from mpstrain.run import layout, snapshot
+from mpstrain.run import inputs, layout, records, snapshot
+from mpstrain.training.collector import Collector
 from tests.programs import mpstrain, summary, training
+from tests.testbed.cache import REPOSITORY
 
 
 @pytest.mark.parametrize(
@@ -96,3 +100,19 @@ def test_an_export_that_cannot_be_written_fails_the_run_which_a_resume_then_comp
     (tmp_path / layout.ONNX).rmdir()
     mpstrain("train", "--resume", tmp_path)
     assert (summary(tmp_path)["resumed_from_iteration"], (tmp_path / layout.ONNX).is_file()) == (25, True)
+
+
+def test_two_policies_of_a_run_meet_the_same_episodes(tmp_path, monkeypatch):
+    run = shutil.copytree(REPOSITORY / "tests/formats/2/run", tmp_path / "run")
+    config, played = records.read_config(run), []
+    on_the_cpu = route(config.request(), "cpu")
+    collector = Collector(config.task, 1, on_the_cpu, inputs.for_training(config.task, None, None, None))
+    collector.start(config, on_the_cpu, 1, shared_memory.create())
+
+    def choose(last, earlier, play):
+        played.extend(play(last, number).score for number in (0, 1, 0, 1))
+        return None, last
+
+    monkeypatch.setattr(best, "choose", choose)
+    collector.evaluate(layout.checkpoints(run)[0], run)
+    assert played[0] == played[2] != played[1] == played[3]

@@ -10,6 +10,7 @@ from mpstrain.api.errors import InputError
 from mpstrain.env import Context
 from mpstrain.results.evaluate import evaluate
 from mpstrain.robots import G1_WALK, GO1_WALK, Observed, rotations
+from mpstrain.robots.simulator import open_simulator
 from mpstrain.tasks.checks import ResultChecks
 from mpstrain.tasks.loader import build_environment
 from tests.programs import is_clean, mpstrain, summary, training
@@ -209,3 +210,14 @@ def test_rotations_agree_with_mujocos():
     assert np.allclose(rotations.rotate(a, vector), matrix @ vector.numpy())
     assert np.allclose(rotations.gravity(a), -matrix[2])
     assert np.allclose(rotations.two_axes(a), matrix.T[:2].ravel())
+
+
+def test_uneven_ground_gets_twice_the_room_for_contacts(monkeypatch):
+    scenes, real = [], open_simulator
+    monkeypatch.setattr(
+        "mpstrain.robots.environment.open_simulator",
+        lambda scene, context: scenes.append(scene) or real(scene, context),
+    )
+    for terrain in ("flat", "rough"):
+        build("g1_walk_flat", keys={"env.terrain": terrain})
+    assert [(scene.max_contacts, scene.max_constraints) for scene in scenes] == [(128, 256), (256, 512)]

@@ -11,7 +11,6 @@ import mpstrain as interface
 from kubectl_mpstrain import fetch
 from mpstrain.api.errors import InputError
 from mpstrain.config.config import WorkingDirectory
-from mpstrain.config.registry import imported_module
 from mpstrain.run import inputs, layout, records, snapshot, trust
 from tests.programs import mpstrain, summary, training
 from tests.testbed.cache import REPOSITORY
@@ -104,7 +103,8 @@ def test_a_policy_cannot_name_another_task_than_its_users_run_has(me, tmp_path, 
     assert trust.has_run(stored.header.run, run)
     header = stored.header.model_copy(update={"run": replace(stored.header.run, task=task)})
     snapshot.save(run, layout.BEST_POLICY, replace(stored, header=header))
-    assert (imported_module(task), me("play", run, "--best", code=2)[1]) == ("hello", False)
+    said, ran = me("play", run, "--best", code=2)
+    assert ("nothing was imported" in said, ran) == (True, False)
 
 
 @pytest.mark.parametrize(("seconds_ahead", "is_trusted"), [(-60, False), (30, True), (10**6, False)])

@@ -36,8 +36,7 @@ class Episodic(Environment):
         """Advances the episodes' ages and the clock. Call it at the start of each step."""
         self.state["age"].add_(1)
         self.state["clock"].add_(1)
-        if self._random:
-            self._random.manual_seed(derive_seed(self._seed, "step", int(self.state["clock"])))
+        self._reseed()
 
     def set_state(self, **values: Tensor) -> None:
         for name, value in values.items():
@@ -56,3 +55,8 @@ class Episodic(Environment):
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         self.set_state(**{name: state[name] for name in self.state})
+        self._reseed()
+
+    def _reseed(self) -> None:
+        if self._random:
+            self._random.manual_seed(derive_seed(self._seed, "step", int(self.state["clock"])))

@@ -115,7 +115,8 @@ def train(
         resumed = None
         if resume:
             requests, resumed, stored_gpus = _from_run(resume, flags)
-            gpus = gpus or stored_gpus
+            if not gpus and not flags.overrides.keys() & {"training.device", "training.devices"}:
+                gpus = stored_gpus
         elif member:
             requests = _from_members(member, flags)
         elif spec and spec.members:

@@ -182,14 +182,12 @@ def try_commands(
 
 
 def _trained_model(facts: Mapping[str, Any], run: Path | None) -> mujoco.MjSpec:
-    def is_trained(packed: bytes) -> bool:
-        return facts.get("model_sha256") in (None, hashlib.sha256(packed).hexdigest())
-
-    copy, source = run and run / layout.INPUTS / MODEL_COPY, model_source(facts["model"])
-    if (copy and copy.is_file() and is_trained(packed := copy.read_bytes())) or is_trained(
-        packed := pack_model(source)
-    ):
-        return unpack_model(packed)
+    source, copy = model_source(facts["model"]), run and run / layout.INPUTS / MODEL_COPY
+    if "model_sha256" not in facts:
+        return load_model(source)
+    for packed in map(pack_model, [copy, source] if copy and copy.is_file() else [source]):
+        if hashlib.sha256(packed).hexdigest() == facts["model_sha256"]:
+            return unpack_model(packed)
     raise invalid(
         f"the model {source if isinstance(source, str) else source.in_mjlab} has changed since this policy was "
         f"trained. Give --model the run's {layout.INPUTS}/{MODEL_COPY}, or that file to try the policy on it."

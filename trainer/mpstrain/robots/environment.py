@@ -62,7 +62,9 @@ class RobotEnvironment(Episodic):
         if found.needs_contacts:
             self.robot_model.add_contact_sensors()
         variations = draw_variations(self.robot_model, self._randomize, context)
-        limits = options.max_contacts, options.max_constraints
+        # A foot touches several cells of a height field at once.
+        room = 1 if self.robot_model.height_map is None else 2
+        limits = room * options.max_contacts, room * options.max_constraints
         scene = Scene(self.robot_model.model, SUBSTEPS, variations, found.needs_current_poses, *limits)
         self.simulator = open_simulator(scene, context)
         self.capturable = self.simulator.capturable

@@ -52,8 +52,9 @@ class DataFiles:
 
 
 def _is_shown_in(folder: Path, file: Path) -> bool:
+    """Hidden folders, caches and a package's metadata are the tools' files, and not the task's."""
     parts = file.relative_to(folder).parts if file.is_relative_to(folder) and folder != folder.parent else ["."]
-    return not any(part.startswith(".") or "cache" in part.lower() for part in parts)
+    return not any(part.startswith(".") or part.endswith("-info") or "cache" in part.lower() for part in parts)
 
 
 def _included_by(model: Path) -> list[Path]:

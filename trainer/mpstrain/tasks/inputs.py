@@ -3,7 +3,6 @@
 Whatever a run has recorded and does not hold must be the same here, or the task is refused.
 """
 
-import ast
 import contextlib
 import hashlib
 import logging
@@ -115,7 +114,7 @@ class InputStore:
     def _data_hashes(self, values: Iterable[object], modules: Iterable[Module]) -> dict[str, str]:
         texts, folders = [*values], {self._root}
         for module in modules:
-            texts += [node.value for node in module.nodes() if isinstance(node, ast.Constant)]
+            texts += module.constants()
             folders.add(module.path.parent)
         hashes = dict(self._recorded.data)
         kinds = {(PurePath(name).parent, PurePath(name).suffix) for name in hashes if self._stored.has_same_keys}

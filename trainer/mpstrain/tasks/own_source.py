@@ -9,11 +9,14 @@ import linecache
 import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
+from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import decode_source, resolve_name, spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import NamedTuple
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 class Module(NamedTuple):
@@ -25,16 +28,12 @@ class Module(NamedTuple):
     def is_package(self) -> bool:
         return self.path.name == "__init__.py"
 
-    def nodes(self) -> Iterator[ast.AST]:
-        with contextlib.suppress(SyntaxError, ValueError):
-            yield from ast.walk(ast.parse(self.source))
+    def constants(self) -> list[object]:
+        return [node.value for node in _imports_and_constants(self.source) if isinstance(node, ast.Constant)]
 
 
 def is_installed(path: Path) -> bool:
     return bool({"site-packages", "dist-packages"} & set(path.parts)) or path.is_relative_to(_STANDARD_LIBRARY)
-
-
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 class OwnSource:
@@ -77,8 +76,8 @@ class OwnSource:
                 return
 
     def _find_on_disk(self, name: str, sought: str, path: Sequence[str] | None) -> ModuleSpec | None:
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        found = next(filter(None, (finder.find_spec(sought, path) for finder in later)), None)
+        later = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
+        found = next(filter(None, (finder.find_spec(sought, path, None) for finder in later)), None)
         if found and found.origin and type(found.loader) is SourceFileLoader:
             file, top = Path(found.origin), name.partition(".")[0]
             if top != "mpstrain" and (top == self._package or not is_installed(file)):
@@ -99,9 +98,17 @@ class _Loader(SourceFileLoader):
         return code
 
 
+@cache
+def _imports_and_constants(source: bytes) -> list[ast.AST]:
+    with contextlib.suppress(SyntaxError, ValueError):
+        kinds = ast.Import | ast.ImportFrom | ast.Constant
+        return [node for node in ast.walk(ast.parse(source)) if isinstance(node, kinds)]
+    return []
+
+
 def _imports(name: str, module: Module) -> Iterator[str]:
     package = name if module.is_package else name.rpartition(".")[0]
-    for node in module.nodes():
+    for node in _imports_and_constants(module.source):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):

@@ -161,11 +161,10 @@ class Collector:
 
             def play(policy: snapshot.Snapshot, number: int) -> Played:
                 # As far as the task allows, every policy meets the same episodes.
-                if number in starts:
+                if self._stepper.can_restore and (state := environment.state_dict()) is not None:
+                    start = starts.setdefault(number, host_copy(state))
                     environment.reset(every_env)
-                    environment.load_state_dict(starts[number])
-                elif self._stepper.can_restore and (state := environment.state_dict()) is not None:
-                    starts[number] = host_copy(state)
+                    environment.load_state_dict(host_copy(start))
                 seed_generators(derive_seed(self._context.seed, "evaluation", number))
                 act = LoadedPolicy(policy.policy(), self.spec()).to(self._device)
                 return evaluate(environment, act, every_env, max(_LEAST_EVALUATED, worlds))

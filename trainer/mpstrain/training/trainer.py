@@ -327,6 +327,8 @@ class Trainer:
             with _noting_a_failure("evaluation", failures):
                 played, best = collector.submit(Collector.evaluate, saver.newest, self._directory.path).result()
                 (outcome.evaluation, outcome.task_measures, outcome.score), outcome.best_iteration = played, best
+                if missing := sorted(self._learner.spec.score.keys() - played.measures.keys()):
+                    log.warning("the policy has no score, because the evaluation gave no value of task/%s.", missing[0])
         if training.export_onnx and self._worker.idle:
             with _noting_a_failure("export", failures, Reason.EXPORT_FAILED):
                 collector.submit(Collector.export, saver.newest, self._directory.path / layout.ONNX).result()
