@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -41,3 +43,12 @@ def test_a_time_limit_sets_the_learning_rate_and_ends_the_run(tmp_path):
             pass
         made.commit()
         assert (float(made.updater.agent.actor_optimizer.rate), made.last_iteration) == (pytest.approx(rate), last)
+
+
+def test_smoothness_is_refused_where_it_would_have_no_effect(tmp_path):
+    config, spec = (
+        plain("pendulum", "fastsac", None, {"algo.algo_params.smoothness": 1}),
+        replace(SPEC, last_action=None),
+    )
+    with pytest.raises(InputError, match="smoothness has no effect"):
+        Learner(config, spec, torch.device("cpu"), shared_memory.create(), RunDirectory(tmp_path))

@@ -35,7 +35,9 @@ class FastSacParams(AlgoParams):
     smoothness: float = Field(
         0.0, ge=0, description="The actor's own cost on its squared change of action, if it observes its last one."
     )
-    scale_rewards: bool = Field(False, description="Scale rewards so that returns fit the atoms.")
+    scale_rewards: bool = Field(
+        False, description="Scale rewards to a size that the critics can learn. sac does so only if they exceed 30."
+    )
 
 
 class ActionChange(nn.Module):

@@ -23,7 +23,9 @@ class SacParams(AlgoParams):
     actor_layers: Layers = Field((256, 256), description="Hidden widths of the actor.")
     critic_layers: Layers = Field((256, 256), description="Hidden widths of each critic.")
     entropy_ratio: float = Field(1.0, description="Target entropy is -this x action size.")
-    scale_rewards: bool = Field(False, description="Scale rewards down to about 1 if they exceed 30 a step on average.")
+    scale_rewards: bool = Field(
+        False, description="Scale rewards to a size that the critics can learn. sac does so only if they exceed 30."
+    )
 
 
 class RewardLimit(nn.Module):

@@ -19,6 +19,7 @@ from mpstrain.algorithms.updater import Updater, least_update_bytes
 from mpstrain.api.errors import InputError, MpstrainError, Reason
 from mpstrain.api.report import ReplayIngress
 from mpstrain.config.config import Config
+from mpstrain.config.keys import invalid
 from mpstrain.env import EnvSpec
 from mpstrain.host.files import write_atomically
 from mpstrain.host.resources import Admission
@@ -35,7 +36,7 @@ from mpstrain.training.saver import Contents
 log = logging.getLogger(__name__)
 
 _SAMPLED_OBSERVATIONS = 32
-_PIPELINE_KEY = "training.replay_pipeline"
+_PIPELINE_KEY, _SMOOTHNESS_KEY = "training.replay_pipeline", "algo.algo_params.smoothness"
 # A checkpoint's whole state fits only a replay of the same shape, which these keys decide.
 _REPLAY_KEYS = ("algo.num_envs", "algo.replay_buffer_n", "training.env_steps_per_sync")
 
@@ -100,6 +101,8 @@ class Learner:
         # Actions are uniform before this vector step.
         self.random_until = algo.learning_starts
         self.clock = TrainingClock(config.training.max_minutes)
+        if _SMOOTHNESS_KEY in config.given and config.values[_SMOOTHNESS_KEY] and not spec.last_action:
+            raise invalid(f"{_SMOOTHNESS_KEY} has no effect on a task whose spec gives no last_action. Remove it.")
         agent = make_agent(config, spec, device)
         shape = Shape.of(config, spec)
         measures = admit and device.type == "cuda"
