@@ -78,7 +78,9 @@ def test_the_g1_example_survives_an_eviction_on_null_kernels_and_compiles_only_o
     execution = found["runtime_manifest"]["execution"]
     assert all(part["compiled"] and part["cuda_graph"] for part in (execution, *execution["collector"].values()))
     assert 0 < found["resumed_from_iteration"] < found["completed_iterations"]
-    assert (found["warnings"], (results / "policy.onnx").exists()) == ([], True)
+    # Null kernels compute no measure.
+    others = [warning for warning in found["warnings"] if not warning.startswith("the policy has no score")]
+    assert (others, (results / "policy.onnx").exists()) == ([], True)
     assert {file.relative_to(results.parent).parts[1] for file in before} >= {"triton", "warp"}
     assert compiled() == before
 

@@ -43,11 +43,14 @@ def test_a_stored_run_plays_resumes_and_exports_with_the_task_that_it_was_traine
     shutil.copytree(theirs, ours, ignore=shutil.ignore_patterns(*later))
     assert [saved.name for saved in ours.glob("checkpoints/iteration-*")] == ["iteration-000000020"]
 
-    before, now = (json.loads(mpstrain("play", ours, "--json", **how).stdout) for how in (then, {}))
+    # A copy of a run may be anyone's, so a task that is code must be named.
+    named = [f"--task={task}"] if ":" in task else []
+    before = json.loads(mpstrain("play", ours, "--json", **then).stdout)
+    now = json.loads(mpstrain("play", ours, "--json", *named, cwd=tmp_path).stdout)
     assert {name: now[name] for name in before} == pytest.approx(before, rel=0.01)
 
     mpstrain(*training(heir, given | {"training.init_from": ours}, task, "fastsac"), cwd=tmp_path)
-    mpstrain("train", "--resume", ours)
+    mpstrain("train", "--resume", ours, *named, cwd=tmp_path)
     expected, *found = (
         np.fromfile(run / "checkpoints/iteration-000000101/replay.bin", np.float32).reshape(101, 4, -1)[:40]
         for run in (theirs, ours, heir)

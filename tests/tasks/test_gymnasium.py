@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from mpstrain.api.errors import InputError
+from mpstrain.run import checkpoints, layout
 from tests.programs import mpstrain, summary, training
 from tests.tasks.test_simple_tasks import EVERY, build
 
@@ -68,10 +69,10 @@ def test_a_dictionary_and_a_locked_action_are_exported_with_their_layout_for_an_
 
 
 @pytest.mark.slow
-def test_sac_warns_once_of_rewards_that_are_too_large_for_it(tmp_path):
+def test_sac_scales_rewards_that_are_too_large_for_it_and_a_checkpoint_keeps_the_scale(tmp_path):
     mpstrain(*training(tmp_path, task=ODD + "HugeReward"))
-    (warning,) = summary(tmp_path)["warnings"]
-    assert "Scale them to about 1" in warning
+    state = checkpoints.read_state(layout.checkpoints(tmp_path)[0], "sac")
+    assert (state["agent/reward_limit._extra_state"] > 1e4, summary(tmp_path)["warnings"]) == (True, [])
 
 
 @pytest.mark.slow
