@@ -43,11 +43,11 @@ def create_at_once(lab, runs):
 
         async def sender():
             for run in waiting:
-                await api.create(TRAININGS.path(lab.namespace), run)
+                made = (await api.create(TRAININGS.path(lab.namespace), run))["metadata"]
                 if "status" in run:
-                    await api.patch(
-                        f"{TRAININGS.path(lab.namespace, run['metadata']['name'])}/status", {"status": run["status"]}
-                    )
+                    # The operator takes a status that was written for another UID to come from a backup.
+                    status = run["status"] | {"resourceUid": made["uid"]}
+                    await api.patch(f"{TRAININGS.path(lab.namespace, made['name'])}/status", {"status": status})
 
         await asyncio.gather(*(sender() for _ in range(16)))
         await api.close()
