@@ -109,10 +109,10 @@ def term_tables(*names):
     def formula(term):
         noise = f" The actor's noise is up to {term.noise:g}." if getattr(term, "noise", 0) else ""
         critic = " Only the critic sees it." if getattr(term, "critic_only", False) else ""
-        return inspect.getdoc(getattr(term.function, "func", term.function)) + noise + critic
+        return " ".join(inspect.getdoc(getattr(term.function, "func", term.function)).split()) + noise + critic
 
     tasks = [ROBOT_TASKS[name] for name in names]
-    sections = [f"## The terms of {' and '.join(f'`{name}`' for name in names)}"]
+    sections = [f"## The terms of {', '.join(f'`{name}`' for name in names)}"]
     for kind, about in TERM_KINDS.items():
         terms = {term.name: term for task in tasks for term in task.terms if isinstance(term, kind)}.values()
         columns = [] if kind is Measure else list(zip(names, tasks, strict=True))
@@ -156,7 +156,7 @@ is the joints' angles minus the standing pose. A term's parameter is the key `en
 
 {robot_keys()}
 
-{term_tables("g1_walk_flat", "go1_walk_flat")}
+{term_tables("g1_walk_flat", "go1_walk_flat", "go2_walk_flat")}
 
 {term_tables("g1_motion_tracking")}
 """

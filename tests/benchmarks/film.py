@@ -8,9 +8,10 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from mpstrain.results import sim2sim
+from mpstrain.results.scene import load_scene
 from mpstrain.robots import G1
-from mpstrain.robots.model import Camera, RobotModel
-from mpstrain.robots.model_files import load_model
+from mpstrain.robots.camera import Camera
+from mpstrain.robots.model import RobotModel
 from tests.testbed.cache import REPOSITORY
 
 COMMANDS = {
@@ -23,8 +24,8 @@ FPS, SECONDS_EACH, SIZE = 10, 2.5, (400, 300)
 
 
 def pictures(run):
-    controller, command, camera = sim2sim.Controller(run / "policy.onnx"), np.zeros(3), Camera(RobotModel(G1, None))
-    model = sim2sim.build_scene(load_model(G1.model_file), controller.facts)
+    controller, command, camera = sim2sim.Controller(run / "policy.onnx"), np.zeros(3), Camera(RobotModel(G1))
+    model = load_scene(controller.facts, run=run).compile()
     frames = itertools.islice(sim2sim.simulate(controller, model, command, 0.01), 0, None, sim2sim.PHYSICS_HZ // FPS)
     for caption, wanted in COMMANDS.items():
         command[:] = wanted

@@ -12,12 +12,18 @@ import time
 from pathlib import Path
 
 from mpstrain.config.registry import ALGORITHMS, TASKS
+from tests.benchmarks.stairs import share_climbed
 
 OUTPUT = Path("runs/learning")
 MPSTRAIN = (sys.executable, "-m", "mpstrain")
 EPISODES = 50
 # Each robot's task and recipe is tuned on seeds below its own here.
-SEEDS = {"g1_walk_flat": (24, 25, 26), "go1_walk_flat": (26, 27, 28), "g1_motion_tracking": (22, 23, 24)}
+SEEDS = {
+    "g1_walk_flat": (24, 25, 26),
+    "go1_walk_flat": (26, 27, 28),
+    "go2_walk_flat": (11, 12, 13),
+    "g1_motion_tracking": (22, 23, 24),
+}
 
 
 def train(task, algorithm, *settings, seed=1, name=None):
@@ -73,6 +79,15 @@ def trotting():
     yield from steered("go1_walk_flat")
 
 
+def trotting_go2():
+    yield from steered("go2_walk_flat")
+
+
+def stairs():
+    result = train("go2_walk_flat", "fastsac", "env.terrain=stairs", seed=SEEDS["go2_walk_flat"][0], name="stairs")
+    yield result | {"share_climbed": share_climbed(OUTPUT / result["run"])}, "share_climbed", 0.9
+
+
 def tracking():
     yield from tracked()
 
@@ -92,6 +107,8 @@ GROUPS = {
         half_cheetah,
         walking,
         trotting,
+        trotting_go2,
+        stairs,
         tracking,
         tracking_a_real_clip,
     )

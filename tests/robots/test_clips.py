@@ -9,18 +9,20 @@ from functools import partial
 
 import imageio_ffmpeg
 import numpy as np
+import openpyxl
 import pytest
 import torch
+from scipy.spatial.transform import Rotation
 
 from mpstrain.api.errors import InputError
 from mpstrain.config.registry import find_task
 from mpstrain.env import Context
 from mpstrain.results.evaluate import evaluate
-from mpstrain.robots import G1_TRACKING, clip_layouts
+from mpstrain.robots import G1, G1_TRACKING, clip_tables, tracking_task
 from mpstrain.robots.clips import compute_frames, read_clip
 from tests import holosoma
 from tests.programs import mpstrain, summary, training
-from tests.robots import clip_files, placed
+from tests.robots import clip_files, made_up, placed
 from tests.robots.clip_files import MODEL, save
 
 LAYOUTS = {
@@ -33,7 +35,7 @@ LAYOUTS = {
     "a few bodies": (lambda: clip_files.with_columns(clip_files.unilab(), [1, 7, 13, 23, 30]), "MuJoCo's order"),
     "amp": (clip_files.amp, "by name"),
     "amp with 11 bodies": (partial(clip_files.amp, range(1, 31, 3)), "by name"),
-    "lafan1": (clip_files.lafan1, "CSV"),
+    "lafan1": (clip_files.lafan1, "a table"),
     "gmr, converted": (clip_files.gmr, "GMR"),
 }
 
@@ -86,32 +88,130 @@ def test_a_csv_takes_the_given_rate_and_is_faulty_without_one(tmp_path):
 
 SAVINGS = {
     "a byte order mark and spaces": lambda text: b"\xef\xbb\xbf" + text.replace(b",", b", ") + b"\r\n",
-    "semicolons": lambda text: text.replace(b",", b";"),
-    "tabs": lambda text: text.replace(b",", b"\t"),
+    "semicolons": lambda text: b"sep=;\r\n" + text.replace(b",", b";"),
+    "tabs in UTF-16": lambda text: text.replace(b",", b"\t").decode().encode("utf-16"),
+    "spaces": lambda text: b"  " + text.replace(b",", b"   "),
+    "old Mac line ends": lambda text: text.replace(b"\r\n", b"\r"),
+    "decimal commas": lambda text: text.replace(b",", b";").replace(b".", b","),
+    "quoted decimal commas": lambda text: re.sub(rb"(-?\d+)\.(\d+)", rb'"\1,\2"', text),
     "empty cells after the data": lambda text: text.replace(b"\r\n", b",\r\n") + b",,,\r\n  \r\n",
     "numpy's header": lambda text: b"# x,y,z\n" + text,
+    "a header": lambda text: b",".join(b"column %d" % at for at in range(36)) + b"\n" + text,
+    "pandas's header and index": lambda text: (
+        b"".join(b",%d" % at for at in range(36)) + b"".join(b"\n%d,%s" % row for row in enumerate(text.split()))
+    ),
 }
 
 
 @pytest.mark.parametrize("saving", SAVINGS)
-def test_a_csv_as_people_save_it_is_the_same_clip(tmp_path, saving):
+@pytest.mark.parametrize("suffix", [".CSV", ".tsv", ".txt"])
+def test_a_table_as_people_save_it_is_the_same_clip(tmp_path, saving, suffix):
     clean = save(tmp_path, clip_files.lafan1())
-    (saved := tmp_path / "Walk 1.CSV").write_bytes(SAVINGS[saving](clean.read_bytes()))
+    (saved := tmp_path / f"Walk 1{suffix}").write_bytes(SAVINGS[saving](clean.read_bytes()))
     assert np.array_equal(read_clip(saved, MODEL).motion.qpos, read_clip(clean, MODEL).motion.qpos)
 
 
+def as_workbook(path, rows):
+    workbook = openpyxl.Workbook()
+    for row in rows.tolist():
+        workbook.active.append(row)
+    workbook.save(path)
+
+
+def with_names_and_times(path, rows):
+    names = ["time", "x", "y", "z", "qx", "qy", "qz", "qw", *G1.joints[::-1]]
+    np.savetxt(path, np.column_stack((np.arange(31) / 30, rows[:, :7], rows[:, :6:-1])), header=" ".join(names))
+
+
+def as_bones_seed(path, rows):
+    root = [f"root_{kind}{axis}" for kind in ("translate", "rotate") for axis in "XYZ"]
+    euler = Rotation.from_quat(rows[:, 3:7]).as_euler("xyz", degrees=True)
+    table = np.column_stack((np.arange(31), 100 * rows[:, :3], euler, np.degrees(rows[:, 7:])))
+    np.savetxt(
+        path, table, delimiter=",", comments="", header=",".join(["Frame", *root, *(f"{j}_dof" for j in G1.joints)])
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "fps"),
+    [
+        ("a.xlsx", as_workbook, 30),
+        ("a.npy", np.save, 30),
+        ("a.txt", with_names_and_times, None),
+        ("a.csv", as_bones_seed, 30),
+    ],
+)
+def test_other_kinds_of_table_give_the_same_motion(tmp_path, name, write, fps):
+    write(tmp_path / name, clip_files.lafan1())
+    clip = read_clip(tmp_path / name, MODEL, fps)
+    assert (clip.faults, clip.motion.fps) == ([], 30)
+    assert np.allclose(frames_of(clip).position, frames_of(read(tmp_path, clip_files.lafan1(), 30)).position, atol=1e-5)
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2, 3], [1, 2, 3, 0]], ids=["w first", "w last"])
+@pytest.mark.parametrize("heading", [0, 1, 1.6, 3.14159, -2])
+def test_either_order_of_a_quaternion_is_read_rightly_whichever_way_the_robot_faces(tmp_path, heading, order):
+    """The robot rocks about its left foot."""
+    poses = []
+    for time in np.arange(31) / 30:
+        turn = placed.rotation(placed.Z, heading) @ placed.rotation((1, 1, 0), 0.08 * np.sin(6 * time))
+        poses.append(placed.qpos_of(turn @ (0, -0.12, 0.757), turn, placed.STANDING))
+    rows = np.array(poses)
+    rows[:, 3:7] = rows[:, 3:7][:, order]
+    assert np.allclose(read(tmp_path, rows, 30).motion.qpos, poses, atol=1e-5)
+
+
+def test_the_bodies_of_an_npz_tell_its_quaternions_order_and_a_key_tells_a_tables(tmp_path):
+    arrays = clip_files.unilab()
+    turned = read(tmp_path, arrays | {"body_quat_w": np.roll(arrays["body_quat_w"], -1, axis=-1)})
+    assert np.allclose(turned.motion.qpos, clip_files.poses(50), atol=1e-5)
+    forced = read_clip(save(tmp_path, clip_files.poses(30)), MODEL, 30, "xyzw")
+    assert np.allclose(forced.motion.qpos[:, 3], clip_files.poses(30)[:, 6], atol=1e-5)
+
+
 MISREADINGS = {
-    "#N/A": lambda text: b"#N/A" + text[text.index(b",") :],
-    "has 72 columns": lambda text: text.replace(b",", b";").replace(b".", b","),
+    "in frame 0 .*#N/A": lambda text: b"#N/A" + text[text.index(b",") :],
+    "has 35 numbers in frame 30": lambda text: text[: text.rindex(b",")],
+    "cannot be read in frame 1": lambda text: re.sub(rb"\n[^,]+", b"\n", text, count=1),
+    "is not text": lambda text: text + b"\xff\xfe\x00",
 }
 
 
 @pytest.mark.parametrize("said", MISREADINGS)
-def test_a_spreadsheets_error_or_decimal_commas_are_refused(tmp_path, said):
+def test_a_table_with_a_hole_is_refused_with_its_place(tmp_path, said):
     path = save(tmp_path, clip_files.lafan1())
     path.write_bytes(MISREADINGS[said](path.read_bytes()))
     with pytest.raises(InputError, match=said):
         read_clip(path, MODEL)
+
+
+def test_each_file_of_a_folder_that_may_be_a_clip_is_read_or_refused_by_name(tmp_path):
+    for name in ("a.csv", "b.CSV", "c.txt", "d.tsv"):
+        np.savetxt(tmp_path / name, clip_files.lafan1())
+    for name in ("README.txt", "preview.mp4", "e.pkl"):
+        (tmp_path / name).write_text("no table")
+    keys = {"motion_file": str(tmp_path), "motion_fps": 30}
+    with pytest.raises(InputError, match=r"e\.pkl is a pickle"):
+        placed.build("g1_motion_tracking", **keys)
+    save(tmp_path, clip_files.gmr(), "e")
+    assert len(placed.build("g1_motion_tracking", **keys)._command._firsts) == 5
+
+
+def test_any_robot_can_track_a_clip(tmp_path):
+    task = tracking_task(made_up.robot(tmp_path))
+    with pytest.raises(InputError, match="needs a clip to follow"):
+        made_up.build(task)
+    rows = np.array([[0, 0, made_up.HEIGHT, 0, 0, 0, 1, *[0, 0.6, -1.2] * 4]] * 61)
+    still, rising = (
+        made_up.build(task, motion_file=str(save(tmp_path, table)), motion_fps=30)
+        for table in (rows, changed(rows.copy(), 2, lambda z: z + np.arange(61) / 50))
+    )
+    for made in (still, rising):
+        made.begin_evaluation()
+        made.reset(torch.ones(2, dtype=torch.bool))
+    *_, (good, bad) = ((still.step(torch.zeros(2, 12)), rising.step(torch.zeros(2, 12))) for _ in range(40))
+    assert good.metrics["task/body_error"].max() < 0.02
+    assert (good.terminated.tolist(), bad.terminated.tolist()) == ([False] * 2, [True] * 2)
 
 
 def changed(rows, columns, change):
@@ -123,7 +223,7 @@ DOUBTS = {
     r"lies 3\d cm in the floor": lambda rows: changed(rows, 2, lambda z: z - 0.3),
     "never comes within": lambda rows: changed(rows, 2, lambda z: 100 * z),
     "rad past its limit": lambda rows: changed(rows, slice(7, None), np.degrees),
-    "upside down": lambda rows: changed(rows, slice(3, 7), lambda quat: [1, 0, 0, 0]),
+    "upside down": lambda rows: changed(rows, slice(3, 7), lambda quat: [0, 1, 0, 0]),
 }
 MOMENTS = {
     r"jump of the root at 1\.0 s": lambda rows: np.vstack((rows, changed(rows.copy(), 0, lambda x: x + 3))),
@@ -161,7 +261,6 @@ FLAWS = {
     "has no pelvis": lambda a: a | {"body_names": ["trunk"] * 31},
     "from where its joint angles put": lambda a: a | {"body_pos_w": a["body_pos_w"] * 1.3},
     "an order that needs joint_names": lambda a: a | {"joint_pos": a["joint_pos"][:, ::-1]},
-    "x, y, z, w quaternions": lambda a: a | {"body_quat_w": np.roll(a["body_quat_w"], -1, axis=-1)},
     "body_quat_w of shape": lambda a: a | {"body_quat_w": a["body_quat_w"][1:]},
     "NaN or infinity in joint_pos": lambda a: a | {"joint_pos": a["joint_pos"] * np.nan},
     "one number from 1": lambda a: a | {"fps": np.array(0)},
@@ -201,7 +300,7 @@ def test_a_pickle_is_never_opened_and_the_command_in_the_refusal_converts_it(tmp
 def test_a_zip_bomb_is_refused_unopened(tmp_path):
     with zipfile.ZipFile(tmp_path / "bomb.npz", "w") as archive:
         archive.writestr("joint_pos.npy", b"")
-        archive.filelist[0].file_size = clip_layouts.MAX_BYTES + 1
+        archive.filelist[0].file_size = clip_tables.MAX_BYTES + 1
     with pytest.raises(InputError, match="over the limit"):
         read_clip(tmp_path / "bomb.npz", MODEL)
 
@@ -283,3 +382,17 @@ def test_the_clip_command_says_what_it_found_and_films_it(tmp_path):
     assert found["warnings"][0] in done.stderr
     _, *pictures = imageio_ffmpeg.read_frames(str(tmp_path / "clip.clip.mp4"))
     assert len(set(pictures)) == 3
+
+
+def test_the_names_of_the_columns_count_above_a_row_of_units_and_wherever_the_joints_stand(tmp_path):
+    rows, root = clip_files.lafan1(), ["x", "y", "z", "qx", "qy", "qz", "qw"]
+
+    def written(names, table):
+        header = f"A walk\n{','.join(names)}\n{','.join(['si'] * 36)}"
+        np.savetxt(path := tmp_path / "a.csv", table, delimiter=",", header=header, comments="")
+        return read_clip(path, MODEL, 30)
+
+    found = written([*G1.joints[::-1], *root], np.hstack((rows[:, :6:-1], rows[:, :7])))
+    assert np.allclose(found.motion.qpos, clip_files.poses(30))
+    with pytest.raises(InputError, match="begins with qw, qz"):
+        written([*root, *G1.joints][::-1], rows[:, ::-1])

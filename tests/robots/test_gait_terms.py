@@ -63,7 +63,7 @@ def test_a_built_in_term_and_a_users_own_pay_the_same_at_the_same_weight(task):
     built_in = next(term for term in task.terms if term.name == "action_rate")
     made = task.with_terms(Reward("own", built_in.function, -3))(context(1), rewards={"action_rate": -3})
     made.reset(torch.ones(1, dtype=torch.bool))
-    made.state["penalty_scale"].fill_(made._options.penalty_scale[1])
+    made.state["penalty_scale"].fill_(made.options.penalty_scale[1])
     found = made.step(torch.full((1, made.spec.action_dim), 0.1))
     assert part(found, "action_rate") == part(found, "own") < 0
 

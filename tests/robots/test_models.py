@@ -100,7 +100,7 @@ def stand(task):
 def ground_frictions(task, world):
     """Returns the sliding friction of each contact with the ground in one world, with 0 for none."""
     model, batch = task.robot_model.model, task.simulator._batch
-    if task._options.randomize.friction:
+    if task.options.randomize.friction:
         model.geom_friction = batch.expand("geom_friction")[world]
         if model.npair:
             model.pair_friction = batch.expand("pair_friction")[world]
@@ -110,16 +110,23 @@ def ground_frictions(task, world):
 
 
 @pytest.mark.parametrize(
-    "changes",
-    [(), (no_colliders, pairs), (pairs,), (priority(1),), (priority(2),), (slab(0.2),)],
+    ("changes", "own"),
+    [
+        ((), 1),
+        ((no_colliders, pairs), 0.8),
+        ((pairs,), 0.8),
+        ((priority(1),), 0.6),
+        ((priority(2),), 0.6),
+        ((slab(0.2),), 0.45),
+    ],
     ids=["plain", "pairs only", "pairs too", "foot priority", "higher foot priority", "slab"],
 )
-def test_every_foot_contact_has_the_friction_that_was_drawn_for_its_world(tmp_path, changes):
+def test_every_foot_contact_has_its_own_friction_times_the_factor_of_its_world(tmp_path, changes, own):
     task = build(tmp_path, *changes, **{"randomize.friction": [0.3, 0.5]})
     stand(task)
     (first,), (second,) = (ground_frictions(task, world) for world in range(2))
     assert first != second
-    assert 0.3 <= min(first, second) < max(first, second) <= 0.5
+    assert 0.3 * own <= min(first, second) < max(first, second) <= 0.5 * own
 
 
 @pytest.mark.parametrize(("ground", "top"), [(slab(0.3), 0.3), (slab(0), 0), (height_field, -0.2)])

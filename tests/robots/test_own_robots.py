@@ -2,6 +2,7 @@
 
 import ast
 import json
+import runpy
 import shutil
 from dataclasses import replace
 
@@ -32,7 +33,7 @@ def settings(task, *keys, cwd=EXAMPLES):
     return dict(line.partition("  #")[0].strip().split("=", 1) for line in lines)
 
 
-@pytest.mark.parametrize(("name", "most_lines"), [("calm_knees.py", 10), ("beetle.py", 40)])
+@pytest.mark.parametrize(("name", "most_lines"), [("calm_knees.py", 10), ("beetle.py", 40), ("windy.py", 25)])
 def test_an_example_is_short_uses_no_private_name_and_stands_in_the_manual(name, most_lines):
     text = (EXAMPLES / name).read_text()
     assert len(text.splitlines()) <= most_lines
@@ -144,8 +145,10 @@ MISTAKES = {
     "Did you mean env.rewards.alive": lambda: G1_WALK.with_keys({"env.rewards.alve": 1}),
     "no motor for the joint FR_thigh_joint": lambda: velocity_task(replace(GO1, motors={"hip": GO1.motors["hip"]})),
     "no site or body paw": lambda: velocity_task(replace(GO1, feet=["paw"])),
-    "FR_hip_joint does not mirror FL_hip_joint": lambda: velocity_task(replace(GO1, standing_pose={"hip": 0.1})),
-    "pair up none": lambda: velocity_task(replace(GO1, mirror=("left", "right"), standing_pose={})),
+    "FR_hip_joint does not mirror FL_hip_joint": lambda: velocity_task(
+        replace(GO1, standing_pose={"hip": 0.1, "calf": -1})
+    ),
+    "pair up none": lambda: velocity_task(replace(GO1, mirror=("left", "right"))),
     "env.gait.offsets has 2 numbers": lambda: GO1_WALK.with_keys({"env.gait.offsets": [0, 0.5]}),
 }
 
@@ -177,3 +180,9 @@ def test_a_variable_may_compute_its_own_row_in_place():
 def test_a_robots_score_is_made_of_the_measures_that_it_still_has():
     assert build(GO1_WALK).spec.score == {"velocity_error": -1, "yaw_rate_error": -0.5, "falls": -1}
     assert build(GO1_WALK.without("falls")).spec.score.keys() == {"velocity_error", "yaw_rate_error"}
+
+
+def test_the_example_with_events_and_a_command_builds_with_its_mirror():
+    made = build(runpy.run_path(EXAMPLES / "windy.py")["task"])
+    assert made.spec.symmetry
+    assert made.step(torch.zeros(2, 12)).metrics["reward/torque"].max() < 0

@@ -11,8 +11,7 @@ import torch
 from mpstrain.api.errors import InputError
 from mpstrain.results import sim2sim, trials
 from mpstrain.results.evaluate import LoadedPolicy
-from mpstrain.robots import GO1
-from mpstrain.robots.model_files import load_model
+from mpstrain.results.scene import load_scene
 from mpstrain.run import snapshot
 from tests.programs import mpstrain, training
 from tests.robots import placed
@@ -30,7 +29,7 @@ def run(tmp_path_factory):
 
 
 def scene(run):
-    return sim2sim.build_scene(load_model(GO1.model_file), json.loads((run / "policy.json").read_text()))
+    return load_scene(json.loads((run / "policy.json").read_text())).compile()
 
 
 def test_the_controller_imports_nothing_of_mpstrain():
@@ -130,7 +129,7 @@ CHANGES = {
     "is of another": lambda facts: facts.pop("gait_hz"),
     "older mpstrain.*mpstrain export": lambda facts: facts.pop("model"),
     "observes 'wind'": lambda facts: facts["observation"].append({"name": "wind", "scale": 1}),
-    "needs a free joint and then the joints": lambda facts: facts["joint_names"].reverse(),
+    "needs one free joint, and the joints .*tail": lambda facts: facts["joint_names"].append("tail"),
 }
 
 

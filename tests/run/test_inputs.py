@@ -19,7 +19,7 @@ from mpstrain.config.resolve import resolve
 from mpstrain.env import Context
 from mpstrain.results import trials
 from mpstrain.robots import G1
-from mpstrain.robots.model_files import load_model, pack_model, unpack_model
+from mpstrain.robots.model_files import pack_model, unpack_model
 from mpstrain.run import inputs, layout, records, trust
 from mpstrain.run.directory import RunDirectory
 from mpstrain.tasks.checks import check_same_robot
@@ -217,7 +217,7 @@ def test_an_archive_gives_the_very_model_once_its_files_are_gone(project, tmp_pa
         file.unlink()
     assert as_bytes(unpack_model(packed)) == expected
     (tmp_path / "robot.zip").write_bytes(packed)
-    assert as_bytes(load_model(tmp_path / "robot.zip")) == expected
+    assert as_bytes(unpack_model(pack_model(tmp_path / "robot.zip"))) == expected
 
 
 @pytest.mark.slow

@@ -38,6 +38,11 @@ class Episodic(Environment):
         self.state["clock"].add_(1)
         self._reseed()
 
+    def rewind(self) -> None:
+        """Takes back all draws so far. Call it only before the first step."""
+        if self._random:
+            self._random.manual_seed(self._seed)
+
     def set_state(self, **values: Tensor) -> None:
         for name, value in values.items():
             self.state[name].copy_(value)

@@ -16,12 +16,4 @@ beetle = Robot(
     mirror=("left", "right"),
 )
 
-task = velocity_task(beetle).with_keys(
-    {
-        "env.commands.vx": [-0.4, 0.5],
-        "env.commands.vy": [-0.3, 0.3],
-        "env.terms.foot_height.swing_height": 0.04,
-        "env.terms.foot_height.width": 0.05,
-        "env.terms.fallen.height": 0.05,
-    }
-)
+task = velocity_task(beetle)

@@ -17,8 +17,12 @@ TASKS = {
     "go1_walk_flat": ("mjwarp", 1000, 2),
     "g1_motion_tracking": ("mjwarp", 500, 3),
     "calm_knees:task": ("mjwarp", 1000, 2),
+    "tests.robots.test_events:EVERYTHING": ("mjwarp", 1000, 3),
 }
-OWN_KEYS = {"go1_walk_flat": {"env.terrain": "rough", "env.history": 3, "env.commands.seconds": [0.02, 0.06]}}
+OWN_KEYS = {
+    "tests.robots.test_events:EVERYTHING": {"env.terrain_curriculum": True},
+    "go1_walk_flat": {"env.terrain": "rough", "env.history": 3, "env.commands.seconds": [0.02, 0.06]},
+}
 
 
 @pytest.mark.parametrize("task", TASKS)

@@ -1,8 +1,7 @@
-"""Defines the commands that read a run directory, an exported policy or a clip."""
+"""Defines the commands that read a run directory or an exported policy."""
 
 import contextlib
 import json
-import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,14 +16,12 @@ from mpstrain.run import layout
 if TYPE_CHECKING:
     from mpstrain.results.trials import Trial
 
-log = logging.getLogger(__name__)
-
 Run = Annotated[Path, typer.Argument(help="A run directory.")]
 Policy = Annotated[Path, typer.Argument(metavar="RUN", help="A run directory, or one of its checkpoints.")]
 Best = Annotated[bool, typer.Option("--best", help="Take the policy that the evaluation found best, not the last.")]
 
 Model = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Another MJCF file of the robot, or a run's robot.zip.")
+    Path | None, typer.Option(metavar="FILE", help="Another model file of the robot, or a run's robot.zip.")
 ]
 
 # These give each column's heading, and its field of a trial with that field's format.
@@ -59,13 +56,19 @@ def play(
     task: Annotated[
         str | None, typer.Option(help="The run's task: import it as it is here, and not as the run holds it.")
     ] = None,
+    viewer: Annotated[bool, typer.Option("--viewer", help="Open MuJoCo's viewer, and steer with the keys.")] = False,
     as_json: Json = False,
 ) -> None:
     """Evaluate a policy, without exploration noise."""
     overrides, held = keys.parse_assignments(settings or ()), parse_command(command) if command else None
+    if viewer and (video or output or episodes or as_json):
+        raise keys.invalid("--viewer neither records nor evaluates. Remove --video, --output, --episodes and --json.")
     from mpstrain.results import play
     from mpstrain.run import snapshot
 
+    if viewer:
+        play.steer(snapshot.find(run, best=best), overrides, seed, max_steps, held, task)
+        return
     film = output or (_folder(run) / layout.VIDEO if video else None)
     found = snapshot.find(run, best=best)
     details = {"iteration": found.header.iteration} | ({"video": str(film)} if film else {})
@@ -163,35 +166,3 @@ def _row(trial: "Trial") -> str:
         for head, (name, form) in _COLUMNS.items()
     ]
     return "  ".join((triple(trial.command), triple(trial.motion), *cells, ", ".join(trial.misses))).rstrip()
-
-
-def clip(
-    file: Annotated[Path, typer.Argument(help="A motion clip for the G1, as .npz or .csv.")],
-    fps: Annotated[float | None, typer.Option(min=1, max=10_000, help="As env.motion_fps, if it gives none.")] = None,
-    video: Annotated[bool, typer.Option("--video", help="Film the clip.")] = False,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The video. Unset: NAME.clip.mp4, in this folder.")
-    ] = None,
-    model: Model = None,
-    as_json: Json = False,
-) -> None:
-    """Say what a motion clip holds, and warn of what looks wrong with it."""
-    film = output or (Path(f"{file.stem}.clip.mp4") if video else None)
-    if film:
-        from mpstrain.results.video import choose_gl
-
-        choose_gl()
-    from mpstrain.results import clip_view
-    from mpstrain.robots import G1
-    from mpstrain.robots.clips import read_clip
-    from mpstrain.robots.model import RobotModel
-
-    robot_model = RobotModel(G1, str(model) if model else None)
-    found = read_clip(file, robot_model.model, fps)
-    remarks = [f"the clip {remark}" for remark in (*found.faults, *found.warnings, *found.notes)]
-    for remark in remarks:
-        log.warning("%s", remark)
-    if film:
-        clip_view.film(found, robot_model, film)
-    details = ({"video": str(film)} if film else {}) | ({"warnings": remarks} if as_json else {})
-    show(clip_view.describe(found) | details, as_json)

@@ -1,7 +1,7 @@
 """A recipe holds the settings with which a task learns when the user sets nothing. The registry gives each task one."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mpstrain.config.keys import flatten
 
@@ -20,6 +20,8 @@ class Recipe:
     own_params: Mapping[str, Values]
     # This is for a simulator that steps its worlds on the learner's GPU.
     replay_on_the_gpu: bool = False
+    # These keys go over all others on stairs and slopes.
+    on_ridges: Values = field(default_factory=dict)
 
     def keys(self, algorithm: str) -> dict[str, object]:
         return flatten({"algo": self.algo, "algo.algo_params": {**self.params, **self.own_params.get(algorithm, {})}})
@@ -99,6 +101,7 @@ def _for_a_robot(algo: Values, fastsac: Values) -> Recipe:
             "warpsac": {**flashsac, "age_decay": 512},
         },
         replay_on_the_gpu=True,
+        on_ridges={"algo.max_iterations": 12_000},
     )
 
 

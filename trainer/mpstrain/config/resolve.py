@@ -11,7 +11,7 @@ from mpstrain.config import keys, recipes
 from mpstrain.config.config import Config, WorkingDirectory, absolute, with_paths
 from mpstrain.config.registry import Task, find_algorithm, find_simulator, find_task
 from mpstrain.config.request import Request, checked_values
-from mpstrain.config.task_options import ROOM_KEYS, terms_off
+from mpstrain.config.task_options import RIDGES, ROOM_KEYS, TERRAINS_OF_KEY, terms_off
 
 _PIPELINE, _VALUE_RANGE = "training.replay_pipeline", "algo.algo_params.value_range"
 # Under `training.`, only these keys change what is learned. Under `algo.`, all do but those in _NOT_LEARNING.
@@ -92,6 +92,8 @@ def resolve(
     recipe = entry.recipe.keys(algorithm)
     if entry.recipe.replay_on_the_gpu and "cuda" in device and find_simulator(simulator).gpu_scale:
         recipe[_PIPELINE] = "gpu_resident"
+    if {**task.defaults, **kept, **request.overrides}.get("env.terrain") in RIDGES:
+        recipe |= entry.recipe.on_ridges
     if not task.has_mirror:
         recipe["algo.use_symmetry"] = False
     defaults = recipe | {key: value for key, value in kept.items() if not key.startswith("env.")}
@@ -151,8 +153,8 @@ def refuse_keys_with_no_effect(given: Collection[str], values: Mapping[str, obje
     for key in given:
         if key in ROOM_KEYS and not find_simulator(simulator).gpu_scale:
             why = f"in {simulator}, which always has room"
-        elif key == "env.terrain_height" and value("env.terrain") == "flat":
-            why = "while env.terrain is flat"
+        elif key in TERRAINS_OF_KEY and value("env.terrain") not in TERRAINS_OF_KEY[key]:
+            why = f"while env.terrain is {value('env.terrain')}"
         elif key.startswith("env.randomize.") and key != switch and value(switch) == "false":
             why = f"while {switch} is false"
         else:

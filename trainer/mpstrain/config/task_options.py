@@ -31,13 +31,26 @@ Group = TypeVar("Group", bound=Settings)
 ROOM_KEYS = ("env.max_contacts", "env.max_constraints")
 # A run holds its robot's model and its clips under these names, and these keys name the originals.
 MODEL_COPY, CLIPS_COPY = "robot.zip", "clips.safetensors"
-COPY_OF_KEY = {"env.model_file": MODEL_COPY, "env.motion_file": CLIPS_COPY, "env.motion_fps": CLIPS_COPY}
-_TERM_SWITCHES = ("env.rewards.", "env.observations.", "env.terminations.")
+COPY_OF_KEY = {"env.model_file": MODEL_COPY} | {
+    f"env.motion_{key}": CLIPS_COPY for key in ("file", "fps", "quaternion")
+}
+# Each of these keys has an effect on these terrains alone.
+RIDGES = ("slopes", "stairs", "mixed")
+TERRAINS_OF_KEY = {
+    "env.terrain_height": ("rough",),
+    "env.stair_height": ("stairs", "mixed"),
+    "env.slope": ("slopes", "mixed"),
+    "env.stair_depth": RIDGES,
+    "env.terrain_curriculum": RIDGES,
+}
+_TERM_SWITCHES = ("env.rewards.", "env.observations.", "env.terminations.", "env.events.")
 
 
 class Randomize(Settings):
     enabled: bool = Field(True, description="false turns all of this group off, the delay included.")
-    friction: Factors | None = Field((0.4, 1.5), description="[low, high] of each world's sliding friction.")
+    friction: Factors | None = Field(
+        (0.4, 1.5), description="[low, high] of a factor on sliding friction, which is 1 on the floor."
+    )
     mass: Factors | None = Field((0.9, 1.1), description="[low, high] of a factor on each body's mass.")
     center_of_mass: float = Field(0.02, ge=0, le=0.2, description="Most metres to shift the torso's, per axis.")
     gains: Factors | None = Field((0.9, 1.1), description="[low, high] of factors on each joint's kp and kv.")
@@ -80,9 +93,12 @@ class Gait(Settings):
 
 
 class RobotOptions(Settings):
-    """A task's terms add the groups `rewards`, `observations`, `terminations` and `terms`."""
+    """A task's terms add the groups `rewards`, `observations`, `terminations`, `events` and `terms`."""
 
-    model_file: File = Field(None, description="The robot's MJCF. Unset: mjlab's, or else Menagerie's.")
+    model_file: File = Field(None, description="An MJCF or a URDF file in the place of the robot's own.")
+    check_robot: bool = Field(
+        True, description="false takes the robot unchecked and as 0.1.0 read it, as that release's runs do."
+    )
     max_contacts: int = Field(128, ge=1, le=10_000, description="On mjwarp: room for contacts, for each world.")
     max_constraints: int = Field(256, ge=1, le=10_000, description="On mjwarp: room for constraint rows in a world.")
     episode_seconds: Seconds = Field(20.0, description="An episode is cut off after this time.")
@@ -97,18 +113,18 @@ class RobotOptions(Settings):
     )
     randomize: Randomize = Randomize()
 
-    def rough_height(self) -> float | None:
-        return None
-
 
 class VelocityOptions(RobotOptions):
-    terrain: Literal["flat", "rough"] = Field("flat", description="The ground.")
+    terrain: Literal["flat", "rough", "slopes", "stairs", "mixed"] = Field("flat", description="The ground.")
     terrain_height: float = Field(0.05, gt=0, le=1, description="The height of rough terrain's bumps, in metres.")
+    stair_height: float = Field(0.12, gt=0, le=1, description="The height of the highest steps, in metres.")
+    stair_depth: float = Field(0.3, gt=0, le=3, description="The depth of a step. A ramp or a landing is four long.")
+    slope: float = Field(0.35, gt=0, le=1, description="The rise of the steepest slopes, for each metre of their run.")
+    terrain_curriculum: bool = Field(
+        True, description="Whether each robot starts on the lowest ridges, and moves up as it masters them."
+    )
     commands: Commands = Commands()
     gait: Gait = Gait()
-
-    def rough_height(self) -> float | None:
-        return self.terrain_height if self.terrain == "rough" else None
 
 
 class TrackingOptions(RobotOptions):
@@ -116,6 +132,9 @@ class TrackingOptions(RobotOptions):
         None, description="A clip, a folder of clips, or a list of them. Unset: a generated squat with arm swings."
     )
     motion_fps: float | None = Field(None, ge=1, le=10_000, description="The frame rate of clips that give none.")
+    motion_quaternion: Literal["xyzw", "wxyz"] | None = Field(
+        None, description="The order of the root's quaternion in a table. Unset: the one that fits the floor."
+    )
     accept_odd_clips: bool = Field(
         False, description="Train on clips that no robot could follow, and take one that gives no rate to have 30."
     )

@@ -1,4 +1,4 @@
-"""Says what a clip holds, and films it on the G1."""
+"""Says what a clip holds, and films it on its robot."""
 
 import contextlib
 from pathlib import Path
@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from mpstrain.results import video
+from mpstrain.robots.camera import Camera
 from mpstrain.robots.clips import Clip
-from mpstrain.robots.model import Camera, RobotModel
+from mpstrain.robots.model import RobotModel
 from mpstrain.robots.robot import CONTROL_HZ
 
 

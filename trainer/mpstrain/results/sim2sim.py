@@ -34,14 +34,14 @@ class Controller:
         self.targets: Vector = np.array(self.facts["standing_pose"])
 
     def step(self, command: Vector, gyro: Vector, gravity: Vector, angles: Vector, speeds: Vector) -> Vector:
-        """`gravity` is the unit vector that points down. It, the gyro and the command are in the base's frame."""
-        facts = self.facts
+        """`gravity` is the unit vector that points down. It and the gyro are in the frame of `base_body`."""
+        facts, axes = self.facts, base_axes(self.facts)
         command = outside_dead_band(command, facts)
         cycles = self._seconds * facts["gait_hz"]
         shows_clock = command.any() or not facts["gait_phase_is_0_at_a_zero_command"]
         sensed = {
-            "base_angular_velocity": gyro,
-            "gravity": gravity,
+            "base_angular_velocity": axes @ gyro,
+            "gravity": axes @ gravity,
             "joint_position_minus_standing_pose": angles - facts["standing_pose"],
             "joint_velocity": speeds,
             "last_action": self._action,
@@ -59,40 +59,34 @@ class Controller:
         return targets
 
 
+def base_axes(facts: dict[str, Any]) -> Vector:
+    """Returns forward, left and up as rows, in the frame of `base_body`."""
+    return np.array(facts.get("base_axes", np.eye(3)))
+
+
 def outside_dead_band(command: Vector, facts: dict[str, Any]) -> Vector:
     """A joystick never gives exactly zero, so a small command means to stand."""
     return command if np.linalg.norm(command) >= facts.get("command_dead_band", 0) else np.zeros(3)
-
-
-def build_scene(robot: mujoco.MjSpec, facts: dict[str, Any]) -> mujoco.MjModel:
-    """Puts the robot's own model on a floor, with no actuators, and with only the joints that the policy moves."""
-    robot.option.timestep = 1 / PHYSICS_HZ
-    for element in (*robot.actuators, *robot.sensors, *robot.keys):
-        robot.delete(element)
-    for joint in list(robot.joints):
-        if joint.name in facts["joint_names"]:
-            joint.armature = facts["armature"][facts["joint_names"].index(joint.name)]
-        elif joint.type != mujoco.mjtJoint.mjJNT_FREE:
-            robot.delete(joint)
-    if not any(geom.type == mujoco.mjtGeom.mjGEOM_PLANE for geom in robot.geoms):
-        floor = robot.worldbody.add_geom(type=mujoco.mjtGeom.mjGEOM_PLANE, size=(0, 0, 1), priority=1)
-        floor.contype, floor.conaffinity, floor.condim, floor.friction[0] = 1, 1, 3, facts["floor_friction"]
-    return robot.compile()
 
 
 def simulate(controller: Controller, model: mujoco.MjModel, command: Vector, delay_s: float) -> Iterator[mujoco.MjData]:
     """Yields the state after each physics step, without end. A target reaches the motors `delay_s` after it is made."""
     facts, data = controller.facts, mujoco.MjData(model)
     kp, kv, limit, target = (np.array(facts[name]) for name in ("kp", "kv", "torque_limit", "standing_pose"))
-    data.qpos = 0, 0, facts["start_height"], 1, 0, 0, 0, *target
+    joints = [model.joint(name).id for name in facts["joint_names"]]
+    angles, speeds = model.jnt_qposadr[joints], model.jnt_dofadr[joints]
+    data.qpos[:3], data.qpos[angles] = (0, 0, facts["start_height"]), target
+    mujoco.mju_mat2Quat(data.qpos[3:7], base_axes(facts).ravel())
+    for name, position in facts.get("passive_joints", {}).items():
+        data.joint(name).qpos = position
     on_their_way = collections.deque([target] * round(delay_s * PHYSICS_HZ))
     while True:
         gravity = -rotation_of_base(data)[2]
-        target = controller.step(command, data.qvel[3:6], gravity, data.qpos[7:], data.qvel[6:])
+        target = controller.step(command, data.qvel[3:6], gravity, data.qpos[angles], data.qvel[speeds])
         for _ in range(PHYSICS_HZ // facts["control_hz"]):
             on_their_way.append(target)
-            torque = kp * (on_their_way.popleft() - data.qpos[7:]) - kv * data.qvel[6:]
-            data.qfrc_applied[6:] = torque.clip(-limit, limit)
+            torque = kp * (on_their_way.popleft() - data.qpos[angles]) - kv * data.qvel[speeds]
+            data.qfrc_applied[speeds] = torque.clip(-limit, limit)
             mujoco.mj_step(model, data)
             yield data
 

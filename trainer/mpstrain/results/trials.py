@@ -1,6 +1,5 @@
 """Tries commands on an exported policy with the controller of `sim2sim`, and judges the gait by the bar."""
 
-import hashlib
 import itertools
 import json
 import math
@@ -13,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mpstrain.config.keys import invalid
-from mpstrain.config.task_options import MODEL_COPY
 from mpstrain.results import sim2sim
-from mpstrain.robots.model_files import load_model, model_source, pack_model, unpack_model
-from mpstrain.run import layout
+from mpstrain.results.scene import load_scene
+from mpstrain.robots import stance
+from mpstrain.robots.model_files import compile_spec
 
 SAMPLE_HZ = 100
 # A foot that is up for less than this many seconds or metres has only bounced.
@@ -54,24 +53,23 @@ class Gait(NamedTuple):
 class GaitRecorder:
     def __init__(self, model: mujoco.MjModel, facts: Mapping[str, Any]) -> None:
         self._model, self._facts = model, facts
-        self._bodies = [model.body(name).id for name in facts["foot_bodies"]]
-        self._link_of_geom = model.body_weldid[model.geom_bodyid]
-        self._links = model.body_weldid[self._bodies].tolist()
-        collides = (model.geom_contype | model.geom_conaffinity) != 0
-        collides[[*model.pair_geom1, *model.pair_geom2]] = True
-        self._soles = [np.flatnonzero(collides & (self._link_of_geom == link)).tolist() for link in self._links]
+        self._bodies = [mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_BODY, name) for name in facts["foot_bodies"]]
+        if min(self._bodies) < 0:
+            raise invalid(f"the model needs the bodies {', '.join(facts['foot_bodies'])}. Give another with --model.")
+        self._is_ground = model.body_weldid[model.geom_bodyid] == 0
+        self._soles = [stance.geoms_of(model, stance.sole_of(model, body)) for body in self._bodies]
         self._floor = int(np.flatnonzero(model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE)[0])
         self._offsets = np.array(facts.get("foot_offsets", np.zeros((len(self._bodies), 3))))[..., None]
         self._samples: list[tuple[Any, ...]] = []
 
     def add(self, data: mujoco.MjData, targets: NDArray[np.float64]) -> None:
         """Takes one state, and the joints' latest targets. Call it `SAMPLE_HZ` times a second."""
-        links = self._link_of_geom[data.contact.geom]
-        touching = set(links[(links == 0).any(axis=1)].flat) - {0}
-        down = [link in touching for link in self._links]
+        pairs = data.contact.geom
+        touching = set(pairs[self._is_ground[pairs][:, ::-1]].tolist())
+        down = [not touching.isdisjoint(sole) for sole in self._soles]
         heights = [0.0 if down[foot] else self._height(data, sole) for foot, sole in enumerate(self._soles)]
         places = data.xpos[self._bodies] + (data.xmat[self._bodies].reshape(-1, 3, 3) @ self._offsets)[..., 0]
-        self._samples.append((down, heights, places[:, :2], targets, bool(touching - set(self._links))))
+        self._samples.append((down, heights, places[:, :2], targets, bool(touching.difference(*self._soles))))
 
     def gait(self) -> Gait:
         down, heights, places, targets, strays = map(np.array, zip(*self._samples, strict=True))
@@ -160,15 +158,7 @@ def try_commands(
     `run` is the directory that the policy came from, if that is known.
     """
     facts = _facts(policy)
-    try:
-        model = sim2sim.build_scene(load_model(model_file) if model_file else _trained_model(facts, run), facts)
-    except ValueError as error:
-        raise invalid(f"the robot's model does not compile: {error}. Give another with --model.") from None
-    if (
-        model.nq != 7 + len(facts["joint_names"])
-        or [model.joint(n).name for n in range(1, model.njnt)] != facts["joint_names"]
-    ):
-        raise invalid(f"the model needs a free joint and then the joints of {policy.with_suffix('.json')}, in order.")
+    model = compile_spec(load_scene(facts, model_file, run))
     try:
         return [
             _try(policy, model, np.array(command, float), seconds, delay_s)
@@ -179,19 +169,6 @@ def try_commands(
             f"the policy observes {error}, which this controller does not sense. "
             f"Copy {sim2sim.__file__}, and add that term to `sensed`."
         ) from None
-
-
-def _trained_model(facts: Mapping[str, Any], run: Path | None) -> mujoco.MjSpec:
-    source, copy = model_source(facts["model"]), run and run / layout.INPUTS / MODEL_COPY
-    if "model_sha256" not in facts:
-        return load_model(source)
-    for packed in map(pack_model, [copy, source] if copy and copy.is_file() else [source]):
-        if hashlib.sha256(packed).hexdigest() == facts["model_sha256"]:
-            return unpack_model(packed)
-    raise invalid(
-        f"the model {source if isinstance(source, str) else source.in_mjlab} has changed since this policy was "
-        f"trained. Give --model the run's {layout.INPUTS}/{MODEL_COPY}, or that file to try the policy on it."
-    )
 
 
 def _facts(policy: Path) -> dict[str, Any]:
@@ -219,14 +196,16 @@ def _usual_commands(ranges: Sequence[Sequence[float]]) -> list[tuple[float, ...]
 def _try(policy: Path, model: mujoco.MjModel, command: sim2sim.Vector, seconds: float, delay_s: float) -> Trial:
     controller, motions = sim2sim.Controller(policy), []
     facts, recorder = controller.facts, GaitRecorder(model, controller.facts)
+    axes, center = sim2sim.base_axes(facts), facts.get("base_center", np.zeros(3))
     for time, data in _samples(controller, model, command, seconds, delay_s):
-        if _has_fallen(data, facts):
+        if has_fallen(data, facts):
             return Trial(command.tolist(), ["fall"], fell_at_s=time)
         if time > _SETTLE_S:
-            motions.append((*(data.qvel[:3] @ sim2sim.rotation_of_base(data))[:2], data.qvel[5]))
+            velocity = data.qvel[:3] @ sim2sim.rotation_of_base(data) + np.cross(data.qvel[3:6], center)
+            motions.append((*axes[:2] @ velocity, axes[2] @ data.qvel[3:6]))
             recorder.add(data, controller.targets)
     late = _samples(sim2sim.Controller(policy), model, command, seconds, LATE_S) if delay_s < LATE_S else ()
-    fell_late = next((time for time, data in late if _has_fallen(data, facts)), None)
+    fell_late = next((time for time, data in late if has_fallen(data, facts)), None)
     motion, figures = np.mean(motions, axis=0), recorder.gait()
     errors = {"velocity_error": math.dist(motion[:2], command[:2]), "yaw_rate_error": abs(motion[2] - command[2])}
     misses = [name for name, error in errors.items() if error > MAX_ERROR]
@@ -243,6 +222,11 @@ def _samples(
     return ((count / SAMPLE_HZ, data) for count, data in enumerate(states, 1))
 
 
-def _has_fallen(data: mujoco.MjData, facts: dict[str, Any]) -> bool:
-    leans = sim2sim.rotation_of_base(data)[2, 2] < math.cos(_MAX_TILT)
-    return bool(leans or data.qpos[2] < _MIN_HEIGHT * facts["start_height"])
+def has_fallen(data: mujoco.MjData, facts: dict[str, Any]) -> bool:
+    up, at_start, center = (
+        sim2sim.rotation_of_base(data)[2],
+        sim2sim.base_axes(facts)[2],
+        facts.get("base_center", [0] * 3),
+    )
+    has_sunk = data.qpos[2] + up @ center < _MIN_HEIGHT * (facts["start_height"] + at_start @ center)
+    return bool(has_sunk or up @ at_start < math.cos(_MAX_TILT))

@@ -4,12 +4,15 @@
 The modules of this package are private: import these names from here.
 """
 
+from mpstrain.robots.events import Models
 from mpstrain.robots.g1 import G1, G1_TRACKING, G1_WALK
 from mpstrain.robots.go1 import GO1, GO1_WALK
+from mpstrain.robots.go2 import GO2, GO2_WALK
 from mpstrain.robots.robot import Motor, Robot
+from mpstrain.robots.scaling import velocity_task
 from mpstrain.robots.task import Task
-from mpstrain.robots.terms import Measure, Observed, Reward, Termination, Variable
-from mpstrain.robots.velocity import velocity_task
+from mpstrain.robots.terms import Change, Command, Event, Measure, Observed, Reward, Termination, Variable
+from mpstrain.robots.tracking import tracking_task
 from mpstrain.robots.world import World
 
 __all__ = [
@@ -18,7 +21,13 @@ __all__ = [
     "G1_WALK",
     "GO1",
     "GO1_WALK",
+    "GO2",
+    "GO2_WALK",
+    "Change",
+    "Command",
+    "Event",
     "Measure",
+    "Models",
     "Motor",
     "Observed",
     "Reward",
@@ -27,5 +36,6 @@ __all__ = [
     "Termination",
     "Variable",
     "World",
+    "tracking_task",
     "velocity_task",
 ]

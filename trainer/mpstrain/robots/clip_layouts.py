@@ -4,7 +4,7 @@ Many files name nothing, and mjlab's and Isaac Lab's have the same shapes. Only 
 model's bodies where the file has its own.
 """
 
-import warnings
+import re
 import zipfile
 import zlib
 from pathlib import Path
@@ -14,13 +14,14 @@ import mujoco
 import numpy as np
 from numpy.typing import NDArray
 
+from mpstrain.robots.clip_tables import Unusable, read_table, refuse_a_large_archive
+
 Floats = NDArray[np.float64]
 
 # A clip's bodies may lie this many metres from where its joint angles put the model's.
 _MAX_MISFIT = 0.05
 _FRAMES_COMPARED = 15
 
-MAX_BYTES = 2**30
 # Each array that is read has these names in other people's files.
 _ALIASES = {
     "fps": (),
@@ -34,13 +35,8 @@ _ALIASES = {
     "joint_names": ("dof_names",),
     "body_names": (),
 }
-# Spreadsheets also separate cells with semicolons or tabs, and may quote them.
-_AS_PLAIN_CSV = str.maketrans(";\t", ",,", '"')
-_W_FIRST = [3, 0, 1, 2]
-
-
-class Unusable(Exception):
-    """Its message goes on from the words "the clip PATH"."""
+ORDERS = ("xyzw", "wxyz")
+_BONES_SEED = [f"root_{kind}{axis}" for kind in ("translate", "rotate") for axis in "XYZ"]
 
 
 class Motion(NamedTuple):
@@ -92,6 +88,7 @@ class Fit(NamedTuple):
     # This gives the column of each of the model's joints.
     order: NDArray[np.intp]
     description: str
+    quaternion: str
 
 
 def best_fit(model: mujoco.MjModel, stored: Stored, *, is_ordered: bool) -> Fit:
@@ -99,12 +96,17 @@ def best_fit(model: mujoco.MjModel, stored: Stored, *, is_ordered: bool) -> Fit:
     orders = {"matched by name" if is_ordered else "in MuJoCo's order": np.arange(model.njnt - 1)}
     if not is_ordered:
         orders["in Isaac Lab's order"] = _breadth_first(model)
-    fits = [Fit(base, order, description) for base in _bases(model, stored) for description, order in orders.items()]
+    fits = [
+        Fit(base, order, description, quaternion)
+        for base in _bases(model, stored)
+        for description, order in orders.items()
+        for quaternion in reversed(ORDERS)
+    ]
     (misfit, body), fit = min(((_misfit(model, stored, fit), fit) for fit in fits), key=lambda pair: pair[0])
     if misfit > _MAX_MISFIT:
         raise Unusable(
-            f"puts {body} {misfit:.2f} m from where its joint angles put the robot's. It is for another robot, has "
-            "its joints in an order that needs joint_names, or has x, y, z, w quaternions."
+            f"puts {body} {misfit:.2f} m from where its joint angles put the robot's. It is for another robot, or "
+            "has its joints in an order that needs joint_names."
         )
     return fit
 
@@ -133,7 +135,7 @@ def _misfit(model: mujoco.MjModel, stored: Stored, fit: Fit) -> tuple[float, str
     """Returns the distance of the body that fits worst, and its name."""
     data, jointed, apart = mujoco.MjData(model), np.unique(model.jnt_bodyid), []
     for frame in sample_frames(len(stored.angles), _FRAMES_COMPARED):
-        base = *stored.positions[frame, fit.base], *stored.quats[frame, fit.base]
+        base = *stored.positions[frame, fit.base], *w_first(stored.quats[frame, fit.base], fit.quaternion)
         data.qpos = *base, *stored.angles[frame, fit.order]
         mujoco.mj_kinematics(model, data)
         apart.append(np.linalg.norm(data.xpos[jointed, None] - stored.positions[frame], axis=2))
@@ -153,24 +155,53 @@ class Found(NamedTuple):
     layout: str
     # This is the base's linear and angular velocity as the file gives them. It serves only for a remark.
     base_twist: Floats | None = None
+    # The quaternion in `qpos` has one of these orders. The first is the usual one for this layout.
+    orders: tuple[str, ...] = ("wxyz",)
 
 
-def read_csv(path: Path, model: mujoco.MjModel) -> Found:
-    needed = f"{model.nq} numbers such as 0.5, between commas: a position, a quaternion as x, y, z, w, and the joints"
-    try:
-        # numpy warns of an empty file, which is refused below.
-        with warnings.catch_warnings(action="ignore"), path.open(encoding="utf-8-sig") as file:
-            lines = (line.translate(_AS_PLAIN_CSV).rstrip(", \n") for line in file)
-            # A comment needs the space, or a row that starts with a spreadsheet's #N/A would vanish.
-            rows = np.loadtxt(lines, delimiter=",", comments="# ", ndmin=2)
-    except ValueError as error:
+def w_first(quats: Floats, order: str) -> Floats:
+    return quats[..., [order.index(letter) for letter in "wxyz"]]
+
+
+def read_rows(path: Path, model: mujoco.MjModel) -> Found:
+    rows, header = read_table(path)
+    if _BONES_SEED[0] in header:
+        return _bones_seed(dict(zip(header, rows.T, strict=True)), model)
+    fps = None
+    # A first column that rises evenly counts frames or seconds.
+    if rows.shape[1:] == (model.nq + 1,) and len(rows) > 1 and (step := np.diff(rows[:, 0])).min() > 0.9 * step.max():
+        if header and re.fullmatch(r"(?i)(t|time|seconds)[ _(]*(s|sec)?\)?", header[0]):
+            fps = np.round(1 / step.mean(), 3)
+        rows, header = rows[:, 1:], header[1:]
+    if rows.shape[1:] != (model.nq,):
         raise Unusable(
-            f"cannot be read ({error!s:.200}). Save it as UTF-8, with no header. A row has {needed}."
-        ) from None
-    if rows.shape[1] != model.nq:
-        raise Unusable(f"has {rows.shape[1] if rows.size else 0} columns. A row needs {needed}.")
-    qpos = np.hstack((rows[:, :3], rows[:, 3:7][:, _W_FIRST], rows[:, 7:]))
-    return Found(qpos, None, "CSV, with the joints in MuJoCo's order")
+            f"has {rows.shape[1] if rows.size else 0} columns. A row needs {model.nq} numbers: a position, a "
+            "quaternion and the joints."
+        )
+    ours, theirs = ([name.lower().removesuffix("_joint") for name in names] for names in (joint_names(model), header))
+    by_name = bool(set(ours) & set(theirs))
+    if by_name:
+        if missing := [name for name in ours if name not in theirs]:
+            raise Unusable(f"names its joints, and has no {missing[0]}. Is it for another robot?")
+        columns = [*(at for at, name in enumerate(theirs) if name not in ours), *map(theirs.index, ours)]
+        rows, theirs = rows[:, columns], [theirs[at] for at in columns]
+    letters = "".join(name[-1:] for name in theirs[:7])
+    if set(letters) == set("wxyz") and letters[:3] != "xyz":
+        raise Unusable(f"begins with {', '.join(theirs[:7])}. Put the position first, as x, y, z.")
+    layout = f"a table, with the joints {'matched by name' if by_name else 'in the order of the model'}"
+    return Found(rows, fps, layout, orders=(letters[3:],) if set(letters[3:]) == set("wxyz") else ORDERS)
+
+
+def _bones_seed(columns: dict[str, Floats], model: mujoco.MjModel) -> Found:
+    """It has centimetres and degrees. The root turns about the world's x, then its y, and then its z."""
+    needed = [*_BONES_SEED, *(f"{joint}_dof" for joint in joint_names(model))]
+    if missing := [name for name in needed if name not in columns]:
+        raise Unusable(f"has BONES-SEED's layout, but no {missing[0]}. Is it for another robot?")
+    rows = np.column_stack([columns[name] for name in needed])
+    quats = np.zeros((len(rows), 4))
+    for quat, angles in zip(quats, np.radians(rows[:, 3:6]), strict=True):
+        mujoco.mju_euler2Quat(quat, angles, "XYZ")
+    return Found(np.hstack((rows[:, :3] / 100, quats, np.radians(rows[:, 6:]))), None, "BONES-SEED's table")
 
 
 def read_npz(path: Path, model: mujoco.MjModel) -> Found:
@@ -185,14 +216,14 @@ def read_npz(path: Path, model: mujoco.MjModel) -> Found:
     angles, fps = _angles(arrays, model), arrays.get("fps")
     if not has_bodies:
         position, quat = _shaped(arrays, "root_pos", (len(angles), 3)), _shaped(arrays, "root_rot", (len(angles), 4))
-        return Found(np.hstack((position, quat[:, _W_FIRST], angles)), fps, "NPZ with a root and no bodies, as GMR's")
+        return Found(np.hstack((position, quat, angles)), fps, "NPZ with a root and no bodies, as GMR's", orders=ORDERS)
 
     names = arrays.get("body_names")
     count = len(names) if names else np.atleast_3d(arrays["body_pos_w"]).shape[1]
     positions = _shaped(arrays, "body_pos_w", (len(angles), count, 3))
     quats = _shaped(arrays, "body_quat_w", (len(angles), count, 4))
     fit = best_fit(model, Stored(angles, positions, quats, names), is_ordered="joint_names" in arrays)
-    qpos = np.hstack((positions[:, fit.base], quats[:, fit.base], angles[:, fit.order]))
+    qpos = np.hstack((positions[:, fit.base], w_first(quats[:, fit.base], fit.quaternion), angles[:, fit.order]))
     twists = [arrays.get(name, np.empty(0)) for name in ("body_lin_vel_w", "body_ang_vel_w")]
     twist = (
         np.hstack([part[:, fit.base] for part in twists]) if {t.shape for t in twists} == {positions.shape} else None
@@ -202,9 +233,7 @@ def read_npz(path: Path, model: mujoco.MjModel) -> Found:
 
 def _arrays(path: Path) -> dict[str, Any]:
     try:
-        with zipfile.ZipFile(path) as archive:
-            if (size := sum(member.file_size for member in archive.infolist())) > MAX_BYTES:
-                raise Unusable(f"unpacks to {size:,} bytes, over the limit of {MAX_BYTES:,}. Split it.")
+        refuse_a_large_archive(path)
         with np.load(path, allow_pickle=False) as file:
             found = {ours: file[name] for ours, others in _ALIASES.items() for name in (*others, ours) if name in file}
         return {
@@ -212,7 +241,9 @@ def _arrays(path: Path) -> dict[str, Any]:
             for name, array in found.items()
         }
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        raise Unusable(f"cannot be read ({error}). It must be an NPZ file of plain arrays, or a .csv file.") from None
+        raise Unusable(
+            f"cannot be read ({error}). It must be an NPZ file of plain arrays, or a table such as CSV."
+        ) from None
 
 
 def _angles(arrays: dict[str, Any], model: mujoco.MjModel) -> Floats:

@@ -4,16 +4,19 @@ A file's own bodies and velocities are never used, because in many published cli
 finding goes on from the words "the clip PATH".
 """
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import mujoco
 import numpy as np
+import torch
 
 from mpstrain.api.errors import InputError, Reason
-from mpstrain.robots import clip_layouts
-from mpstrain.robots.clip_layouts import MAX_BYTES, Floats, Motion, Unusable, joint_names, sample_frames
+from mpstrain.robots import clip_layouts, ground, rotations
+from mpstrain.robots.clip_layouts import Floats, Found, Motion, joint_names, sample_frames
+from mpstrain.robots.clip_tables import MAX_BYTES, TABLES, Unusable
 
 MAX_SECONDS = 3600
 _USUAL_FPS, _SHORTEST_SECONDS = 30.0, 0.02
@@ -23,7 +26,14 @@ _CONVERT_PICKLE = (
     "numpy.savez(sys.argv[2], **{k: d[k] for k in ('fps', 'root_pos', 'root_rot', 'dof_pos')})\" clip.pkl clip.npz"
 )
 
-_FRAMES_CHECKED = 300
+_PICKLES = (".pkl", ".pickle")
+_NO_CLIP = re.compile(
+    r"(?i)^(readme|licen[cs]e|notes?|notice)\b|^~\$|\.(md|pdf|html|py|sh|ya?ml|png|jpe?g|gif|mp4|db|ini)$"
+)
+
+_FRAMES_CHECKED, _FRAMES_JUDGED = 300, 20
+# A foot that slides counts as much as one that floats by the way that it makes in this time. The second is in metres.
+_SLIDING_S, _MAX_MISFIT = 0.1, 0.15
 # These are in metres, radians and seconds.
 _MAX_DEPTH, _MAX_CLEARANCE, _MAX_OVERREACH, _MAX_JOINT_SPEED, _MAX_BASE_SPEED = 0.08, 0.1, 0.1, 50.0, 15.0
 _FAULTY_DEPTH, _FAULTY_OVERREACH = 0.25, 0.5
@@ -34,18 +44,22 @@ class _Finding(NamedTuple):
     is_fault: bool = True
 
 
-def list_files(given: str | Sequence[str]) -> list[Path]:
+def list_files(given: str | Sequence[str], *, lenient: bool = False) -> list[Path]:
+    """`lenient` takes only a folder's .npz and .csv files."""
     paths = [Path(name).expanduser() for name in ([given] if isinstance(given, str) else given)]
-    return [file for path in paths for file in (_clips_in(path) if path.is_dir() else [path])]
+    return [file for path in paths for file in (_clips_in(path, lenient) if path.is_dir() else [path])]
 
 
-def _clips_in(folder: Path) -> list[Path]:
+def _clips_in(folder: Path, lenient: bool) -> list[Path]:
+    """Takes each file that may be a clip, so that one which cannot be read is refused and not passed over."""
     shown = sorted(path for path in folder.rglob("*") if not any(map(_is_hidden, path.relative_to(folder).parts)))
-    # Pickles count only where there is nothing else, so that the reader can say how to convert them.
-    for suffixes in ((".npz", ".csv"), (".pkl",)):
-        if found := [path for path in shown if path.suffix.lower() in suffixes]:
-            return found
-    raise InputError(Reason.INVALID_TASK, f"the folder {folder} holds no .npz or .csv file. Name one that has clips.")
+    converted = {path.with_suffix(suffix) for path in shown if path.suffix == ".npz" for suffix in _PICKLES}
+    found = [path for path in shown if path.is_file() and path not in converted and not _NO_CLIP.search(path.name)]
+    if lenient:
+        found = [path for path in found if path.suffix.lower() in (".npz", ".csv")]
+    if not found:
+        raise InputError(Reason.INVALID_TASK, f"the folder {folder} holds no clip. Name one that has clips.")
+    return found
 
 
 def _is_hidden(name: str) -> bool:
@@ -62,21 +76,28 @@ class Clip(NamedTuple):
     notes: list[str]
 
 
-def read_clip(path: Path, model: mujoco.MjModel, fps: float | None = None) -> Clip:
-    """`fps` is for a file that gives no frame rate. Raises InputError."""
+def read_clip(path: Path, model: mujoco.MjModel, fps: float | None = None, order: str | None = None) -> Clip:
+    """`fps` and the quaternion's `order` are for a file that does not give them. Raises InputError."""
     try:
+        if model.nq != model.njnt + 6:
+            raise Unusable("cannot be followed by a robot that has a ball joint. Replace that with hinges.")
         found = _read(path, model)
-        motion = _checked(found.qpos, _rate(found.fps, fps))
+        rate = _rate(found.fps, fps)
+        motion = _checked(_in_order(found, found.orders[0]), rate)
+        if len(found.orders) > 1:
+            order = order or _likely_order(found, model, rate)
+            motion = _checked(_in_order(found, order), rate)
+            found = found._replace(layout=f"{found.layout}, and the quaternion as {', '.join(order)}")
     except Unusable as error:
         raise InputError(Reason.INVALID_TASK, f"the clip {path} {error}") from None
     notes = stored_velocities(motion, model, found.base_twist)
-    checks = _floor(motion, model), _upside_down(motion), _limits(motion, model), _jumps(motion, model)
+    checks = _floor(motion, model), _upside_down(motion, model), _limits(motion, model), _jumps(motion, model)
     findings = [finding for finding in (_about_the_rate(found.fps, fps), *checks) if finding]
     faults, warnings = ([text for text, is_fault in findings if is_fault == wanted] for wanted in (True, False))
     return Clip(motion, found.layout, faults, warnings, notes)
 
 
-def _read(path: Path, model: mujoco.MjModel) -> clip_layouts.Found:
+def _read(path: Path, model: mujoco.MjModel) -> Found:
     try:
         with path.open("rb") as file:
             beginning, size = file.read(len(_LFS_POINTER)), path.stat().st_size
@@ -86,12 +107,12 @@ def _read(path: Path, model: mujoco.MjModel) -> clip_layouts.Found:
         raise Unusable(f"has {size:,} bytes, over the limit of {MAX_BYTES:,}. Split it.")
     if beginning == _LFS_POINTER:
         raise Unusable("is only a Git LFS pointer. Run `git lfs pull` in its repository.")
-    if path.suffix.lower() in (".pkl", ".pickle"):
+    if path.suffix.lower() in _PICKLES:
         raise Unusable(
             "is a pickle, which mpstrain never opens, because that runs any code in it. "
             f"If it is GMR's and you trust it, convert it: {_CONVERT_PICKLE}"
         )
-    return clip_layouts.read_csv(path, model) if path.suffix.lower() == ".csv" else clip_layouts.read_npz(path, model)
+    return (clip_layouts.read_rows if path.suffix.lower() in TABLES else clip_layouts.read_npz)(path, model)
 
 
 def _rate(stored: Floats | None, given: float | None) -> float:
@@ -104,7 +125,8 @@ def _rate(stored: Floats | None, given: float | None) -> float:
 
 def _about_the_rate(stored: Floats | None, given: float | None) -> _Finding | None:
     if stored is None:
-        return None if given else _Finding(f"gives no frame rate. Set env.motion_fps; LAFAN1's is {_USUAL_FPS:g}.")
+        hint = f"LAFAN1's is {_USUAL_FPS:g}, and BONES-SEED's 120"
+        return None if given else _Finding(f"gives no frame rate. Set env.motion_fps; {hint}.")
     if given and given != stored.item():
         return _Finding(f"gives its own frame rate, {stored.item():g}, so {given:g} is not used.", is_fault=False)
     return None
@@ -135,16 +157,42 @@ def stored_velocities(motion: Motion, model: mujoco.MjModel, base_twist: Floats 
     return ["has velocities that contradict its poses. They are not used: mpstrain computes its own."]
 
 
-def _floor(motion: Motion, model: mujoco.MjModel) -> _Finding | None:
-    data, frames = mujoco.MjData(model), sample_frames(len(motion.qpos), _FRAMES_CHECKED)
-    floor = np.flatnonzero(model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE)[0]
-    collides = (model.geom_contype | model.geom_conaffinity) != 0
-    collides[np.concatenate((model.pair_geom1, model.pair_geom2))] = True
-    parts, heights = np.flatnonzero(collides & (model.body_weldid[model.geom_bodyid] != 0)), []
-    for frame in frames:
-        data.qpos = motion.qpos[frame]
+def _parts(qpos: Floats, model: mujoco.MjModel) -> tuple[Floats, Floats]:
+    """Returns each frame's height of each part that can touch the floor, and that part's level place."""
+    data, floor, parts = mujoco.MjData(model), model.geom(ground.FLOOR).id, ground.colliders(model)
+    heights, places = [], []
+    for data.qpos in qpos:
         mujoco.mj_kinematics(model, data)
-        heights.append(min(mujoco.mj_geomDistance(model, data, floor, part, 1000, None) for part in parts))
+        heights.append([mujoco.mj_geomDistance(model, data, floor, part, 1000, None) for part in parts])
+        places.append(data.geom_xpos[parts, :2])
+    return np.array(heights), np.array(places)
+
+
+def _in_order(found: Found, order: str) -> Floats:
+    return np.hstack((found.qpos[:, :3], clip_layouts.w_first(found.qpos[:, 3:7], order), found.qpos[:, 7:]))
+
+
+def _likely_order(found: Found, model: mujoco.MjModel, fps: float) -> str:
+    """Read in the wrong order, a robot floats, sinks, stands on its head, or slides on the part that it stands on."""
+    frames = sample_frames(len(found.qpos) - 1, _FRAMES_JUDGED)
+
+    def misfit(order: str) -> float:
+        motion = _checked(_in_order(found, order), fps)
+        (heights, places), (_, next_places) = (_parts(motion.qpos[at], model) for at in (frames, frames + 1))
+        lowest = np.arange(len(frames)), heights.argmin(axis=1)
+        sliding = np.linalg.norm((next_places - places)[lowest], axis=1) * fps
+        return float(
+            np.abs(heights[lowest]).mean() + _SLIDING_S * np.median(sliding) + bool(_upside_down(motion, model))
+        )
+
+    usual, other = found.orders
+    as_usual, as_other = misfit(usual), misfit(other)
+    return other if as_other < min(0.7 * as_usual - 0.001, _MAX_MISFIT) else usual
+
+
+def _floor(motion: Motion, model: mujoco.MjModel) -> _Finding | None:
+    frames = sample_frames(len(motion.qpos), _FRAMES_CHECKED)
+    heights = _parts(motion.qpos[frames], model)[0].min(axis=1)
     lowest, when = min(heights), frames[np.argmin(heights)] / motion.fps
     if lowest < -_MAX_DEPTH:
         text = f"lies {-100 * lowest:.0f} cm in the floor at {when:.1f} s, where no robot can follow. Raise it."
@@ -154,9 +202,9 @@ def _floor(motion: Motion, model: mujoco.MjModel) -> _Finding | None:
     return None
 
 
-def _upside_down(motion: Motion) -> _Finding | None:
-    x, y = motion.qpos[:, 4:6].T
-    if (x**2 + y**2 > 0.75).mean() > 0.9:
+def _upside_down(motion: Motion, model: mujoco.MjModel) -> _Finding | None:
+    downs, upright = (rotations.gravity(torch.tensor(qpos[..., 3:7])) for qpos in (motion.qpos, model.qpos0))
+    if (downs @ upright < -0.5).double().mean() > 0.9:
         return _Finding("is upside down throughout. Check the order of its quaternion's numbers.")
     return None
 

@@ -6,7 +6,7 @@ swing.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,14 +15,17 @@ from torch import Tensor
 from mpstrain.config.task_options import RobotOptions, VelocityOptions
 from mpstrain.env import Mirror
 from mpstrain.episodic import Episodic
-from mpstrain.robots import ground, rotations
+from mpstrain.robots import rotations, terrain
 from mpstrain.robots.model import RobotModel
 from mpstrain.robots.robot import CONTROL_HZ, refusal
+from mpstrain.robots.terms import Command
 from mpstrain.robots.world import Constants, World
 
 _JOINT_JITTER = 0.02
-# On rough terrain an episode starts within the first distance of the middle, and ends at the second from the edge.
-_ROUGH_START, _ROUGH_MARGIN = 4.0, 1.0
+# Among bumps an episode starts within the first distance of the middle. Any ends at the second from the terrain's edge.
+_ROUGH_START, _MARGIN = 4.0, 1.0
+# A robot goes up a level if it makes the larger share of the way that it was told to, and down under the smaller.
+_POOR, _GOOD = 0.5, 0.7
 
 
 class Start(NamedTuple):
@@ -34,7 +37,7 @@ class Start(NamedTuple):
     state: dict[str, Tensor]
 
 
-class Command(ABC):
+class TaskCommand(ABC):
     """A command keeps what changes in the episodes' state, which checkpoints hold."""
 
     @abstractmethod
@@ -49,8 +52,8 @@ class Command(ABC):
         """Returns where the episode is cut off."""
 
     @abstractmethod
-    def conclude(self, world: World) -> None:
-        """Ends a step that the terms have judged, before the robot observes."""
+    def conclude(self, world: World) -> dict[str, Tensor]:
+        """Ends a step that the terms have judged, before the robot observes. Returns its metrics."""
 
     @abstractmethod
     def describe(self) -> dict[str, object]:
@@ -59,6 +62,9 @@ class Command(ABC):
     @abstractmethod
     def pose_at_no_action(self) -> Tensor:
         """Returns the joints' targets from which the action that reaches the motors in this step is counted."""
+
+    def give_way_to(self, own: Sequence[Command]) -> None:  # noqa: B027
+        """Stops drawing what one of the user's commands draws."""
 
     def clock_mirror(self) -> Mirror | None:
         """Returns the mirror of the gait's clock, if the command has a gait that looks the same in a mirror."""
@@ -71,12 +77,12 @@ class Command(ABC):
 
 class CommandKind(NamedTuple):
     options: type[RobotOptions]
-    build: Callable[[Episodic, Constants, Any], Command]
+    build: Callable[[Episodic, Constants, Any], TaskCommand]
     # This is the `EnvSpec.score` of such a task.
     score: Mapping[str, float]
 
 
-class VelocityCommand(Command):
+class VelocityCommand(TaskCommand):
     def __init__(self, episodes: Episodic, constants: Constants, options: VelocityOptions) -> None:
         self._episodes, self._constants, self._options = episodes, constants, options
         robot_model, commands = constants.robot_model, options.commands
@@ -90,17 +96,27 @@ class VelocityCommand(Command):
         self._phase_shifts = constants.tensor([1 + 2 * offset for offset in self._offsets])
         self._stances = constants.tensor([[0, 0, 0], *(foot.stance.tolist() for foot in robot_model.feet)])
         episodes.state |= {"command": episodes.zeros(3), "phase": episodes.zeros(len(robot_model.feet))}
+        self._changes = bool(commands.seconds)
         if commands.seconds:
             episodes.state["command_ends"] = episodes.zeros()
+        self._curriculum = robot_model.course and TerrainCurriculum(episodes, constants, options.terrain_curriculum)
 
     def start(self) -> Start:
-        episodes, robot_model = self._episodes, self._constants.robot_model
+        episodes, constants = self._episodes, self._constants
         facing = rotations.about_vertical(math.pi * episodes.uniform())
-        joints = self._constants.standing_pose + _JOINT_JITTER * episodes.uniform(len(robot_model.joints))
+        jitter = constants.as_qpos(_JOINT_JITTER * episodes.uniform(len(constants.standing_pose)))
         state = self._draw(0.0)
         state["phase"] = (episodes.uniform(1) + self._phase_shifts) % 2 - 1
-        qpos = torch.cat((self._start_position(facing), facing, joints), dim=1)
-        return Start(qpos, episodes.zeros(6 + len(robot_model.joints)), state)
+        quat = facing if constants.upright is None else rotations.multiply(facing, constants.upright)
+        qpos = torch.cat((self._start_position(facing), quat, (constants.standing_qpos + jitter)[:, 7:]), dim=1)
+        return Start(qpos, episodes.zeros(constants.nv), state)
+
+    def give_way_to(self, own: Sequence[Command]) -> None:
+        self._changes &= all(command.name != "command" for command in own)
+
+    def begin_evaluation(self) -> None:
+        if self._curriculum:
+            self._curriculum.is_on = False
 
     def pose_at_no_action(self) -> Tensor:
         return self._constants.standing_pose
@@ -112,14 +128,18 @@ class VelocityCommand(Command):
     def is_over(self, world: World, timed_out: Tensor) -> Tensor:
         if self._options.terrain == "flat":
             return timed_out
-        return timed_out | (world.base_position[:, :2].abs().amax(dim=1) > ground.ROUGH_REACH - _ROUGH_MARGIN)
+        # A course has only the floor beyond its two ends.
+        bounded = world.base_position[:, 1:2] if self._curriculum else world.base_position[:, :2]
+        return timed_out | (bounded.abs().amax(dim=1) > terrain.REACH - _MARGIN)
 
-    def conclude(self, world: World) -> None:
-        if self._options.commands.seconds:
+    def conclude(self, world: World) -> dict[str, Tensor]:
+        metrics = self._curriculum.advance(world) if self._curriculum else {}
+        if self._changes:
             state = self._episodes.state
             due = state["age"] >= state["command_ends"]
             if not due.is_cpu or due.any():
                 self._episodes.set_state_where(due, **self._draw(state["age"]))
+        return metrics
 
     def phase(self) -> Tensor:
         """Returns each foot's place in its cycle, from -1 to 1. A clock that pauses gives 0 at a command of zero."""
@@ -178,11 +198,50 @@ class VelocityCommand(Command):
         position, robot_model = self._episodes.zeros(3), self._constants.robot_model
         if self._options.terrain == "rough":
             position[:, :2] = _ROUGH_START * self._episodes.uniform(2)
+        if self._curriculum:
+            position[:, 0] = self._curriculum.start()
         if robot_model.height_map is not None:
             beneath = position[:, None] + rotations.rotate(facing[:, None], self._stances)
             position[:, 2] = torch.as_tensor(self._constants.ground_height(beneath)).amax(dim=1)
         position[:, 2] += robot_model.standing_height
+        if self._constants.center is not None:
+            position[:, :2] += rotations.rotate(facing, self._constants.standing_qpos[:3])[:, :2]
         return position
+
+
+class TerrainCurriculum:
+    """Gives each environment a level of the course. While it is off, each episode draws one."""
+
+    def __init__(self, episodes: Episodic, constants: Constants, is_on: bool) -> None:
+        assert constants.robot_model.course
+        self._episodes, self.is_on = episodes, is_on
+        self._starts = constants.tensor(constants.robot_model.course.starts)
+        # The second holds the sums, over the episode, of the velocity times the command and of the command's square.
+        episodes.state |= {"terrain level": episodes.zeros().long(), "terrain progress": episodes.zeros(2)}
+
+    def start(self) -> Tensor:
+        """Returns the x at which each environment's next episode starts."""
+        levels, places = self._starts.shape
+        level = self._episodes.state["terrain level"] if self.is_on else self._draw(levels)
+        return self._starts[level, self._draw(places)]
+
+    def advance(self, world: World) -> dict[str, Tensor]:
+        if not self.is_on:
+            return {}
+        level, progress = world.state["terrain level"], world.state["terrain progress"]
+        wanted, ended = world.command[:, :2], world.terminated | world.truncated
+        gained = torch.stack((world.base_linear_velocity[:, :2] * wanted, wanted.square()), dim=1).sum(dim=2)
+        total = progress + gained.nan_to_num(0, 0, 0)
+        made, asked = total.unbind(dim=1)
+        moved = torch.where(world.terminated | (made < _POOR * asked), -1, made > _GOOD * asked) + level
+        # A robot that has mastered the last level takes any, so that it forgets none.
+        moved = torch.where(moved < terrain.LEVELS, moved.clamp(min=0), self._draw(terrain.LEVELS))
+        level.copy_(torch.where(ended, moved, level))
+        progress.copy_(total * ~ended[:, None])
+        return {"curriculum/terrain_level": level.float()}
+
+    def _draw(self, choices: int) -> Tensor:
+        return (self._episodes.uniform().abs() * choices).long() % choices
 
 
 def _alternating(robot_model: RobotModel) -> list[float]:

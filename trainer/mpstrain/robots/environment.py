@@ -1,33 +1,35 @@
 """Steps a robot's task: it drives the motors, runs the simulator, and has the terms judge and observe the result."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional as F
 
 from mpstrain.api.errors import check_contacts
 from mpstrain.api.report import CONTACT_OVERFLOWS, MEASURE_PREFIX
-from mpstrain.config.config import derive_seed
-from mpstrain.config.task_options import Randomize, RobotOptions
+from mpstrain.config.task_options import RobotOptions
 from mpstrain.env import Context, EnvSpec, Observation, Step
 from mpstrain.episodic import Episodic
 from mpstrain.robots import common_terms, ground
+from mpstrain.robots.camera import Camera
+from mpstrain.robots.checks import check_robot
 from mpstrain.robots.commands import CommandKind
-from mpstrain.robots.managers import ObservationManager, RewardManager, inspect_terms
-from mpstrain.robots.model import Camera, RobotModel
+from mpstrain.robots.events import FORCE, EventManager, Models, randomization
+from mpstrain.robots.inspection import check_timing, inspect_terms, run_start_events
+from mpstrain.robots.managers import ObservationManager, RewardManager
+from mpstrain.robots.model import RobotModel
 from mpstrain.robots.model_files import describe_model
 from mpstrain.robots.robot import CONTROL_HZ, SUBSTEPS, Robot, refusal
-from mpstrain.robots.simulator import Scene, State, Variations, open_simulator
-from mpstrain.robots.terms import Measure, Observed, Reward, Term, Termination, Variable
+from mpstrain.robots.simulator import Scene, State, open_simulator
+from mpstrain.robots.terms import Command, Event, Measure, Observed, Reward, Term, Termination, Variable
 from mpstrain.robots.world import Constants, World
 
-_PUSH_CHANCE = 1 / (5 * CONTROL_HZ)
-_RESERVED = ("history", "penalty_scale", "mean_length", "simulator")
+log = logging.getLogger(__name__)
+
+_RESERVED = ("history", "penalty_scale", "mean_length", "simulator", FORCE)
 
 Kind = TypeVar("Kind", bound=Term)
 
@@ -37,32 +39,39 @@ class RobotEnvironment(Episodic):
         self, context: Context, robot: Robot, command: CommandKind, terms: Sequence[Term], options: RobotOptions
     ) -> None:
         super().__init__(context)
-        self._options, self._episode_steps = options, round(options.episode_seconds * CONTROL_HZ)
-        self.robot_model = RobotModel(robot, options.model_file, options.rough_height(), self.keep)
+        self.options, self._episode_steps = options, round(options.episode_seconds * CONTROL_HZ)
+        self.robot_model = RobotModel(robot, options, self.keep)
+        self.rest = check_robot(self.robot_model) if options.check_robot else None
+        _warn_of_strangers(self.robot_model)
         self._randomize = options.randomize.in_effect()
-        self._constants = Constants(self.robot_model, self.device)
+        self._constants = Constants(self.robot_model, self)
         # The recent actions are kept with the newest first.
         self.state["actions"] = self.zeros(self._randomize.action_delay + 1, len(self.robot_model.joints))
         self.state["delay"] = self.zeros().long()
         self._command = command.build(self, self._constants, options)
 
-        terms = _as_configured(terms, options)
+        check_timing(terms)
+        self._starting_at_0 = self._make_room(terms)
+        terms = [*randomization(self._randomize), *_as_configured(terms, options)]
         self._variables, self._terminations, self._measures = (_of(k, terms) for k in (Variable, Termination, Measure))
-        for term in _of(Variable, terms):
-            if term.name in (*self.state, *_RESERVED):
-                raise refusal(f"the task keeps its own state under the name {term.name}. Rename that Variable.")
-            self.state[term.name] = self.zeros(term.size)
         if not _of(Reward, terms) or all(term.critic_only for term in _of(Observed, terms)):
             raise refusal("the task needs a Reward, and an Observed term that the actor sees. Add what it lacks.")
+        self._command.give_way_to(_of(Command, terms))
+        at_start = [event for event in _of(Event, terms) if event.when == "start"]
+        terms = [term for term in terms if term not in at_start]
         self._nowhere = self.zeros().bool()
         found = inspect_terms(terms, self.robot_model, self._nowhere, self._look)
+        self.rewind()
+        if found.has_forces:
+            self.state[FORCE], self._starting_at_0[FORCE] = self.zeros(3), 0.0
+        self._events = EventManager(self, self._constants, _of(Event, terms), _of(Command, terms))
         self._observations = ObservationManager(self, _of(Observed, terms), found.sizes, options.history)
         self._rewards = RewardManager(self, _of(Reward, terms), options.penalty_scale, self._episode_steps)
 
-        if found.needs_contacts:
-            self.robot_model.add_contact_sensors()
-        variations = draw_variations(self.robot_model, self._randomize, context)
-        # A foot touches several cells of a height field at once.
+        if found.needs_sensors:
+            self._constants.sensors.install()
+        variations = run_start_events(at_start, Models(self.robot_model, context))
+        # On uneven ground, a foot touches several cells or steps at once.
         room = 1 if self.robot_model.height_map is None else 2
         limits = room * options.max_contacts, room * options.max_constraints
         scene = Scene(self.robot_model.model, SUBSTEPS, variations, found.needs_current_poses, *limits)
@@ -74,11 +83,9 @@ class RobotEnvironment(Episodic):
     def reset(self, mask: Tensor) -> Observation:
         start, choices = self._command.start(), self._randomize.action_delay + 1
         delay = ((self.uniform() + 1) / 2 * choices).long() % choices
-        self.restart(mask, actions=0.0, delay=delay, **start.state, **{term.name: 0.0 for term in self._variables})
-        qpos = start.qpos
-        if self._randomize.start_pose:
-            qpos = qpos + F.pad(self._randomize.start_pose * self.uniform(len(self.robot_model.joints)), (7, 0))
-        return self._observations.observe(self._look(self.simulator.place(mask, qpos, start.qvel)), mask)
+        self.restart(mask, actions=0.0, delay=delay, **start.state, **self._starting_at_0)
+        qpos, qvel = self._events.reset(self._look(State.of(start.qpos, start.qvel)), mask, start.qpos, start.qvel)
+        return self._observations.observe(self._look(self.simulator.place(mask, qpos, qvel)), mask)
 
     def step(self, action: Tensor) -> Step:
         self.tick()
@@ -97,7 +104,8 @@ class RobotEnvironment(Episodic):
             metrics[MEASURE_PREFIX + term.name] = term.function(world, **term.parameters).to(reward, copy=True)
         if self.simulator.overflows is not None:
             metrics[CONTACT_OVERFLOWS] = self.simulator.overflows
-        self._command.conclude(world)
+        metrics |= self._command.conclude(world)
+        self._events.renew_commands(world)
         observation = self._observations.observe(world)
         return Step(observation=observation, reward=reward, terminated=terminated, truncated=truncated, metrics=metrics)
 
@@ -122,6 +130,19 @@ class RobotEnvironment(Episodic):
         if self._camera:
             self._camera.close()
 
+    def _make_room(self, terms: Sequence[Term]) -> dict[str, float]:
+        """Adds the rows of the variables and the commands to the state, and returns their values at a start."""
+        added = {}
+        for term in terms:
+            if isinstance(term, Command) and term.name == "command" and "command" in self.state:
+                if term.size != 3:
+                    raise refusal("the term command stands for the velocity command, so its size must be 3. Rename it.")
+            elif isinstance(term, Variable | Command):
+                if term.name in (*self.state, *_RESERVED):
+                    raise refusal(f"the task keeps its own state under the name {term.name}. Rename that term.")
+                self.state[term.name], added[term.name] = self.zeros(term.size), 0.0
+        return added
+
     def _look(self, physics: State, previous_action: Tensor | None = None) -> World:
         previous_action = self.state["actions"][:, 0] if previous_action is None else previous_action
         return World(self._constants, self._command, self.state, physics, previous_action)
@@ -133,12 +154,13 @@ class RobotEnvironment(Episodic):
         if randomize.action_delay:
             action = actions.take_along_dim(self.state["delay"][:, None, None], dim=1)[:, 0]
         kick = None
-        if randomize.push_speed:
-            kick = self.uniform(2) * randomize.push_speed * (self.uniform(1).abs() < _PUSH_CHANCE)
-        return self.simulator.step(self._command.pose_at_no_action() + self._options.action_scale * action, kick)
+        if self._events.has_intervals:
+            kick = self._events.before_physics(self._look(self.simulator.coordinates()))
+        targets = self._command.pose_at_no_action() + self.options.action_scale * action
+        return self.simulator.step(targets, kick, self.state.get(FORCE))
 
     def _describe(self, score: Mapping[str, float]) -> EnvSpec:
-        robot_model, options, observations = self.robot_model, self._options, self._observations
+        robot_model, options, observations = self.robot_model, self.options, self._observations
         limits = [options.action_limit or motor.action_limit for motor in robot_model.motors]
         for joint in robot_model.joints_matching(options.held_joints) if options.held_joints else ():
             limits[joint] = 0
@@ -165,7 +187,9 @@ def _as_configured(terms: Sequence[Term], options: RobotOptions) -> list[Term]:
             term = replace(term, weight=values["rewards"][term.name])
         elif isinstance(term, Observed):
             term = replace(term, scale=values["observations"][term.name])
-        elif isinstance(term, Termination) and not values["terminations"][term.name]:
+        elif (isinstance(term, Termination) and not values["terminations"][term.name]) or (
+            isinstance(term, Event | Command) and not values["events"][term.name]
+        ):
             continue
         if not isinstance(term, Observed) or term.scale:
             configured.append(term)
@@ -176,47 +200,28 @@ def _of(kind: type[Kind], terms: Sequence[Term]) -> list[Kind]:
     return [term for term in terms if isinstance(term, kind)]
 
 
-def draw_variations(robot_model: RobotModel, options: Randomize, context: Context) -> Variations:
-    """Draws the variations once from the seed, so that a resumed run meets the same worlds."""
-    model, torso = (
-        robot_model.model,
-        robot_model.body(robot_model.robot.torso) if robot_model.robot.torso else robot_model.base,
-    )
-    random, worlds = np.random.default_rng(derive_seed(context.seed, "variations")), context.num_envs
-    fields: dict[str, NDArray[np.float64]] = {}
-
-    def field(name: str) -> NDArray[np.float64]:
-        return fields.setdefault(name, np.repeat(getattr(model, name)[None], worlds, axis=0))
-
-    if options.friction:
-        # A contact takes its friction from either geom, from the larger of the two, or from a listed pair.
-        drawn = random.uniform(*options.friction, (worlds, 1))
-        field("geom_friction")[..., 0] = drawn
-        if model.npair:
-            field("pair_friction")[..., :2] = drawn[..., None]
-    if options.mass or options.center_of_mass:
-        low, high = options.mass or (1, 1)
-        factor = random.uniform(low, high, (worlds, model.nbody))
-        field("body_mass")[:] *= factor
-        field("body_inertia")[:] *= factor[..., None]
-        shift = random.uniform(-options.center_of_mass, options.center_of_mass, (worlds, 3))
-        field("body_ipos")[:, torso] += shift
-    if options.gains:
-        kp, kv = random.uniform(*options.gains, (2, worlds, model.nu))
-        field("actuator_gainprm")[..., 0] *= kp
-        field("actuator_biasprm")[..., 1] *= kp
-        field("actuator_biasprm")[..., 2] *= kv
-    return fields
+def _warn_of_strangers(robot_model: RobotModel) -> None:
+    if welded := robot_model.sorted_joints.welded:
+        log.warning("the model has joints that the task does not move, so they are welded: %s.", ", ".join(welded))
+    if not robot_model.has_own_ground and len(obstacles := ground.fixtures(robot_model.flat)):
+        log.warning(
+            "the model holds fixed geoms that the robot can run into, %d in all, so its floor is not flat. "
+            "If they are not meant, use the robot's own file and not a scene.",
+            len(obstacles),
+        )
 
 
 def _controller_facts(robot_model: RobotModel, action_scale: float) -> dict[str, object]:
-    model = robot_model.model
+    model, (_, passive, welded) = robot_model.model, robot_model.sorted_joints
+    dofs, standing = model.jnt_dofadr[robot_model.joint_ids], robot_model.standing()
     return {
         "robot": robot_model.robot.name,
-        "model": describe_model(robot_model.model_file or robot_model.robot.model_file),
+        "model": describe_model(robot_model.source),
         "model_sha256": robot_model.sha256,
         "base_body": model.body(robot_model.base).name,
-        "frame": "velocities, gravity and commands are in base_body's frame: x forward, y left, z up",
+        "frame": "velocities, gravity and commands are along base_axes, which are forward, left and up in base_body",
+        "base_axes": robot_model.axes,
+        "base_center": robot_model.center,
         "control_hz": CONTROL_HZ,
         "physics_hz": CONTROL_HZ * SUBSTEPS,
         "floor_friction": model.geom(ground.FLOOR).friction[0],
@@ -232,5 +237,10 @@ def _controller_facts(robot_model: RobotModel, action_scale: float) -> dict[str,
         "kp": [motor.kp for motor in robot_model.motors],
         "kv": [motor.kv for motor in robot_model.motors],
         "torque_limit": [motor.torque for motor in robot_model.motors],
-        "armature": model.dof_armature[6:],
+        "armature": model.dof_armature[dofs],
+        "joint_damping": model.dof_damping[dofs],
+        "joint_friction": model.dof_frictionloss[dofs],
+        "passive_joints": {name: standing.joint(name).qpos for name in passive},
+        "welded_joints": welded,
+        "excluded_pairs": robot_model.excluded_pairs,
     }

@@ -1,17 +1,21 @@
 """Describes Unitree's G1 with 29 joints, and its two tasks."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import mujoco
 import numpy as np
+from torch import Tensor
 
 from mpstrain.robots import velocity
 from mpstrain.robots.clip_layouts import Motion
 from mpstrain.robots.model import RobotModel
 from mpstrain.robots.robot import CONTROL_HZ, Motor, Published, Robot, first_match
+from mpstrain.robots.task import Task
 from mpstrain.robots.terms import Reward
-from mpstrain.robots.tracking import tracking_task
+from mpstrain.robots.tracking import tracking
+from mpstrain.robots.world import World
 
 _SIDES = ("left", "right")
 _LEG = ("hip_pitch", "hip_roll", "hip_yaw", "knee", "ankle_pitch", "ankle_roll")
@@ -58,28 +62,29 @@ G1 = Robot(
 )
 
 _POSE_COSTS = {"hip_pitch|knee": 0.01, "hip_roll": 1, "hip_yaw|ankle": 5, "waist|shoulder|elbow|wrist": 50}
-G1_WALK = replace(
-    velocity.velocity_task(G1, pose_costs=_POSE_COSTS)
-    .with_terms(
-        Reward("foot_tilt", velocity.foot_tilt, -8, eased=True),
+G1_KEYS = {
+    "env.gait.hz": 1.75,
+    "env.rewards.lag": -8,
+    "env.rewards.yaw_rate": 6,
+    "env.rewards.slip": -9.5,
+    "env.rewards.tilt": -5,
+    "env.rewards.pose": -0.06,
+    "env.terms.fallen.height": 0.5,
+}
+
+
+def on_two_legs(task: Task, foot_tilt: Callable[[World], Tensor], hip_twist: Callable[[World], Tensor]) -> Task:
+    return replace(task, like="g1_walk_flat").with_terms(
+        Reward("foot_tilt", foot_tilt, -8, eased=True),
         # Without the first of these, the G1 trips over its own feet. With it alone, it presses its knees together.
         Reward("close_feet", velocity.close_feet, -30, eased=True, parameters={"gap": 0.18}),
-        Reward("hip_twist", velocity.hip_twist, -3, eased=True),
+        Reward("hip_twist", hip_twist, -3, eased=True),
     )
-    .with_keys(
-        {
-            # The arms add little to a walk, and with them it takes much longer to learn.
-            "env.held_joints": "shoulder|elbow|wrist",
-            "env.gait.hz": 1.75,
-            "env.rewards.lag": -8,
-            "env.rewards.yaw_rate": 6,
-            "env.rewards.slip": -9.5,
-            "env.rewards.tilt": -5,
-            "env.rewards.pose": -0.06,
-            "env.terms.fallen.height": 0.5,
-        }
-    ),
-    like="g1_walk_flat",
+
+
+# The arms add little to a walk, and with them it takes much longer to learn.
+G1_WALK = on_two_legs(velocity.walking(G1, _POSE_COSTS), velocity.foot_tilt, velocity.hip_twist).with_keys(
+    {"env.held_joints": "shoulder|elbow|wrist", **G1_KEYS}
 )
 
 
@@ -97,5 +102,4 @@ def _squats(robot_model: RobotModel) -> Motion:
 
 
 _LINKS = ("hip_roll", "knee", "shoulder_roll", "elbow")
-_TRACKED = ("pelvis", "torso_link", *(f"{side}_{link}_link" for side in _SIDES for link in _LINKS), *G1.feet, *G1.hands)
-G1_TRACKING = tracking_task(G1, _TRACKED, _squats)
+G1_TRACKING = tracking(G1, [f"{side}_{link}_link" for side in _SIDES for link in _LINKS], _squats)

@@ -1,7 +1,7 @@
 """Describes Unitree's Go1, which has four legs of three joints, and its task."""
 
 from mpstrain.robots.robot import Motor, Published, Robot
-from mpstrain.robots.velocity import velocity_task
+from mpstrain.robots.velocity import walking
 
 _LEGS = ("FR", "FL", "RR", "RL")
 
@@ -20,15 +20,14 @@ GO1 = Robot(
     max_contacts=48,
     max_constraints=128,
 )
-GO1_WALK = velocity_task(GO1).with_keys(
-    {
-        "env.action_scale": 0.75,
-        "env.gait.hz": 2.5,
-        "env.rewards.missteps": -5,
-        "env.rewards.restless": -5,
-        "env.rewards.slip": -18,
-        "env.terms.foot_height.swing_height": 0.1,
-        "env.terms.foot_height.width": 0.06,
-        "env.terms.fallen.height": 0.15,
-    }
-)
+GO1_KEYS = {
+    "env.action_scale": 0.75,
+    "env.gait.hz": 2.5,
+    "env.rewards.missteps": -5,
+    "env.rewards.restless": -5,
+    "env.rewards.slip": -18,
+    "env.terms.foot_height.swing_height": 0.1,
+    "env.terms.foot_height.width": 0.06,
+    "env.terms.fallen.height": 0.15,
+}
+GO1_WALK = walking(GO1).with_keys(GO1_KEYS)

@@ -1,4 +1,4 @@
-"""Makes what a robot stands on: a floor, rough terrain, or the fixed geoms of its own model file."""
+"""Makes the floor, joins the fixed geoms of a robot's own model file to it, and measures the ground's height."""
 
 import copy
 from typing import NamedTuple
@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 FLOOR = "floor"
-# Rough terrain is a square of random heights that reaches this many metres from the origin, with a height each cell.
-ROUGH_REACH, _ROUGH_CELL = 25.0, 0.25
-_MAP_POINTS = 401
+_MAP_POINTS, _PROFILE_POINTS = 401, 10_001
+_EVERY_BIT = 2**31 - 1
 _DOWN = np.array([0.0, 0.0, -1.0])
 
 
@@ -22,7 +21,7 @@ class HeightMap(NamedTuple):
     high: NDArray[np.float64]
 
 
-def lay_floor(spec: mujoco.MjSpec, base: mujoco.MjsBody, *, visible: bool) -> None:
+def lay_floor(spec: mujoco.MjSpec, *, visible: bool) -> None:
     """Replaces the model's planes with one floor. Only the ground has friction: a robot's parts slide on each other."""
     planes = [geom for geom in spec.geoms if geom.type == mujoco.mjtGeom.mjGEOM_PLANE]
     renamed = {FLOOR: f"own_{FLOOR}"} | {plane.name: FLOOR for plane in planes}
@@ -30,7 +29,7 @@ def lay_floor(spec: mujoco.MjSpec, base: mujoco.MjsBody, *, visible: bool) -> No
         pair.geomname1, pair.geomname2 = (renamed.get(name, name) for name in (pair.geomname1, pair.geomname2))
     for plane in planes:
         spec.delete(plane)
-    robots = base.find_all("geom")
+    robots = _base(spec).find_all("geom")
     for geom in spec.geoms:
         geom.name = renamed.get(geom.name, geom.name) if geom.name else ""
         # Of two geoms that touch, the one with the higher priority gives the contact its friction.
@@ -43,6 +42,36 @@ def lay_floor(spec: mujoco.MjSpec, base: mujoco.MjsBody, *, visible: bool) -> No
     )
     if visible:
         _decorate(spec, floor)
+
+
+def yield_to_priorities(spec: mujoco.MjSpec) -> None:
+    """Puts those of the robot's geoms that have a priority above the ground's, so that they keep their friction."""
+    for geom in _base(spec).find_all("geom"):
+        geom.priority += geom.priority > 0
+
+
+def meet_every_geom(spec: mujoco.MjSpec) -> None:
+    """Makes all the ground one body, which collides on any bit."""
+    base = _base(spec)
+    robots = base.find_all("geom")
+    for geom in spec.geoms:
+        if geom not in robots and (geom.contype or geom.conaffinity):
+            geom.contype = geom.conaffinity = _EVERY_BIT
+    while fixed := [b for b in spec.worldbody.bodies if b != base and any(g.contype for g in b.find_all("geom"))]:
+        fixed[0].to_frame()
+
+
+def _base(spec: mujoco.MjSpec) -> mujoco.MjsBody:
+    return next(joint.parent for joint in spec.joints if joint.type == mujoco.mjtJoint.mjJNT_FREE)
+
+
+def colliders(model: mujoco.MjModel) -> list[int]:
+    """Returns the robot's geoms that can touch the floor."""
+    floor = np.flatnonzero(model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE)[0]
+    bits = model.geom_contype & model.geom_conaffinity[floor] | model.geom_conaffinity & model.geom_contype[floor]
+    bits[model.pair_geom1[model.pair_geom2 == floor]] = bits[model.pair_geom2[model.pair_geom1 == floor]] = 1
+    found: list[int] = np.flatnonzero((bits != 0) & (model.body_weldid[model.geom_bodyid] != 0)).tolist()
+    return found
 
 
 def fixtures(model: mujoco.MjModel) -> NDArray[np.intp]:
@@ -63,16 +92,7 @@ def lower_floor_beneath_own_ground(spec: mujoco.MjSpec, model: mujoco.MjModel) -
     return True
 
 
-def roughen(spec: mujoco.MjSpec, height: float) -> None:
-    """Turns the floor into random bumps from 0 to `height`. They are the same in every run."""
-    points = round(2 * ROUGH_REACH / _ROUGH_CELL) + 1
-    bumps = np.random.default_rng(0).random(points * points)
-    spec.add_hfield(name=FLOOR, size=(ROUGH_REACH, ROUGH_REACH, height, 0.5), nrow=points, ncol=points, userdata=bumps)
-    floor = spec.geom(FLOOR)
-    floor.type, floor.hfieldname = mujoco.mjtGeom.mjGEOM_HFIELD, FLOOR
-
-
-def height_map(model: mujoco.MjModel) -> HeightMap | None:
+def height_map(model: mujoco.MjModel, *, along_x_only: bool) -> HeightMap | None:
     """Measures the ground from above. Returns None if there is only a flat floor."""
     if not len(fixtures(model)):
         return None
@@ -81,6 +101,8 @@ def height_map(model: mujoco.MjModel) -> HeightMap | None:
     margin = (high - low)[:2] / (_MAP_POINTS - 1)
     corners = low[:2] - margin, high[:2] + margin
     x, y = np.meshgrid(*np.linspace(*corners, _MAP_POINTS + 2).T)
+    if along_x_only:
+        x, y = np.meshgrid(np.linspace(*corners, _PROFILE_POINTS)[:, 0], [0.0])
     heights = _cast(model, np.stack((x.ravel(), y.ravel()), axis=1), high[2])
     return HeightMap(np.fmax(heights, model.geom(FLOOR).pos[2]).reshape(x.shape), *corners)
 
@@ -118,3 +140,10 @@ def _decorate(spec: mujoco.MjSpec, floor: mujoco.MjsGeom) -> None:
     material = spec.add_material(name="tiles", texuniform=True, texrepeat=(2, 2))
     material.textures[mujoco.mjtTextureRole.mjTEXROLE_RGB] = "tiles"
     floor.material = "tiles"
+    if not spec.lights:
+        spec.worldbody.add_light(type=mujoco.mjtLightType.mjLIGHT_DIRECTIONAL, dir=(0.3, 0.2, -1), castshadow=False)
+    # MuJoCo hides the groups from 3 on, where models keep the geoms that collide. Some have no others.
+    robots = _base(spec).find_all("geom")
+    if all(geom.group >= 3 for geom in robots):
+        for geom in robots:
+            geom.group = 0

@@ -1,23 +1,15 @@
-"""Turns a task's terms into its observations and its reward.
+"""Turns a task's terms into its observations and its reward."""
 
-Each term is first tried, before there is a simulator, to learn its size and what it reads.
-"""
-
-import traceback
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, cast
 
-import mujoco
 import torch
 from torch import Tensor
 
-from mpstrain.api.errors import MpstrainError
 from mpstrain.env import Mirror, Observation, Symmetry
 from mpstrain.episodic import Episodic
 from mpstrain.robots.model import RobotModel
 from mpstrain.robots.robot import CONTROL_HZ, refusal
-from mpstrain.robots.simulator import State
-from mpstrain.robots.terms import Measure, Observed, Reward, Term, Termination, Variable
+from mpstrain.robots.terms import Observed, Reward
 from mpstrain.robots.world import World
 
 _VECTOR, _ROTATION = Mirror([0, 1, 2], [1, -1, 1]), Mirror([0, 1, 2], [-1, 1, -1])
@@ -26,101 +18,12 @@ _VECTOR, _ROTATION = Mirror([0, 1, 2], [1, -1, 1]), Mirror([0, 1, 2], [-1, 1, -1
 _SHORT_EPISODE, _LONG_EPISODE, _GROWTH = 0.15, 0.75, 0.001
 
 
-class Inspection(NamedTuple):
-    # This gives the width of each observed term.
-    sizes: Mapping[str, int]
-    # A simulator spares itself a pass if no term needs the bodies' velocities, or more than the joints at a reset.
-    needs_current_poses: bool
-    needs_contacts: bool
-
-
-class _WatchedState:
-    """Stands in for a simulator's state, with the robot standing, and notes which fields are read."""
-
-    def __init__(self, robot_model: RobotModel, worlds: int, device: torch.device) -> None:
-        data = mujoco.MjData(robot_model.model)
-        data.qpos = 0, 0, robot_model.standing_height, 1, 0, 0, 0, *robot_model.standing_pose
-        mujoco.mj_forward(robot_model.model, data)
-        fields = {name: torch.tensor(getattr(data, name), dtype=torch.float32) for name in State._fields}
-        fields["sensordata"] = torch.zeros(1 + len(robot_model.feet) + len(robot_model.robot.hands))
-        self._fields = {name: field.to(device).expand(worlds, *field.shape).clone() for name, field in fields.items()}
-        self.read: set[str] = set()
-
-    def __getattr__(self, name: str) -> Tensor:
-        self.read.add(name)
-        return self._fields[name]
-
-
-def inspect_terms(
-    terms: Sequence[Term], robot_model: RobotModel, flags: Tensor, look: Callable[[State], World]
-) -> Inspection:
-    """`flags` has one entry for each environment, and `look` makes a world of a simulator's state."""
-    sizes, read, observed = {}, set(), set()
-    watched = _WatchedState(robot_model, len(flags), flags.device)
-    for term in terms:
-        watched.read = set()
-        world = look(cast(State, watched))
-        if isinstance(term, Measure):
-            world.terminated = world.truncated = flags
-        value = _try(term, world)
-        _check(term, value, len(flags))
-        _refuse_edits(term, world, watched._fields)
-        read |= watched.read
-        if isinstance(term, Observed):
-            sizes[term.name] = value.shape[1]
-            observed |= watched.read
-    return Inspection(sizes, "cvel" in read or bool(observed - {"qpos", "qvel"}), "sensordata" in read)
-
-
-def _try(term: Term, world: World) -> Tensor:
-    try:
-        return term.function(world, **term.parameters)
-    except MpstrainError as error:
-        raise refusal(f"the term {term.name} cannot be computed: {error.message}") from None
-    except Exception:
-        raise refusal(f"the term {term.name} raised an error.\n{traceback.format_exc().strip()}") from None
-
-
-def _refuse_edits(term: Term, world: World, physics: Mapping[str, Tensor]) -> None:
-    """Tries the term again, now that the world holds all that it reads, and sees whether torch counts a change."""
-
-    def versions() -> dict[str, tuple[int, int]]:
-        # A variable may compute its next value in place.
-        state = {name: row for name, row in world.state.items() if not isinstance(term, Variable) or name != term.name}
-        constants = {str(key): tensor for key, tensor in world._constants._made.items()}
-        held = {**physics, **state, **constants, **world._computed, **vars(world)}
-        return {name: (id(value), value._version) for name, value in held.items() if isinstance(value, Tensor)}
-
-    before = versions()
-    _try(term, world)
-    if edited := [name for name, now in versions().items() if before.get(name, now) != now]:
-        raise refusal(
-            f"the term {term.name} changes the world's {edited[-1].replace(' ', '_')} in place, which would corrupt "
-            "the other terms. Make a new tensor: write `x.abs()` for `x.abs_()`, and `x = x + 1` for `x += 1`."
-        )
-
-
-def _check(term: Term, value: object, worlds: int) -> None:
-    shape = tuple(value.shape) if isinstance(value, Tensor) else None
-    if isinstance(term, Observed):
-        is_right, needed = shape is not None and len(shape) == 2 and shape[0] == worlds, f"a tensor ({worlds}, size)"
-    elif isinstance(term, Variable):
-        is_right, needed = shape == (worlds, term.size), f"a tensor ({worlds}, {term.size})"
-    elif isinstance(term, Termination):
-        is_right = isinstance(value, Tensor) and shape == (worlds,) and value.dtype == torch.bool
-        needed = f"a bool tensor ({worlds},)"
-    else:
-        is_right, needed = shape == (worlds,), f"a tensor ({worlds},), as `.sum(dim=1)` makes of rows"
-    if not is_right:
-        found = f"{value.dtype} {shape}" if isinstance(value, Tensor) else f"{value!r:.80}"
-        raise refusal(f"the term {term.name} gave {found} for {worlds} environments. It must give {needed}.")
-
-
 class ObservationManager:
     """The actor sees its terms with noise, for each of the last `history` steps. The critic sees all, as they are."""
 
     def __init__(self, episodes: Episodic, terms: Sequence[Observed], sizes: Mapping[str, int], history: int) -> None:
         self._episodes, self._sizes, self._history = episodes, sizes, history
+        terms = [term for term in terms if sizes[term.name]]
         self._actors = [term for term in terms if not term.critic_only]
         self._terms = [*self._actors, *(term for term in terms if term.critic_only)]
         self._width = sum(sizes[term.name] for term in self._actors)

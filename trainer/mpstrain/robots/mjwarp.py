@@ -32,13 +32,13 @@ _numbers = itertools.count()
 
 
 @torch.library.custom_op("mpstrain::simulate", mutates_args=())
-def _simulate(simulator: int, integrated: Tensor, ctrl: Tensor | None) -> list[Tensor]:
+def _simulate(simulator: int, integrated: Tensor, ctrl: Tensor | None, force: Tensor | None) -> list[Tensor]:
     """Runs the physics. It copies inputs and results, since a compiler may move or reuse any tensor it can see."""
-    return _simulators[simulator].simulate(integrated, ctrl)
+    return _simulators[simulator].simulate(integrated, ctrl, force)
 
 
 @_simulate.register_fake
-def _shapes(simulator: int, integrated: Tensor, ctrl: Tensor | None) -> list[Tensor]:
+def _shapes(simulator: int, integrated: Tensor, ctrl: Tensor | None, force: Tensor | None) -> list[Tensor]:
     return [integrated.new_empty(shape, dtype=dtype) for shape, dtype in _simulators[simulator].result_types]
 
 
@@ -46,7 +46,8 @@ class WarpSimulator(Simulator):
     def __init__(self, scene: Scene, context: Context) -> None:
         model, variations, worlds = scene.model, scene.variations, context.num_envs
         self._substeps, self._current_poses = scene.substeps, scene.current_poses
-        derived = ("body_subtreemass", "body_invweight0", "dof_invweight0") if "body_mass" in variations else ()
+        varies_inertia = variations.keys() & {"body_mass", "body_inertia", "body_ipos", "dof_armature"}
+        derived = ("body_subtreemass", "body_invweight0", "dof_invweight0") if varies_inertia else ()
         self._model = mjw.put_model(model, dict.fromkeys((*variations, *derived), worlds))
         # The warning would be printed from the kernel, for each world and step. Overflows are counted instead.
         self._model.opt.warn_overflow = False
@@ -57,6 +58,7 @@ class WarpSimulator(Simulator):
             mjw.set_const(self._model, self._data)
 
         self._ctrl, self._overflow_flags = self._field("ctrl"), self._field("overflow")
+        self._force = self._field("xfrc_applied")[:, model.jnt_bodyid[0], :3]
         self._integrated_fields = [self._field(name) for name in ("qpos", "qvel", "qacc_warmstart")]
         self._widths = [field.shape[1] for field in self._integrated_fields]
         self._results = [self._overflow_flags, *(self._field(name) for name in State._fields[2:])]
@@ -74,10 +76,10 @@ class WarpSimulator(Simulator):
         self._number = next(_numbers)
         _simulators[self._number] = self
 
-    def step(self, ctrl: Tensor, kick: Tensor | None = None) -> State:
+    def step(self, ctrl: Tensor, kick: Tensor | None = None, force: Tensor | None = None) -> State:
         if kick is not None:
-            self._integrated[:, self._widths[0] : self._widths[0] + 2] += kick
-        integrated, flags, *rest = _simulate(self._number, self._integrated, ctrl)
+            self._integrated[:, self._widths[0] : self._widths[0] + self._widths[1]] += kick
+        integrated, flags, *rest = _simulate(self._number, self._integrated, ctrl, force)
         self._integrated.copy_(integrated)
         self.overflows.add_((flags & _LOST_CONTACTS).count_nonzero())
         return self._state(integrated, rest)
@@ -89,9 +91,13 @@ class WarpSimulator(Simulator):
 
     def state(self) -> State:
         if self._current_poses:
-            integrated, _, *rest = _simulate(self._number, self._integrated, None)
+            integrated, _, *rest = _simulate(self._number, self._integrated, None, None)
             return self._state(integrated, rest)
-        return self._state(self._integrated, [self._integrated.new_empty(0)] * (len(State._fields) - 2))
+        return self.coordinates()
+
+    def coordinates(self) -> State:
+        qpos, qvel, _ = self._integrated.split(self._widths, dim=1)
+        return State.of(qpos, qvel)
 
     def save(self) -> Tensor:
         return self._integrated
@@ -99,7 +105,7 @@ class WarpSimulator(Simulator):
     def restore(self, saved: Tensor) -> None:
         self._integrated.copy_(saved)
 
-    def simulate(self, integrated: Tensor, ctrl: Tensor | None) -> list[Tensor]:
+    def simulate(self, integrated: Tensor, ctrl: Tensor | None, force: Tensor | None) -> list[Tensor]:
         """This is the operator's body. It does a control step or, with no `ctrl`, only computes the poses."""
         for field, part in zip(self._integrated_fields, integrated.split(self._widths, dim=1), strict=True):
             field.copy_(part)
@@ -107,6 +113,8 @@ class WarpSimulator(Simulator):
             self._refresh()
         else:
             self._ctrl.copy_(ctrl)
+            if force is not None:
+                self._force.copy_(force)
             self._overflow_flags.zero_()
             self._advance()
         copies = (result.clone(memory_format=torch.contiguous_format) for result in self._results)

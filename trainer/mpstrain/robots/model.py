@@ -4,136 +4,187 @@ A floor and the motors are added here, in memory.
 """
 
 import hashlib
-import logging
-import re
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 import mujoco
 import numpy as np
-from numpy.typing import NDArray
 
-from mpstrain.config.task_options import MODEL_COPY
+from mpstrain.config.task_options import MODEL_COPY, RobotOptions, VelocityOptions
 from mpstrain.env import Keep, Mirror, keep_nothing
-from mpstrain.robots import ground
-from mpstrain.robots.model_files import pack_model, unpack_model
-from mpstrain.robots.robot import CONTROL_HZ, SUBSTEPS, Motor, Published, Robot, first_match, refusal
-
-log = logging.getLogger(__name__)
-
-Floats = NDArray[np.float64]
+from mpstrain.robots import ground, joints, stance, terrain
+from mpstrain.robots.model_files import compile_spec, drop_meshes_for_show, pack_model, unpack_model
+from mpstrain.robots.robot import CONTROL_HZ, SUBSTEPS, Motor, Published, Robot, finds, first_match, refusal
+from mpstrain.robots.stance import Floats, Foot
 
 _OLDEST_MUJOCO = (4, 2)
-
-
-class Foot(NamedTuple):
-    body: int
-    # This is the foot's place in its body's frame.
-    offset: Floats
-    # This is its place beside the base, in the standing pose.
-    stance: Floats
-    # This is 1 on the left and -1 on the right. A compiled step cannot take a number out of a NumPy array.
-    side: float
-    # This is its height when the robot stands.
-    rest_height: float
+# This far up, a robot touches nothing but itself.
+_HIGH_UP = 1000
 
 
 class RobotModel:
-    def __init__(
-        self, robot: Robot, model_file: str | None = None, rough_height: float | None = None, keep: Keep = keep_nothing
-    ) -> None:
+    def __init__(self, robot: Robot, options: RobotOptions | None = None, keep: Keep = keep_nothing) -> None:
         _refuse_an_old_mujoco()
-        self.robot, self.model_file, self._rough_height = robot, model_file, rough_height
-        source = model_file or robot.model_file
-        origin = source.in_mjlab if isinstance(source, Published) else Path(source)
-        self._packed = keep(MODEL_COPY, [origin], lambda: pack_model(source))
+        self.robot, self._options = robot, options or RobotOptions()
+        self.is_checked = self._options.check_robot
+        self.source = self._options.model_file or robot.model_file
+        origin = self.source.in_mjlab if isinstance(self.source, Published) else Path(self.source)
+        self._packed = keep(MODEL_COPY, [origin], lambda: pack_model(self.source))
         self.sha256 = hashlib.sha256(self._packed).hexdigest()
-        self._spec = build_spec(self._packed, robot, model_file)
-        flat = compile_spec(self._spec)
-        self.base = int(flat.jnt_bodyid[0])
-        self.joints = [flat.joint(index).name for index in range(1, flat.njnt)]
-        self.motors = [motor_of(robot, joint) for joint in self.joints]
-        self.standing_pose = [first_match(robot.standing_pose, joint, 0.0) for joint in self.joints]
-        sunk = mujoco.MjData(flat)
-        sunk.qpos = 0, 0, 0, 1, 0, 0, 0, *self.standing_pose
-        mujoco.mj_forward(flat, sunk)
-        touching_height = max(self._depth_of_foot(flat, sunk, name) for name in robot.feet)
-        self.standing_height = touching_height if robot.standing_height is None else robot.standing_height
-        self.feet = [self._foot(flat, sunk, name, touching_height) for name in robot.feet]
-        self.joint_mirror = self._mirror_joints(sunk.xaxis[1:], flat.jnt_type[1:]) if robot.mirror else None
-        self.foot_mirror = Mirror(self._twins(robot.feet), [1.0] * len(robot.feet)) if robot.mirror else None
+        self._about = f"the model {self.source}" if self._options.model_file else f"the model of {robot.name}"
 
-        if not self._shape_ground(self._spec, flat) and len(obstacles := ground.fixtures(flat)):
-            log.warning(
-                "the model holds fixed geoms that the robot can run into, %d in all, so its floor is not flat. "
-                "If they are not meant, use the robot's own file and not a scene.",
-                len(obstacles),
-            )
-        self.model = compile_spec(self._spec)
-        self.height_map = ground.height_map(self.model)
+        self.spec = self._read(visible=False)
+        as_filed = compile_spec(self.spec)
+        self.joint_ranges = {
+            joint.name: joint.range.tolist() if joint.limited[0] else [-np.inf, np.inf]
+            for joint in map(as_filed.joint, range(as_filed.njnt))
+        }
+        self.sorted_joints = joints.sort_joints(as_filed, robot, self._about, weld_at_rest=not self.is_checked)
+        self.joints = self.sorted_joints.driven
+        self.motors = [_motor_of(robot, joint) for joint in self.joints]
+        self.standing_pose = [first_match(robot.standing_pose, joint, 0.0) for joint in self.joints]
+        self._equip(self.spec, visible=False)
+        # This is the robot alone on a level floor, whatever it is trained on.
+        self.flat = compile_spec(self.spec)
+        self._measure(self.flat)
+        # Parts that overlap both as the file has them and as the robot stands were never meant to collide.
+        always = self.overlaps(self.flat.qpos0).keys() & self.overlaps(self.standing_qpos).keys()
+        self.excluded_pairs = sorted(always) if self.is_checked else []
+        if self.excluded_pairs:
+            exclude(self.spec, self.excluded_pairs)
+            self.flat = compile_spec(self.spec)
+
+        self.has_own_ground = self._shape_ground(self.spec, self.flat)
+        self.model = compile_spec(self.spec)
+        self.course = terrain.course(self._options) if isinstance(self._options, VelocityOptions) else None
+        self.height_map = ground.height_map(self.model, along_x_only=self.course is not None)
 
     def body(self, name: str) -> int:
         if (found := mujoco.mj_name2id(self.model, mujoco.mjtObj.mjOBJ_BODY, name)) < 0:
-            raise refusal(f"the model of {self.robot.name} has no body {name}. It has {_bodies(self.model)}.")
+            raise refusal(f"the model of {self.robot.name} has no body {name}. It has {stance.body_names(self.model)}.")
         return int(found)
 
     def joints_matching(self, pattern: str) -> list[int]:
-        try:
-            found = [index for index, name in enumerate(self.joints) if re.search(pattern, name)]
-        except re.error as error:
-            raise refusal(f"{pattern!r:.80} is no regular expression: {error}. Write it as in knee|ankle.") from None
-        if not found:
+        if not (found := [index for index, name in enumerate(self.joints) if finds(pattern, name)]):
             raise refusal(f"no joint matches {pattern!r:.80}. The joints are {', '.join(self.joints)}.")
         return found
 
-    def add_contact_sensors(self) -> None:
-        """Makes the model count its contacts with the ground: all of them, each foot's, and then each hand's."""
-        bodies = [*(foot.body for foot in self.feet), *map(self.body, self.robot.hands)]
-        count_ground_contacts(self._spec, self.model.body(self.base).name, [self.model.body(b).name for b in bodies])
-        self.model = compile_spec(self._spec)
+    def leg_joints(self) -> list[int]:
+        """Returns the driven joints that move some of the feet, and not all."""
+        moving = [joints.tied_to(self.flat, joints.joints_above(self.flat, foot.sole)) for foot in self.feet]
+        legs = set.union(*moving) - (set.intersection(*moving) if len(moving) > 1 else set())
+        return [index for index, joint in enumerate(self.joint_ids) if joint in legs]
+
+    def standing(self, model: mujoco.MjModel | None = None) -> mujoco.MjData:
+        """Returns the robot in its pose, facing along x, with its feet just on a level floor."""
+        model = model or self.flat
+        data = mujoco.MjData(model)
+        data.qpos, data.ctrl = self.standing_qpos, self.standing_pose
+        mujoco.mj_kinematics(model, data)
+        mujoco.mj_comPos(model, data)
+        return data
+
+    def overlaps(self, qpos: Floats) -> dict[tuple[str, str], float]:
+        """Returns the pairs of the robot's bodies that touch in this pose, and how deep they overlap."""
+        model, data = self.flat, mujoco.MjData(self.flat)
+        data.qpos = 0, 0, _HIGH_UP, *qpos[3:]
+        mujoco.mj_kinematics(model, data)
+        mujoco.mj_collision(model, data)
+        contacts = data.contact
+        deepest_last = sorted(zip(-contacts.dist, model.geom_bodyid[contacts.geom].tolist(), strict=True))
+        return {(model.body(one).name, model.body(other).name): float(depth) for depth, (one, other) in deepest_last}
 
     def visible_model(self) -> mujoco.MjModel:
-        spec = build_spec(self._packed, self.robot, self.model_file, visible=True)
+        spec = self._read(visible=True)
+        self._equip(spec, visible=True)
         self._shape_ground(spec, compile_spec(spec))
         return compile_spec(spec)
 
+    def _read(self, *, visible: bool) -> mujoco.MjSpec:
+        spec = unpack_model(self._packed)
+        for element in (*spec.sensors, *spec.actuators):
+            spec.delete(element)
+        for key in spec.keys:
+            key.ctrl = key.act = []
+        if not visible:
+            drop_meshes_for_show(spec)
+        joints.name_all(spec)
+        free = [joint.parent for joint in spec.joints if joint.type == mujoco.mjtJoint.mjJNT_FREE]
+        if not free:
+            raise refusal(
+                f"{self._about} has no free joint, so the robot cannot move. Add <freejoint/> to its first body."
+            )
+        if len(free) > 1:
+            raise refusal(
+                f"{self._about} has a second free joint, in the body {free[1].name}. Remove that joint or its body."
+            )
+        return spec
+
+    def _equip(self, spec: mujoco.MjSpec, *, visible: bool) -> None:
+        """Puts the robot on a flat floor with its motors, among whatever else its file holds."""
+        for key in list(spec.keys):
+            spec.delete(key)
+        spec.option.timestep = 1 / (CONTROL_HZ * SUBSTEPS)
+        spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
+        spec.option.iterations, spec.option.ls_iterations = 10, 20
+        joints.weld(spec, self.sorted_joints.welded)
+        for name, motor in zip(self.joints, self.motors, strict=True):
+            actuator = _add_motor(spec, spec.joint(name), motor)
+            if self.is_checked:
+                _drop_the_files_limits(spec.joint(name), actuator)
+        if self.is_checked:
+            ground.yield_to_priorities(spec)
+        ground.lay_floor(spec, visible=visible)
+        if self.is_checked:
+            ground.meet_every_geom(spec)
+
+    def _measure(self, flat: mujoco.MjModel) -> None:
+        robot, data, quat = self.robot, mujoco.MjData(flat), np.zeros(4)
+        self.base, self.joint_ids = int(flat.jnt_bodyid[0]), [flat.joint(name).id for name in self.joints]
+        self.axes = stance.base_axes(flat, robot) if self.is_checked else np.eye(3)
+        mujoco.mju_mat2Quat(quat, self.axes.ravel())
+        data.qpos = 0, 0, 0, *quat, *joints.settled(flat, self.joint_ids, self.standing_pose)
+        mujoco.mj_kinematics(flat, data)
+        if isinstance(robot.feet, str) or not robot.feet:
+            raise refusal(f"the robot {robot.name} needs a list of `feet`. Its bodies are {stance.body_names(flat)}.")
+        located, height_of = [stance.locate(flat, robot, name) for name in robot.feet], stance.heights(flat, data)
+        lift = -min(height_of[geom] for *_, sole in located for geom in stance.geoms_of(flat, sole))
+        middle = stance.middle(flat, data, -lift) if self.is_checked else np.zeros(3)
+        self.standing_qpos = np.array([-middle[0], -middle[1], lift, *data.qpos[3:]])
+        # The first is the height of the base's origin at a start, and the second that of its middle as it stands.
+        self.standing_height = lift if robot.standing_height is None else robot.standing_height
+        self.height = float(lift + middle[2])
+        # This is the middle's place in the base's frame.
+        self.center: Floats = middle @ self.axes
+        self.feet = []
+        for body, offset, sole in located:
+            if self.is_checked:
+                offset = stance.point_of_foot(flat, data, body, offset, sole, self.height)
+            place = data.xpos[body] + data.xmat[body].reshape(3, 3) @ offset - middle
+            side, rest_height = float(np.copysign(1, place[1])), round(float(place[2]) + self.height, 3)
+            self.feet.append(Foot(body, offset, place, side, rest_height, sole))
+
     def _shape_ground(self, spec: mujoco.MjSpec, flat: mujoco.MjModel) -> bool:
         """Returns whether the model brings its own ground."""
-        has_own = ground.lower_floor_beneath_own_ground(spec, flat)
-        if self._rough_height is not None:
+        has_own, options = ground.lower_floor_beneath_own_ground(spec, flat), self._options
+        if isinstance(options, VelocityOptions) and options.terrain != "flat":
             if has_own:
-                raise refusal("the model brings its own ground, so env.terrain=rough would lie beneath it. Use flat.")
-            ground.roughen(spec, self._rough_height)
+                raise refusal(
+                    f"the model brings its own ground, so env.terrain={options.terrain} would lie beneath it. Use flat."
+                )
+            terrain.build(spec, options)
         return has_own
 
-    def _locate(self, model: mujoco.MjModel, foot: str) -> tuple[int, Floats]:
-        if (site := mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_SITE, foot)) >= 0:
-            return int(model.site_bodyid[site]), model.site_pos[site].copy()
-        if (body := mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_BODY, foot)) >= 0:
-            return int(body), np.zeros(3)
-        raise refusal(f"the model of {self.robot.name} has no site or body {foot}. Its bodies are {_bodies(model)}.")
+    @cached_property
+    def foot_mirror(self) -> Mirror | None:
+        return Mirror(self._twins(self.robot.feet), [1.0] * len(self.feet)) if self.robot.mirror else None
 
-    def _depth_of_foot(self, model: mujoco.MjModel, sunk: mujoco.MjData, foot: str) -> float:
-        """Returns how far the foot reaches into the floor while the base is level with it."""
-        pairs, body = sunk.contact.geom, self._locate(model, foot)[0]
-        of_foot = (model.body_weldid[model.geom_bodyid[pairs]] == model.body_weldid[body]).any(axis=1)
-        depths = -sunk.contact.dist[of_foot & (pairs == model.geom(ground.FLOOR).id).any(axis=1)]
-        if not len(depths):
-            raise refusal(
-                f"the foot {foot} cannot touch the floor, so the robot would fall through it. Give the foot a geom "
-                "whose contype or conaffinity is 1, or use the scene file that pairs the feet with a floor."
-            )
-        return float(depths.max())
-
-    def _foot(self, model: mujoco.MjModel, sunk: mujoco.MjData, name: str, touching_height: float) -> Foot:
-        body, offset = self._locate(model, name)
-        stance = sunk.xpos[body] + sunk.xmat[body].reshape(3, 3) @ offset
-        return Foot(
-            body, offset, stance, float(np.copysign(1, stance[1])), round(float(stance[2]) + touching_height, 3)
-        )
-
-    def _mirror_joints(self, axes: Floats, kinds: NDArray[np.int32]) -> Mirror:
+    @cached_property
+    def joint_mirror(self) -> Mirror | None:
+        if not self.robot.mirror:
+            return None
+        axes, kinds = self.standing().xaxis[self.joint_ids], self.flat.jnt_type[self.joint_ids]
         # A mirror in the plane y = 0 turns a direction's y around, and an axis of rotation's x and z.
         mirrored = axes * np.where(kinds[:, None] == mujoco.mjtJoint.mjJNT_HINGE, [-1, 1, -1], [1, -1, 1])
         twins = self._twins(self.joints)
@@ -141,8 +192,8 @@ class RobotModel:
         pose = np.array(self.standing_pose)
         if (wrong := np.flatnonzero((np.abs(signs) < 0.99) | ~np.isclose(np.sign(signs) * pose[twins], pose))).size:
             raise refusal(
-                f"the joint {self.joints[wrong[0]]} does not mirror {self.joints[twins[wrong[0]]]} "
-                "in its axis or its standing pose. Mend the robot's `standing_pose` or `mirror`, or set that to None."
+                f"the joint {self.joints[wrong[0]]} does not mirror {self.joints[twins[wrong[0]]]} in its axis or its "
+                "standing pose. Mend the robot's `standing_pose`, `forward` or `mirror`, or set that to None."
             )
         return Mirror(twins, np.sign(signs))
 
@@ -161,18 +212,20 @@ class RobotModel:
         return twins
 
 
+def exclude(spec: mujoco.MjSpec, pairs: Sequence[Sequence[str]]) -> None:
+    for one, other in pairs:
+        spec.add_exclude(bodyname1=one, bodyname2=other)
+
+
 def _swapped(name: str, one: str, other: str) -> list[str]:
-    """Returns the name with one of the two words swapped, for each place where it has one."""
+    """Returns the name with one of the two words swapped, as given or in lower case, at each place."""
     return [
         name[:at] + new + name[at + len(old) :]
+        for first, second in ((one, other), (one.lower(), other.lower()))
         for at in range(len(name))
-        for old, new in ((one, other), (other, one))
+        for old, new in ((first, second), (second, first))
         if name.startswith(old, at)
     ]
-
-
-def _bodies(model: mujoco.MjModel) -> str:
-    return ", ".join(model.body(index).name for index in range(1, model.nbody))
 
 
 def _refuse_an_old_mujoco() -> None:
@@ -183,129 +236,28 @@ def _refuse_an_old_mujoco() -> None:
         )
 
 
-def build_spec(packed: bytes, robot: Robot, model_file: str | None, *, visible: bool = False) -> mujoco.MjSpec:
-    """Returns the robot on a flat floor, among whatever else its file holds. Only a visible one has its meshes."""
-    spec = unpack_model(packed)
-    for element in (*spec.sensors, *spec.actuators, *spec.keys):
-        spec.delete(element)
-    if not visible:
-        _drop_meshes(spec)
-    spec.option.timestep = 1 / (CONTROL_HZ * SUBSTEPS)
-    spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
-    spec.option.iterations, spec.option.ls_iterations = 10, 20
-    name = f"the model {model_file}" if model_file else f"the model of {robot.name}"
-    base = _base(spec, name)
-    for joint in _keep_joints(spec, robot.joints, name):
-        _add_motor(spec, joint, motor_of(robot, joint.name))
-    ground.lay_floor(spec, base, visible=visible)
-    return spec
-
-
-def compile_spec(spec: mujoco.MjSpec) -> mujoco.MjModel:
-    try:
-        return spec.compile()
-    except ValueError as error:
-        raise refusal(f"the robot's model does not compile: {error}") from None
-
-
-def motor_of(robot: Robot, joint: str) -> Motor:
+def _motor_of(robot: Robot, joint: str) -> Motor:
     motor: Motor | None = first_match(robot.motors, joint, None)
     if motor is None:
-        raise refusal(
-            f"the robot {robot.name} has no motor for the joint {joint}. Add one to its `motors`, "
-            "or list its `joints` without this one, which welds it."
-        )
+        raise joints.no_motor(robot, joint)
     return motor
 
 
-def count_ground_contacts(spec: mujoco.MjSpec, base: str, bodies: Sequence[str]) -> None:
-    """Adds sensors that count contacts with the ground: those of the whole robot, and then those of each body."""
-    for kind, name in ((mujoco.mjtObj.mjOBJ_XBODY, base), *((mujoco.mjtObj.mjOBJ_BODY, body) for body in bodies)):
-        spec.add_sensor(
-            type=mujoco.mjtSensor.mjSENS_CONTACT,
-            objtype=kind,
-            objname=name,
-            reftype=mujoco.mjtObj.mjOBJ_BODY,
-            refname="world",
-            # This asks for the field "found", with no reduction and one slot.
-            intprm=(1 << mujoco.mjtConDataField.mjCONDATA_FOUND.value, 0, 1),
-        )
-
-
-def _base(spec: mujoco.MjSpec, name: str) -> mujoco.MjsBody:
-    free = [joint.parent for joint in spec.joints if joint.type == mujoco.mjtJoint.mjJNT_FREE]
-    if not free:
-        raise refusal(f"{name} has no free joint, so the robot cannot move. Add <freejoint/> to its first body.")
-    if len(free) > 1:
-        raise refusal(f"{name} has a second free joint, in the body {free[1].name}. Remove that joint or its body.")
-    return free[0]
-
-
-def _keep_joints(spec: mujoco.MjSpec, wanted: Sequence[str] | None, name: str) -> list[mujoco.MjsJoint]:
-    joints = [joint for joint in spec.joints if joint.type != mujoco.mjtJoint.mjJNT_FREE]
-    if wanted is not None:
-        found = [joint.name for joint in joints if joint.name in wanted]
-        if missing := [joint for joint in wanted if joint not in found]:
-            raise refusal(f"{name} lacks the joint {missing[0]}. Is it another robot's?")
-        for ours, theirs in zip(wanted, found, strict=True):
-            if ours != theirs:
-                raise refusal(f"{name} has the joint {theirs} where {ours} belongs. Reorder its bodies.")
-        _weld(spec, [joint for joint in joints if joint.name not in wanted], name)
-        joints = [spec.joint(joint) for joint in wanted]
-    for joint in joints:
-        if not joint.name or joint.type == mujoco.mjtJoint.mjJNT_BALL:
-            raise refusal(f"{name} has a ball joint or a nameless one in the body {joint.parent.name}. Change that.")
-    return joints
-
-
-def _weld(spec: mujoco.MjSpec, joints: list[mujoco.MjsJoint], name: str) -> None:
-    names = [joint.name for joint in joints]
-    if names:
-        log.warning("%s has joints that the task does not move, so they are welded: %s.", name, ", ".join(names))
-    for coupling in list(spec.equalities):
-        if coupling.type == mujoco.mjtEq.mjEQ_JOINT and {coupling.name1, coupling.name2} & set(names):
-            spec.delete(coupling)
-    for joint in joints:
-        spec.delete(joint)
-
-
-def _drop_meshes(spec: mujoco.MjSpec) -> None:
-    """Drops the meshes that are only for show, because loading them takes most of the start-up."""
-    paired = {name for pair in spec.pairs for name in (pair.geomname1, pair.geomname2)}
-    for geom in list(spec.geoms):
-        gives_mass = geom.density and not geom.parent.explicitinertial
-        if geom.meshname and not (geom.contype or geom.conaffinity or gives_mass or geom.name in paired):
-            spec.delete(geom)
-    used = {geom.meshname for geom in spec.geoms}
-    for mesh in list(spec.meshes):
-        if (mesh.name or Path(mesh.file).stem) not in used:
-            spec.delete(mesh)
-
-
-def _add_motor(spec: mujoco.MjSpec, joint: mujoco.MjsJoint, motor: Motor) -> None:
+def _add_motor(spec: mujoco.MjSpec, joint: mujoco.MjsJoint, motor: Motor) -> mujoco.MjsActuator:
     if motor.armature is not None:
         joint.armature = motor.armature
+    if motor.damping is not None:
+        joint.damping[0] = motor.damping
+    if motor.friction is not None:
+        joint.frictionloss = motor.friction
     actuator = spec.add_actuator(name=joint.name, target=joint.name, trntype=mujoco.mjtTrn.mjTRN_JOINT)
     actuator.set_to_position(kp=motor.kp, kv=motor.kv)
     actuator.forcerange = -motor.torque, motor.torque
+    return actuator
 
 
-class Camera:
-    def __init__(self, robot_model: RobotModel) -> None:
-        self._model, self._rig = robot_model.visible_model(), robot_model
-        self._data = mujoco.MjData(self._model)
-        self._renderer = mujoco.Renderer(self._model, 480, 640)
-
-    def draw(self, qpos: NDArray[np.floating]) -> NDArray[np.uint8]:
-        self._data.qpos = qpos
-        mujoco.mj_forward(self._model, self._data)
-        height, view = self._rig.standing_height, mujoco.MjvCamera()
-        # The camera keeps its height as the robot bobs, unless the robot leaves the picture.
-        view.lookat = *qpos[:2], np.clip(0.9 * height, qpos[2] - height / 2, qpos[2] + height)
-        view.distance, view.azimuth, view.elevation = 0.6 + 2.5 * height, 135, -15
-        self._renderer.update_scene(self._data, view)
-        picture: NDArray[np.uint8] = self._renderer.render()
-        return picture
-
-    def close(self) -> None:
-        self._renderer.close()
+def _drop_the_files_limits(joint: mujoco.MjsJoint, actuator: mujoco.MjsActuator) -> None:
+    """A joint's cap on torque, and the defaults for actuators, describe the motors that ours replace."""
+    joint.actfrclimited = actuator.ctrllimited = mujoco.mjtLimited.mjLIMITED_FALSE
+    actuator.forcelimited = mujoco.mjtLimited.mjLIMITED_TRUE
+    actuator.gear, actuator.dyntype = (1, 0, 0, 0, 0, 0), mujoco.mjtDyn.mjDYN_NONE

@@ -15,7 +15,7 @@ from mpstrain.env import Keep
 from mpstrain.episodic import Episodic
 from mpstrain.robots.clip_layouts import Motion
 from mpstrain.robots.clips import Frames, compute_frames, list_files, read_clip
-from mpstrain.robots.commands import Command, Start
+from mpstrain.robots.commands import Start, TaskCommand
 from mpstrain.robots.model import RobotModel
 from mpstrain.robots.robot import CONTROL_HZ, refusal
 from mpstrain.robots.world import Constants, World
@@ -33,21 +33,24 @@ class Bodies(NamedTuple):
     spin: Tensor
 
 
-class MotionCommand(Command):
+class MotionCommand(TaskCommand):
     """The clips lie end to end, and `frame` counts through all of them."""
 
     def __init__(
         self,
-        bodies: Sequence[str],
-        default: Callable[[RobotModel], Motion],
+        bodies: Sequence[str] | None,
+        default: Callable[[RobotModel], Motion] | None,
         episodes: Episodic,
         constants: Constants,
         options: TrackingOptions,
     ) -> None:
-        self.bodies = tuple(bodies)
+        self.bodies = _tracked(constants.robot_model, bodies)
+        robot = constants.robot_model.robot
+        self.hands = slice(len(self.bodies) - len(robot.hands), None)
+        self.ends = slice(self.hands.start - len(robot.feet), None)
         self._episodes, self._options, self._plays_whole = episodes, options, False
         robot_model, self._standing_pose = constants.robot_model, constants.standing_pose
-        ids = [robot_model.body(name) for name in bodies]
+        ids = [robot_model.body(name) for name in self.bodies]
         clips = [
             compute_frames(motion, robot_model.model, ids, CONTROL_HZ)
             for motion in _motions(options, robot_model, default, episodes.keep)
@@ -55,6 +58,7 @@ class MotionCommand(Command):
         joined = Frames(*map(np.concatenate, zip(*clips, strict=True)))
         self._qpos, self._qvel, *parts = (constants.tensor(array) for array in joined)
         self._bodies = Bodies(*parts)
+        self._angles, self._speeds = constants.driven(self._qpos, self._qvel)
 
         steps = np.array([len(clip.qpos) - 1 for clip in clips])
         self._longest = int(steps.max())
@@ -83,7 +87,7 @@ class MotionCommand(Command):
             return self._standing_pose
         # An action that comes late was made for an earlier frame.
         state = self._episodes.state
-        return self._qpos[:, 7:].index_select(0, state["frame"] - torch.minimum(state["delay"], state["age"] - 1))
+        return self._angles.index_select(0, state["frame"] - torch.minimum(state["delay"], state["age"] - 1))
 
     def advance(self) -> None:
         frame = self._episodes.state["frame"]
@@ -92,10 +96,11 @@ class MotionCommand(Command):
     def is_over(self, world: World, timed_out: Tensor) -> Tensor:
         return self.is_finished() if self._plays_whole else self.is_finished() | timed_out
 
-    def conclude(self, world: World) -> None:
+    def conclude(self, world: World) -> dict[str, Tensor]:
         state = self._episodes.state
         second = self._second_of_frame.index_select(0, state["frame"])
         state["failures"].mul_(0.999).index_add_(0, second, world.terminated.float())
+        return {}
 
     def begin_evaluation(self) -> int | None:
         self._plays_whole = self._options.evaluate_whole_clips
@@ -116,7 +121,7 @@ class MotionCommand(Command):
 
     def wanted_joints(self) -> tuple[Tensor, Tensor]:
         frame = self._episodes.state["frame"]
-        return self._qpos[:, 7:].index_select(0, frame), self._qvel[:, 6:].index_select(0, frame)
+        return self._angles.index_select(0, frame), self._speeds.index_select(0, frame)
 
     def wanted_bodies(self) -> Bodies:
         return Bodies(*(array.index_select(0, self._episodes.state["frame"]) for array in self._bodies))
@@ -138,27 +143,46 @@ class MotionCommand(Command):
         return torch.add(first, frame.abs().long() % steps)
 
 
+def _tracked(robot_model: RobotModel, limbs: Sequence[str] | None) -> tuple[str, ...]:
+    """Returns the base, the anchor, the limbs, the feet and the hands. None stands for all bodies with a motor."""
+    model, robot = robot_model.model, robot_model.robot
+    base = model.body(robot_model.base).name
+    first, last = (
+        (base, robot.torso or base),
+        (*(model.body(foot.body).name for foot in robot_model.feet), *robot.hands),
+    )
+    if limbs is None:
+        limbs = [model.body(body).name for body in dict.fromkeys(model.jnt_bodyid[robot_model.joint_ids])]
+    return (*first, *(name for name in limbs if name not in (*first, *last)), *last)
+
+
 def _motions(
-    options: TrackingOptions, robot_model: RobotModel, default: Callable[[RobotModel], Motion], keep: Keep
+    options: TrackingOptions, robot_model: RobotModel, default: Callable[[RobotModel], Motion] | None, keep: Keep
 ) -> list[Motion]:
     """A run keeps the motions as they were understood, end to end, and not the files, which may hold much else."""
     given = options.motion_file or []
-    if options.motion_fps and not given:
-        raise refusal("env.motion_fps has no effect without env.motion_file. Set both.")
+    for key in ("motion_fps", "motion_quaternion"):
+        if getattr(options, key) and not given:
+            raise refusal(f"env.{key} has no effect without env.motion_file. Set both.")
+    if not (given or default):
+        raise refusal(f"the robot {robot_model.robot.name} needs a clip to follow. Set env.motion_file.")
 
     def pack() -> bytes:
-        motions = [_read(path, options, robot_model) for path in list_files(given)] or [default(robot_model)]
+        motions = [_read(path, options, robot_model) for path in list_files(given, lenient=options.accept_odd_clips)]
+        if default and not motions:
+            motions = [default(robot_model)]
         poses, rates = zip(*motions, strict=True)
         frames = np.array([len(qpos) for qpos in poses])
         return safetensors.numpy.save({"qpos": np.concatenate(poses), "frames": frames, "fps": np.array(rates, float)})
 
-    origin = [*map(Path, [given] if isinstance(given, str) else given), options.motion_fps]
+    origin = [*map(Path, [given] if isinstance(given, str) else given), options.motion_fps, options.motion_quaternion]
     kept = safetensors.numpy.load(keep(CLIPS_COPY, origin, pack))
     return list(map(Motion, np.split(kept["qpos"], kept["frames"].cumsum()[:-1]), kept["fps"].tolist()))
 
 
 def _read(path: Path, options: TrackingOptions, robot_model: RobotModel) -> Motion:
-    clip = read_clip(path, robot_model.model, options.motion_fps)
+    order = options.motion_quaternion or ("xyzw" if options.accept_odd_clips else None)
+    clip = read_clip(path, robot_model.model, options.motion_fps, order)
     if clip.faults and not options.accept_odd_clips:
         raise refusal(f"the clip {path} {clip.faults[0]} To take it as it is, set env.accept_odd_clips=true.")
     for warning in (*clip.faults, *clip.warnings):

@@ -55,6 +55,10 @@ class State(NamedTuple):
     subtree_com: Tensor
     sensordata: Tensor
 
+    @staticmethod
+    def of(qpos: Tensor, qvel: Tensor) -> "State":
+        return State(qpos, qvel, *[qpos.new_empty(0)] * (len(State._fields) - 2))
+
 
 class Simulator(ABC):
     # This is true if a CUDA graph can hold the simulator's steps.
@@ -63,8 +67,8 @@ class Simulator(ABC):
     overflows: Tensor | None = None
 
     @abstractmethod
-    def step(self, ctrl: Tensor, kick: Tensor | None = None) -> State:
-        """Does one control step. `kick` is first added to the root's velocity in the plane."""
+    def step(self, ctrl: Tensor, kick: Tensor | None = None, force: Tensor | None = None) -> State:
+        """Does one control step. `kick` is first added to the velocities, and `force` pulls at the base throughout."""
 
     @abstractmethod
     def place(self, mask: Tensor, qpos: Tensor, qvel: Tensor) -> State:
@@ -72,6 +76,10 @@ class Simulator(ABC):
 
     @abstractmethod
     def state(self) -> State: ...
+
+    @abstractmethod
+    def coordinates(self) -> State:
+        """Returns a state that has only `qpos` and `qvel`, which costs next to nothing."""
 
     @abstractmethod
     def save(self) -> Tensor: ...
@@ -106,7 +114,7 @@ class HostSimulator(Simulator):
         if model.nv >= _SPARSE_FROM:
             model.opt.jacobian = mujoco.mjtJacobian.mjJAC_SPARSE
         self._batch = Batch(model, context.num_envs, context.threads)
-        self._substeps = scene.substeps
+        self._substeps, self._base = scene.substeps, model.jnt_bodyid[0]
         self._stage = _POSES_AND_VELOCITIES if scene.current_poses else _NOTHING
         self._device = context.device
         for name, values in scene.variations.items():
@@ -118,11 +126,13 @@ class HostSimulator(Simulator):
         self._fields = {name: self._batch.bind(name) for name in State._fields if name not in left_out}
         self._qpos, self._qvel, self._ctrl = (self._batch.bind(name) for name in ("qpos", "qvel", "ctrl"))
 
-    def step(self, ctrl: Tensor, kick: Tensor | None = None) -> State:
+    def step(self, ctrl: Tensor, kick: Tensor | None = None, force: Tensor | None = None) -> State:
         batch = self._batch
         self._ctrl[:] = ctrl.numpy(force=True)
         if kick is not None:
-            self._qvel[:, :2] += kick.numpy(force=True)
+            self._qvel += kick.numpy(force=True)
+        if force is not None:
+            batch.bind("xfrc_applied")[:, self._base, :3] = force.numpy(force=True)
         try:
             batch.step(nstep=self._substeps, stage=self._stage)
         except SimulationError as error:
@@ -139,6 +149,9 @@ class HostSimulator(Simulator):
             if self._stage != _NOTHING:
                 batch.forward(worlds, stage=self._stage)
         return self.state()
+
+    def coordinates(self) -> State:
+        return State.of(*(torch.from_numpy(f.astype(np.float32)).to(self._device) for f in (self._qpos, self._qvel)))
 
     def save(self) -> Tensor:
         return torch.tensor(self._batch.state)

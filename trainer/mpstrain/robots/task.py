@@ -1,23 +1,32 @@
 """A task is a robot, a command and a list of terms. Its keys, sizes, mirror and metrics all follow from that list."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from mpstrain.config import keys
 from mpstrain.config.keys import Settings
 from mpstrain.config.task_options import RobotOptions, with_defaults
-from mpstrain.env import Context, Environment
+from mpstrain.env import Context, Environment, Keep, keep_nothing
 from mpstrain.robots.commands import CommandKind
 from mpstrain.robots.environment import RobotEnvironment
+from mpstrain.robots.model import RobotModel
 from mpstrain.robots.robot import Robot, refusal
-from mpstrain.robots.terms import Observed, Reward, Term, Termination
+from mpstrain.robots.terms import Command, Event, Observed, Reward, Term, Termination
+
+
+class FromModel(NamedTuple):
+    """Is a key's default that depends on the robot's model, which is read only when the task is used."""
+
+    # This stands in until then, and gives the key its type.
+    placeholder: object
+    value: Callable[[RobotModel], object]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    """Start from a built-in task or from `velocity_task`, and change it with the methods. Each returns a new task."""
+    """Start from a built-in task, `velocity_task` or `tracking_task`. Each method returns a new task."""
 
     robot: Robot
     terms: tuple[Term, ...]
@@ -53,8 +62,15 @@ class Task:
 
     def __call__(self, context: Context, **options: Any) -> Environment:
         """Builds the environments. `options` are the `env.*` keys, nested as for any task's factory."""
-        checked = keys.build(options_model(self), keys.flatten({"env": options}), "env.")
+        given = keys.flatten({"env": options})
+        checked = keys.build(options_model(self), given, "env.")
+        if self._left_to_the_model().keys() - given.keys():
+            fitted = fitted_defaults(self, checked.model_file, context._keep)
+            checked = keys.build(options_model(self), fitted | given, "env.")
         return RobotEnvironment(context, self.robot, self._command, self.terms, checked)
+
+    def _left_to_the_model(self) -> dict[str, FromModel]:
+        return {key: default for key, default in self._defaults.items() if isinstance(default, FromModel)}
 
     def _with(self, terms: tuple[Term, ...], new: Sequence[Term] = ()) -> Self:
         """A term that comes or goes takes its keys with it, but not those of a term of another kind that stays."""
@@ -79,7 +95,16 @@ def own_defaults(task: Task) -> dict[str, object]:
         "env.max_constraints": task.robot.max_constraints,
         **{key: value for term in task.terms for key, value in keys_of(term).items()},
         **task._defaults,
+        **{key: default.placeholder for key, default in task._left_to_the_model().items()},
     }
+
+
+def fitted_defaults(task: Task, model_file: str | None, keep: Keep = keep_nothing) -> dict[str, object]:
+    """Returns the defaults that follow from the robot's model, or from this one in its place."""
+    if not (left := task._left_to_the_model()):
+        return {}
+    robot_model = RobotModel(task.robot, RobotOptions(model_file=model_file), keep)
+    return {key: default.value(robot_model) for key, default in left.items()}
 
 
 def options_model(task: Task) -> type[RobotOptions]:
@@ -94,6 +119,8 @@ def keys_of(term: Term) -> dict[str, float]:
     own = {f"env.terms.{term.name}.{name}": float(value) for name, value in term.parameters.items()}
     if isinstance(term, Observed):
         return {f"env.observations.{term.name}": float(term.scale)} | own
+    if isinstance(term, Event | Command):
+        return {f"env.events.{term.name}": True} | own
     if isinstance(term, Termination):
         return {f"env.terminations.{term.name}": True} | own
     return {f"env.rewards.{term.name}": float(term.weight)} | own if isinstance(term, Reward) else own

@@ -6,7 +6,7 @@ may use only torch operations on what the `World` gives, and must never read a t
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -75,3 +75,50 @@ class Variable(Term):
     """
 
     size: int
+
+
+@dataclass(frozen=True)
+class Event(Term):
+    """Changes the simulation. The key `env.events.NAME=false` turns it off.
+
+    At the `start` of a run, the function gets the `Models` and edits them. At each `reset`, or in each environment at
+    an `interval` that is random and lasts `seconds` on average, it gets the `World` and returns a `Change`. Of the
+    physics, it can read only the base and the joints.
+    """
+
+    function: Callable[..., Any]
+    when: Literal["start", "reset", "interval"]
+    _: KW_ONLY
+    seconds: float | None = None
+
+
+class Change(NamedTuple):
+    """Holds a row for each environment in each part that is not None. All but the last two are added to the state."""
+
+    # These three are for a reset alone. The turn is a quaternion, and is made in the world's frame.
+    base_position: Tensor | None = None
+    base_turn: Tensor | None = None
+    joint_position: Tensor | None = None
+    # This is in the world's frame.
+    base_velocity: Tensor | None = None
+    # This is in the base's frame.
+    base_angular_velocity: Tensor | None = None
+    joint_velocity: Tensor | None = None
+    # This pulls at the base's centre of mass, in the world's frame, until the next such change or the episode's end.
+    base_force: Tensor | None = None
+    # This gives variables new values, by their names.
+    variables: Mapping[str, Tensor] | None = None
+
+
+@dataclass(frozen=True)
+class Command(Term):
+    """Draws a row of `size` numbers, `world.state[NAME]`, at each reset and whenever the last one has run out.
+
+    One that is called `command` takes the place of a velocity task's own. Of the physics, the function can read only
+    the base and the joints. The key `env.events.NAME=false` turns it off, which leaves zeros or the task's own.
+    """
+
+    size: int
+    _: KW_ONLY
+    # A row lasts from the first to the second of these. None is for the whole episode.
+    seconds: tuple[float, float] | None = None

@@ -22,12 +22,20 @@ from mpstrain.robots.task import Task
 from mpstrain.robots.terms import Measure, Observed, Reward, Termination
 from mpstrain.robots.world import World
 
-# The tracked bodies are the base, the anchor, the inner limbs, and then the two feet and the two hands.
-_ANCHOR, _ENDS, _HANDS = slice(1, 2), slice(-4, None), slice(-2, None)
+# The tracked bodies are the base, the anchor, the limbs, the feet and the hands.
+_ANCHOR = slice(1, 2)
 
 
-def tracking_task(robot: Robot, bodies: Sequence[str], default: Callable[[RobotModel], Motion]) -> Task:
-    """`bodies` are the tracked ones, in the order above, and `default` makes the clip for a run that names none."""
+def tracking_task(robot: Robot, *, bodies: Sequence[str] | None = None) -> Task:
+    """Returns the task of following the clips in `env.motion_file`, with weights that suit a robot like the G1.
+
+    It tracks the base, the torso, the feet, the hands and these `bodies`. None means each body that a motor moves.
+    """
+    return tracking(robot, bodies, None)
+
+
+def tracking(robot: Robot, bodies: Sequence[str] | None, default: Callable[[RobotModel], Motion] | None) -> Task:
+    """`default` makes the clip for a run that names none."""
     command = CommandKind(
         TrackingOptions, partial(MotionCommand, bodies, default), {"body_error": -1, "clip_missed": -1}
     )
@@ -138,14 +146,14 @@ def joint_limits(world: World) -> Tensor:
 
 def hands_down(world: World, height: float) -> Tensor:
     """This is the number of contacts with the ground of those hands that the clip holds over `height` metres up."""
-    return (world.hand_contacts * (_wanted(world).position[:, _HANDS, 2] > height)).sum(dim=1)
+    return (world.hand_contacts * (_wanted(world).position[:, _motion_command(world).hands, 2] > height)).sum(dim=1)
 
 
 def lost(world: World, height: float, tilt: float) -> Tensor:
     """The anchor, a foot or a hand is `height` metres too high or low, or the anchor's `gz` is off by over `tilt`."""
     heights = _offsets(world)[..., 2].abs()
     found, wanted = (rotations.gravity(bodies.quat[:, 1])[:, 2] for bodies in (_found(world), _wanted(world)))
-    worst_height = torch.maximum(heights[:, 1], heights[:, _ENDS].amax(dim=1))
+    worst_height = torch.maximum(heights[:, 1], heights[:, _motion_command(world).ends].amax(dim=1))
     return torch.logical_or(worst_height > height, (wanted - found).abs() > tilt)
 
 

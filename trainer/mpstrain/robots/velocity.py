@@ -18,16 +18,16 @@ from mpstrain.robots.terms import Measure, Observed, Reward, Termination, Variab
 from mpstrain.robots.world import World
 
 _LIKE_A_COMMAND = Mirror([0, 1, 2], [1, -1, -1])
+# These are in heights of the robot's base.
+_SCAN_AHEAD, _SCAN_LEFT = (-1.2, -0.8, -0.4, 0, 0.4, 0.8, 1.2, 1.6), (-0.7, 0, 0.7)
+_LIKE_THE_SCAN = Mirror.join([Mirror([2, 1, 0], [1, 1, 1])] * len(_SCAN_AHEAD))
 
 STATE_SIZE = 5
 _X, _Y, _SPEED, _LIFT, _DOWN = range(STATE_SIZE)
 
 
-def velocity_task(robot: Robot, *, pose_costs: Mapping[str, float] | None = None) -> Task:
-    """Returns the task of following velocity commands, with weights that suit a robot like the Go1.
-
-    `pose_costs` maps regular expressions to what it costs such a joint to leave the standing pose. Others cost 1.
-    """
+def walking(robot: Robot, pose_costs: Mapping[str, float] | None = None) -> Task:
+    """Returns the terms that every walking robot has. `pose_costs` is as for `velocity_task`."""
     kind = CommandKind(VelocityOptions, VelocityCommand, {"velocity_error": -1, "yaw_rate_error": -0.5, "falls": -1})
     task = Task(robot=robot, terms=(), like="go1_walk_flat", _command=kind)
     # The actor has no sensor for its speed, its robot's build or the delay, and tells them from its history.
@@ -44,6 +44,7 @@ def velocity_task(robot: Robot, *, pose_costs: Mapping[str, float] | None = None
         Observed("command_vx_vy_yaw_rate", command, mirror=_LIKE_A_COMMAND),
         Observed("gait_clock", gait_clock, mirror="clock"),
         Observed("gait_phase_left_right", gait_phase, scale=0, mirror="feet"),
+        Observed("height_scan", height_scan, scale=0, noise=0.02, mirror=_LIKE_THE_SCAN),
         Observed("base_linear_velocity", common.base_linear_velocity, scale=2, mirror="vector", critic_only=True),
         Observed("recent_miss", recent_miss, scale=2, mirror=_LIKE_A_COMMAND, critic_only=True),
         Observed("foot_lifts", foot_lifts, scale=10, mirror="feet", critic_only=True),
@@ -51,6 +52,7 @@ def velocity_task(robot: Robot, *, pose_costs: Mapping[str, float] | None = None
         Observed("feet_apart", feet_apart, scale=5, mirror="feet", critic_only=True),
         Observed("feet_down", feet_down, mirror="feet", critic_only=True),
         Observed("action_delay", common.action_delay, mirror="same", critic_only=True),
+        Observed("critic_height_scan", height_scan, scale=5, mirror=_LIKE_THE_SCAN, critic_only=True),
         Reward("velocity", velocity, 8, eased=True, parameters={"width": 0.35, "power": 1}),
         # Far from the command `velocity` is flat. With it alone, a robot may never dare to go at full speed.
         Reward("lag", lag, -5),
@@ -90,6 +92,14 @@ def gait_clock(world: World) -> Tensor:
     """These are the sine and the cosine of the gait's clock. Both are 0 at a command of zero."""
     clock: Tensor = world._command.clock()
     return clock
+
+
+def height_scan(world: World) -> Tensor:
+    """This is the ground's height at 8 by 3 points around the robot. On a flat floor the term is left out."""
+    robot_model = world._constants.robot_model
+    if robot_model.height_map is None:
+        return world.base_position[:, :0]
+    return world.height_scan(*([robot_model.height * part for part in parts] for parts in (_SCAN_AHEAD, _SCAN_LEFT)))
 
 
 def recent_miss(world: World) -> Tensor:
@@ -210,7 +220,12 @@ def gait_phase(world: World) -> Tensor:
 
 
 def foot_height(world: World, width: float, swing_height: float) -> Tensor:
-    """This is `exp(-sum((h - swing_height * max(0, sin(pi p))^2)^2) / width^2)`, where `h` is a foot's lift."""
+    """This is `exp(-sum((h - swing_height * max(0, sin(pi p))^2)^2) / width^2)`, where `h` is a foot's lift.
+
+    On stairs, half the height of the highest steps is added to `swing_height`.
+    """
+    if course := world._constants.robot_model.course:
+        swing_height += course.step_height / 2
     return ((world.foot_height - swing_height * _swing(world)).square().sum(dim=1) / -(width**2)).exp()
 
 
@@ -221,7 +236,7 @@ def foot_tilt(world: World) -> Tensor:
 
 def close_feet(world: World, gap: float) -> Tensor:
     """This is `max(0, gap - y)`, where the left foot is `y` metres to the left of the right one in the base's frame."""
-    left, right = world.foot_position.unbind(dim=1)
+    left, right = world.foot_position.unbind(dim=1)[:: int(world._constants.robot_model.feet[0].side)]
     return (gap - rotations.rotate(rotations.inverse(world.base_quat), left - right)[:, 1]).clamp(min=0)
 
 

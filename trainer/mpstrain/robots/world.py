@@ -7,29 +7,62 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from mpstrain.episodic import Episodic
 from mpstrain.robots import rotations
 from mpstrain.robots.model import RobotModel
 from mpstrain.robots.robot import CONTROL_HZ, first_match
+from mpstrain.robots.sensors import Sensors
 from mpstrain.robots.simulator import State
 
 Value = TypeVar("Value")
+
+# A joint with no limits is said to have this one.
+_NO_LIMIT = 1e4
 
 
 class Constants:
     """Keeps the model's facts on the device. Each is made at its first use, because a CUDA graph can upload nothing."""
 
-    def __init__(self, robot_model: RobotModel, device: torch.device) -> None:
-        self.robot_model, self._device = robot_model, device
+    def __init__(self, robot_model: RobotModel, episodes: Episodic) -> None:
+        self.robot_model, self._device, self.uniform = robot_model, episodes.device, episodes.uniform
         self._made: dict[Hashable, Tensor] = {}
+        self.sensors = Sensors(robot_model)
         self.standing_pose = self.tensor(robot_model.standing_pose)
+        self.standing_qpos = self.tensor(robot_model.standing_qpos)
         self.foot_bodies = self.tensor([foot.body for foot in robot_model.feet], torch.long)
         self.foot_rest_heights = self.tensor([foot.rest_height for foot in robot_model.feet])
         offsets = [foot.offset.tolist() for foot in robot_model.feet]
         self.foot_offsets = self.tensor(offsets) if any(map(any, offsets)) else None
-        self.joint_limits = self.tensor(robot_model.model.jnt_range[1:].T.tolist())
+        ranges = [robot_model.joint_ranges[joint] for joint in robot_model.joints]
+        self.joint_limits = self.tensor(ranges).T.clamp(-_NO_LIMIT, _NO_LIMIT)
         self._map = (
             None if robot_model.height_map is None else [self.tensor(part.tolist()) for part in robot_model.height_map]
         )
+        # Each of these is None for the usual robot, whose steps then spend nothing on it.
+        model, ids = robot_model.model, robot_model.joint_ids
+        self.upright = None if robot_model.axes.trace() == 3 else self.standing_qpos[3:7]
+        self.center = self.tensor(robot_model.center) if robot_model.center.any() else None
+        self._places = None
+        if robot_model.sorted_joints.passive:
+            self._places = [self.tensor(places[ids], torch.long) for places in (model.jnt_qposadr, model.jnt_dofadr)]
+        self.nq, self.nv = model.nq, model.nv
+
+    def driven(self, qpos: Tensor, qvel: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the columns of the joints that have motors."""
+        if self._places is None:
+            return qpos[:, 7:], qvel[:, 6:]
+        return qpos.index_select(1, self._places[0]), qvel.index_select(1, self._places[1])
+
+    def as_qpos(self, angles: Tensor) -> Tensor:
+        """Puts values for the joints that have motors into their columns, among zeros."""
+        if self._places is None:
+            return F.pad(angles, (7, 0))
+        return angles.new_zeros(len(angles), self.nq).index_copy(1, self._places[0], angles)
+
+    def as_qvel(self, speeds: Tensor) -> Tensor:
+        if self._places is None:
+            return F.pad(speeds, (6, 0))
+        return speeds.new_zeros(len(speeds), self.nv).index_copy(1, self._places[1], speeds)
 
     def tensor(self, values: Any, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=self._device)
@@ -51,7 +84,8 @@ class Constants:
 class World:
     """Each tensor has the environments along its first axis, and is in metres, seconds and radians. Change none.
 
-    A quaternion is w, x, y, z. The base's frame has x forward, y to the left and z up.
+    A quaternion is w, x, y, z. The base's frame has x forward, y to the left and z up, whatever the model's has.
+    Joints are those with motors.
     """
 
     # A control step lasts this many seconds.
@@ -65,14 +99,22 @@ class World:
     ) -> None:
         self._constants, self._command, self._physics = constants, command, physics
         self._computed: dict[str, Any] = {}
-        # This holds each `Variable`, the episode's `age` in steps and, in a velocity task, the `command`.
+        # This holds each `Variable` and `Command`, the episode's `age` in steps and, in a velocity task, the `command`.
         self.state = state
         # These are the action that the policy has just sent and the one before it, whatever delay they then meet.
         self.action, self.previous_action = state["actions"][:, 0], previous_action
         self.base_position, self.base_quat = physics.qpos[:, :3], physics.qpos[:, 3:7]
         # This is in the base's frame, as a gyroscope gives it.
         self.base_angular_velocity = physics.qvel[:, 3:6]
-        self.joint_position, self.joint_velocity = physics.qpos[:, 7:], physics.qvel[:, 6:]
+        self._base_velocity = physics.qvel[:, :3]
+        if constants.center is not None:
+            sweep = rotations.cross(self.base_angular_velocity, constants.center)
+            self._base_velocity = self._base_velocity + rotations.rotate(self.base_quat, sweep)
+            self.base_position = self.base_position + rotations.rotate(self.base_quat, constants.center)
+        if constants.upright is not None:
+            self.base_quat = rotations.multiply(self.base_quat, rotations.inverse(constants.upright))
+            self.base_angular_velocity = rotations.rotate(constants.upright, self.base_angular_velocity)
+        self.joint_position, self.joint_velocity = constants.driven(physics.qpos, physics.qvel)
         # These have no axis for the environments. The limits are two rows: the lowest and the highest angles.
         self.standing_pose, self.joint_limits = constants.standing_pose, constants.joint_limits
 
@@ -89,9 +131,7 @@ class World:
     @property
     def base_linear_velocity(self) -> Tensor:
         """This is in the base's frame."""
-        return self._once(
-            "velocity", lambda: rotations.rotate(rotations.inverse(self.base_quat), self._physics.qvel[:, :3])
-        )
+        return self._once("velocity", lambda: rotations.rotate(rotations.inverse(self.base_quat), self._base_velocity))
 
     @property
     def base_height(self) -> Tensor:
@@ -103,6 +143,11 @@ class World:
     def joint_offset(self) -> Tensor:
         """This is each joint's position minus its standing pose."""
         return self._once("joint offset", lambda: self.joint_position - self.standing_pose)
+
+    @property
+    def joint_torque(self) -> Tensor:
+        """This is what each motor gave at the end of the last step."""
+        return self._sensed(self._constants.sensors.torques())
 
     @property
     def foot_quat(self) -> Tensor:
@@ -136,6 +181,25 @@ class World:
         """This is the number of contacts with the ground that are no foot's and no hand's."""
         counts = self._contacts()
         return counts[:, 0] - counts[:, 1:].sum(dim=1)
+
+    def contact_force(self, *names: str) -> Tensor:
+        """Returns the ground's force on each of these feet or bodies, in the world's frame. No name means the feet."""
+        names = names or tuple(self._constants.robot_model.robot.feet)
+        return -self._sensed(self._constants.sensors.forces(names)).view(-1, len(names), 3)
+
+    def height_scan(self, ahead: Sequence[float], left: Sequence[float]) -> Tensor:
+        """Returns the ground's height on a level grid that turns with the base, with `left` counting fastest.
+
+        The heights are counted from where the soles would be if the robot stood at its base's present height.
+        """
+        constants = self._constants
+        grid = constants.once(("grid", len(ahead), *ahead, *left), lambda: [[x, y, 0] for x in ahead for y in left])
+        points = self.base_position[:, None] + rotations.rotate(rotations.heading(self.base_quat)[:, None], grid)
+        return constants.ground_height(points) - (points[..., 2] - constants.robot_model.height)
+
+    def uniform(self, *shape: int) -> Tensor:
+        """Draws numbers from -1 to 1, of this shape for each environment. A resumed run draws the same ones."""
+        return self._constants.uniform(*shape)
 
     def body_position(self, *names: str) -> Tensor:
         return self._physics.xpos.index_select(1, self._bodies(names))
@@ -174,8 +238,11 @@ class World:
         )
 
     def _contacts(self) -> Tensor:
-        # Before an episode's first step, the sensors still hold the last episode's contacts.
-        return self._once("contacts", lambda: self._physics.sensordata * (self.state["age"][:, None] > 0))
+        return self._once("contacts", lambda: self._sensed(slice(self._constants.sensors.counts)))
+
+    def _sensed(self, columns: slice) -> Tensor:
+        # Before an episode's first step, the sensors still hold the last episode's values.
+        return torch.where(self.state["age"][:, None] > 0, self._physics.sensordata[:, columns], 0)
 
     def _once(self, name: str, compute: Callable[[], Value]) -> Value:
         if name not in self._computed:

@@ -134,13 +134,26 @@ _UNRECORDED_IN_FORMAT_1 = {
 
 # A run of any robot task, a user's own included, is known by a key that its kind of task has always had.
 _NEW_IN_FORMAT_3: dict[str, Values] = {
-    "env.gait.hz": {"env.commands.dead_band": 0.0, "env.terminations.fallen": True},
+    "env.gait.hz": {
+        "env.commands.dead_band": 0.0,
+        "env.terminations.fallen": True,
+        "env.stair_height": 0.12,
+        "env.stair_depth": 0.3,
+        "env.slope": 0.35,
+        "env.terrain_curriculum": True,
+    },
     "env.evaluate_whole_clips": {
         "env.actions_from_clip": False,
         "env.terminations.lost": True,
         "env.accept_odd_clips": True,
+        "env.motion_quaternion": None,
     },
-    "env.penalty_scale": {"env.randomize.enabled": True, "env.randomize.start_pose": 0.0, "env.held_joints": None},
+    "env.penalty_scale": {
+        "env.randomize.enabled": True,
+        "env.randomize.start_pose": 0.0,
+        "env.held_joints": None,
+        "env.check_robot": False,
+    },
 }
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from mpstrain.config.config import Inputs, WorkingDirectory
 from mpstrain.config.registry import find_task, imported_module
 from mpstrain.config.resolve import TaskFacts
+from mpstrain.config.task_options import MODEL_COPY
 from mpstrain.env import Context, Environment
 from mpstrain.tasks.checks import check_spec
 from mpstrain.tasks.inputs import InputStore, StoredInputs
@@ -37,7 +38,10 @@ class LoadedTask:
 
             with self._store.watching():
                 facts = own.describe(name)
-            self.facts = replace(facts, modules={name: found.sha256 for name, found in self._store.modules().items()})
+            copy = stored.folder / MODEL_COPY if stored.folder and stored.recorded else None
+            fitted = own.defaults_from_model(name, copy if copy and copy.is_file() else None)
+            modules = {name: found.sha256 for name, found in self._store.modules().items()}
+            self.facts = replace(facts, defaults={**facts.defaults, **fitted}, modules=modules)
 
     def build(self, given: Mapping[str, object], context: Context) -> Environment:
         with self._store.watching():

@@ -8,11 +8,13 @@ import json
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from pathlib import Path
 
+from mpstrain.api.errors import InputError
 from mpstrain.config import keys
 from mpstrain.config.resolve import TaskFacts
 from mpstrain.env import Context, Environment, EnvSpec
-from mpstrain.robots.task import Task, has_mirror, options_model
+from mpstrain.robots.task import Task, fitted_defaults, has_mirror, options_model
 from mpstrain.tasks.checks import refusal
 
 Factory = Callable[..., object]
@@ -40,11 +42,23 @@ def describe(task: str) -> TaskFacts:
     )
 
 
+def defaults_from_model(task: str, stored_model: Path | None) -> dict[str, object]:
+    """Returns the defaults that a robot's task takes from its model. One that cannot be read is refused later."""
+    factory = _import_factory(task)
+    with contextlib.suppress(InputError):
+        if isinstance(factory, Task):
+            return fitted_defaults(factory, str(stored_model) if stored_model else None)
+    return {}
+
+
 def check_factory(task: str, given: Mapping[str, object]) -> Callable[[Context], object]:
     """Imports `module:factory`, and binds these keys to it. A failed import is left to the caller."""
     factory = _import_factory(task)
     if isinstance(factory, Task):
-        return partial(factory, **keys.build(options_model(factory), given, "env.").model_dump())
+        checked = keys.values_of(keys.build(options_model(factory), given, "env."), "env.")
+        # What is not given is left to the task, which may take it from the robot's model.
+        named = {key: checked[key] for key in checked if any(f"{key}.".startswith(f"{name}.") for name in given)}
+        return partial(factory, **keys.nested(named, "env."))
     # Where the factory says that it takes text, a value such as 007 is a name and not a number.
     parameters = inspect.signature(factory).parameters.values()
     texts = [f"env.{p.name}" for p in parameters if p.annotation in (str, "str") or isinstance(p.default, str)]

@@ -1,0 +1,26 @@
+"""Describes Unitree's Go2, which walks with the Go1's task."""
+
+from pathlib import Path
+
+from mpstrain.robots.go1 import GO1_KEYS
+from mpstrain.robots.robot import Motor, Robot
+from mpstrain.robots.velocity import walking
+
+_LEGS = ("FL", "FR", "RL", "RR")
+
+GO2 = Robot(
+    name="unitree_go2",
+    model_file=Path(__file__).with_name("go2.xml"),
+    joints=tuple(f"{leg}_{joint}_joint" for leg in _LEGS for joint in ("hip", "thigh", "calf")),
+    motors={
+        "hip": Motor(kp=20, kv=1, torque=23.7, armature=0.01, action_limit=0.6),
+        "thigh": Motor(kp=20, kv=1, torque=23.7, armature=0.01),
+        "calf": Motor(kp=40, kv=2, torque=45.43, armature=0.02, action_limit=0.8),
+    },
+    standing_pose={"R_hip": 0.1, "L_hip": -0.1, "thigh": 0.9, "calf": -1.8},
+    feet=tuple(f"{leg}_foot" for leg in _LEGS),
+    mirror=("L", "R"),
+    max_contacts=48,
+    max_constraints=128,
+)
+GO2_WALK = walking(GO2).with_keys(GO1_KEYS)

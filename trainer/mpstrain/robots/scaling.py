@@ -1,0 +1,93 @@
+"""Makes the velocity task for any robot, by scaling the Go1's or the G1's to the length of its legs.
+
+Robots of one shape move alike if lengths grow with the legs, and speeds and periods with the root of that.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from mpstrain.config import keys
+from mpstrain.robots import rotations, velocity
+from mpstrain.robots.g1 import G1_KEYS, on_two_legs
+from mpstrain.robots.go1 import GO1_KEYS
+from mpstrain.robots.model import RobotModel
+from mpstrain.robots.robot import Robot
+from mpstrain.robots.task import FromModel, Task, options_model
+from mpstrain.robots.world import World
+
+# These are the heights of the hips as the two stand.
+_GO1_LEG, _G1_LEG = 0.294, 0.654
+# Each of these keys grows with this power of the legs' length.
+_POWERS = {
+    **dict.fromkeys(("env.terms.foot_height.swing_height", "env.terms.foot_height.width"), 1.0),
+    **dict.fromkeys(("env.randomize.center_of_mass", "env.stair_height", "env.stair_depth"), 1.0),
+    **dict.fromkeys(("env.commands.vx", "env.commands.vy", "env.terms.velocity.width"), 0.5),
+    "env.randomize.push_speed": 0.5,
+    **dict.fromkeys(("env.gait.hz", "env.rewards.lag", "env.rewards.slip"), -0.5),
+}
+# These are made for people, so they grow no further.
+_CAPPED = ("env.stair_height", "env.stair_depth")
+
+
+def velocity_task(robot: Robot, *, pose_costs: Mapping[str, float] | None = None) -> Task:
+    """Returns the task of following velocity commands: the G1's for two feet, and else the Go1's, scaled to the robot.
+
+    `pose_costs` maps regular expressions to what it costs such a joint to leave the standing pose. Others cost 1.
+    """
+    task = velocity.walking(robot, pose_costs)
+    fitted = {"env.held_joints": FromModel(None, _all_but_the_legs)}
+    if len(robot.feet) == 2:
+        task = on_two_legs(task, sole_tilt, leg_twist).with_keys(G1_KEYS | {"env.rewards.pose": -0.02})
+        leg, fallen_share = _G1_LEG, 0.66
+        fitted["env.terms.close_feet.gap"] = FromModel(0.0, _gap_of_feet)
+        fitted["env.rewards.close_feet"] = FromModel(0.0, partial(_scaled, -30, _G1_LEG, -1, np.inf))
+    else:
+        task, leg, fallen_share = task.with_keys(GO1_KEYS), _GO1_LEG, 0.52
+    fitted["env.terms.fallen.height"] = FromModel(0.0, lambda robot_model: round(fallen_share * robot_model.height, 3))
+    unscaled = keys.defaults_of(options_model(task), "env")
+    for key, power in _POWERS.items():
+        scale = partial(_scaled, unscaled[key], leg, power, 1 if key in _CAPPED else np.inf)
+        fitted[key] = FromModel(unscaled[key], scale)
+    return replace(task, _defaults={**task._defaults, **fitted})
+
+
+def _scaled(value: object, leg: float, power: float, most: float, robot_model: RobotModel) -> object:
+    hips = robot_model.standing().xanchor[robot_model.joint_ids][robot_model.leg_joints(), 2]
+    # The bounds keep each key within its own, whatever the model.
+    size = np.clip(hips.max(initial=0) / leg, 0.1, min(most, 8))
+    return np.round(np.array(value, float) * size**power, 3).tolist()
+
+
+def _gap_of_feet(robot_model: RobotModel) -> float:
+    one, other = robot_model.feet
+    return round(0.75 * abs(float(one.stance[1] - other.stance[1])), 3)
+
+
+def _all_but_the_legs(robot_model: RobotModel) -> str | None:
+    """Arms and heads add little to a walk, and with them it takes much longer to learn."""
+    legs = robot_model.leg_joints()
+    return "|".join(f"^{re.escape(name)}$" for at, name in enumerate(robot_model.joints) if at not in legs) or None
+
+
+def sole_tilt(world: World) -> Tensor:
+    """This is the sum of `|g - g0|^2` in each foot's frame, where `g0` is `g` in the standing pose."""
+    robot_model = world._constants.robot_model
+    level = world._constants.once("level", lambda: -robot_model.standing().xmat[[f.body for f in robot_model.feet], 6:])
+    return (rotations.gravity(world.foot_quat) - level).square().sum(dim=(1, 2))
+
+
+def leg_twist(world: World) -> Tensor:
+    """This is `sum((q - q0)^2)` over the joints in the upper half of the legs that do not swing them forward."""
+
+    def twisting() -> list[bool]:
+        robot_model = world._constants.robot_model
+        data, legs = robot_model.standing(), robot_model.leg_joints()
+        axes, heights = data.xaxis[robot_model.joint_ids], data.xanchor[robot_model.joint_ids, 2]
+        return [at in legs and abs(axes[at, 1]) < 0.7 and z > heights[legs].max() / 2 for at, z in enumerate(heights)]
+
+    return world.joint_offset.square() @ world._constants.once("twisting", twisting)
