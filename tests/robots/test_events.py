@@ -54,7 +54,7 @@ EVERYTHING = GO2_WALK.with_terms(
     Observed("own", lambda world: torch.cat((world.state["crouch"], world.state["mark"]), dim=1)),
     Observed("torque", lambda world: world.joint_torque, scale=0.01, critic_only=True),
     Observed("force", lambda world: world.contact_force().flatten(1), scale=0.001, critic_only=True),
-).with_keys({"env.terrain": "mixed", "env.terrain_curriculum": False})
+).with_keys({"env.terrain": "mixed", "env.terrain_curriculum": False, "env.observations.height_scan": 1})
 
 SENSING = GO2_WALK.with_terms(
     Variable("forces", lambda world: world.contact_force().flatten(1), 12),

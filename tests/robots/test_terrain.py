@@ -7,6 +7,7 @@ from mpstrain.robots import G1_WALK, GO2_WALK, terrain
 from tests.programs import mpstrain
 from tests.robots import made_up, placed
 from tests.robots.made_up import after, build
+from tests.robots.test_own_robots import settings
 
 
 def true_heights(made, points):
@@ -51,13 +52,10 @@ def test_the_scan_turns_with_the_robot_and_has_mujocos_heights():
     assert world.height_scan(ahead, left).abs().max() > 0.2
 
 
-def test_only_the_critic_sees_the_scan_unless_asked_and_only_off_the_flat():
-    specs = [
-        build(GO2_WALK, **keys).spec
-        for keys in ({}, {"terrain": "stairs"}, {"terrain": "stairs", "observations": {"height_scan": 5}})
-    ]
-    assert [(spec.obs_dim, spec.critic_obs_dim) for spec in specs] == [(94, 70), (94, 94), (142, 118)]
-    assert all(spec.symmetry for spec in specs)
+def test_the_scan_has_a_mirror_for_the_actor_and_for_the_critic():
+    specs = [build(GO2_WALK, observations={name: 5}).spec for name in ("critic_height_scan", "height_scan")]
+    assert [(spec.obs_dim, spec.critic_obs_dim) for spec in specs] == [(94, 94), (142, 94)]
+    assert list(specs[0].symmetry.critic_obs.index[-6:]) == [90, 89, 88, 93, 92, 91]
 
 
 def test_a_robot_goes_up_a_level_if_it_follows_its_command_and_down_if_it_does_not():
@@ -97,10 +95,17 @@ def test_feet_that_a_model_pairs_with_its_floor_meet_the_stairs(tmp_path):
     assert world.base_height.tolist() == pytest.approx([made_up.HEIGHT] * 8, abs=0.02)
 
 
-def test_ridges_take_a_longer_recipe_and_refuse_the_keys_of_other_ground():
-    words = "train", "--task=go2_walk_flat", "--dry-run"
-    assert "algo.max_iterations=12000" in mpstrain(*words, "env.terrain=stairs").stdout
-    assert (
-        "env.slope has no effect while env.terrain is stairs"
-        in mpstrain(*words, "env.terrain=stairs", "env.slope=0.1", code=2).stderr
+def test_ridges_change_the_defaults_that_the_user_has_not_chosen(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "from mpstrain.robots import *\n"
+        "task = velocity_task(GO2).with_keys({'env.terrain': 'stairs', 'env.terms.foot_height.swing_height': 0.2})"
     )
+    found = settings("own:task", "env.action_scale=0.5", cwd=tmp_path)
+    names = "algo.max_iterations", "env.action_scale", "env.terms.foot_height.swing_height", "env.gait.hz"
+    assert [float(found[name]) for name in names] == pytest.approx([13500, 0.5, 0.2, 2], rel=0.01)
+    assert [float(found[f"env.observations.{name}"]) for name in ("height_scan", "critic_height_scan")] == [0, 5]
+
+
+def test_a_key_of_other_ground_is_refused():
+    words = "train", "--task=go2_walk_flat", "--dry-run", "env.terrain=stairs", "env.slope=0.1"
+    assert "env.slope has no effect while env.terrain is stairs" in mpstrain(*words, code=2).stderr

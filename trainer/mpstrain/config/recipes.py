@@ -20,7 +20,8 @@ class Recipe:
     own_params: Mapping[str, Values]
     # This is for a simulator that steps its worlds on the learner's GPU.
     replay_on_the_gpu: bool = False
-    # These keys go over all others on stairs and slopes.
+    # On stairs and slopes, the defaults of the first keys are multiplied by these factors, and the second are replaced.
+    factors_on_ridges: Mapping[str, float] = field(default_factory=dict)
     on_ridges: Values = field(default_factory=dict)
 
     def keys(self, algorithm: str) -> dict[str, object]:
@@ -72,6 +73,20 @@ GENERAL = Recipe(
 )
 
 
+# A robot that does not see the steps must lift its feet over any, and now and then strikes one.
+_ON_RIDGES = {
+    "algo.max_iterations": 3,
+    "env.action_scale": 1.4,
+    "env.gait.hz": 0.8,
+    "env.terms.foot_height.swing_height": 1.7,
+    "env.terms.foot_height.width": 2,
+    "env.terms.fallen.height": 0.6,
+    "env.rewards.foot_height": 1.5,
+    "env.rewards.slip": 0.4,
+    "env.rewards.missteps": 0.5,
+}
+
+
 def _for_a_robot(algo: Values, fastsac: Values) -> Recipe:
     """A GPU takes these recipes as they are, since they are the ones that have been seen to learn."""
     flashsac = {"actor_width": 64, "critic_width": 96, "blocks": 1, "initial_alpha": 0.003}
@@ -101,7 +116,8 @@ def _for_a_robot(algo: Values, fastsac: Values) -> Recipe:
             "warpsac": {**flashsac, "age_decay": 512},
         },
         replay_on_the_gpu=True,
-        on_ridges={"algo.max_iterations": 12_000},
+        factors_on_ridges=_ON_RIDGES,
+        on_ridges={"env.observations.critic_height_scan": 5.0},
     )
 
 

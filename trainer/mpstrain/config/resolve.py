@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -39,6 +39,8 @@ class TaskFacts:
     computed: Collection[str] = ()
     # This gives the SHA-256 of each of the user's own modules.
     modules: Mapping[str, str] = field(default_factory=dict)
+    # The user's task gives these keys other defaults than the task that it is like, so no terrain changes them.
+    chosen: Collection[str] = ()
 
     def is_edited_since(self, run: Config) -> bool:
         recorded = run.inputs.modules if run.inputs else {}
@@ -92,8 +94,7 @@ def resolve(
     recipe = entry.recipe.keys(algorithm)
     if entry.recipe.replay_on_the_gpu and "cuda" in device and find_simulator(simulator).gpu_scale:
         recipe[_PIPELINE] = "gpu_resident"
-    if {**task.defaults, **kept, **request.overrides}.get("env.terrain") in RIDGES:
-        recipe |= entry.recipe.on_ridges
+    task, recipe = for_the_terrain(task, entry, recipe, {**kept, **request.overrides})
     if not task.has_mirror:
         recipe["algo.use_symmetry"] = False
     defaults = recipe | {key: value for key, value in kept.items() if not key.startswith("env.")}
@@ -134,6 +135,22 @@ def resolve(
     if stored:
         _refuse_changes(request, _learning(stored, beside=config), _learning(config, beside=stored))
     return config
+
+
+def for_the_terrain(
+    task: TaskFacts, entry: Task, recipe: Mapping[str, Any], given: Mapping[str, object]
+) -> tuple[TaskFacts, dict[str, object]]:
+    """Returns the task's defaults and its recipe as they are on the ground that the run has."""
+    if {**task.defaults, **given}.get("env.terrain") not in RIDGES:
+        return task, dict(recipe)
+
+    def scaled(values: Mapping[str, Any]) -> dict[str, object]:
+        factors = entry.recipe.factors_on_ridges
+        changed = {key: round(values[key] * factors[key], 6) for key in factors.keys() & values.keys()}
+        changed |= entry.recipe.on_ridges
+        return {key: value if key in task.chosen else changed.get(key, value) for key, value in values.items()}
+
+    return replace(task, defaults=scaled(task.defaults)), scaled(recipe)
 
 
 def refuse_changes_to(stored: Config, request: Request) -> None:

@@ -13,7 +13,7 @@ from matplotlib import image
 from mpstrain.config import keys
 from mpstrain.config.keys import invalid
 from mpstrain.config.registry import find_task
-from mpstrain.config.resolve import refuse_keys_with_no_effect
+from mpstrain.config.resolve import for_the_terrain, refuse_keys_with_no_effect
 from mpstrain.env import Context, Step
 from mpstrain.results import video
 from mpstrain.results.evaluate import ActionScale, MetricWindow
@@ -36,7 +36,8 @@ def built(task: str, overrides: Mapping[str, object]) -> Iterator[RobotEnvironme
     if other := [key for key in overrides if not key.startswith("env.")]:
         raise invalid(f"{other[0]} has no effect here. Only env.* keys can be changed.")
     loaded = _load(task)[0]
-    options = loaded.facts.defaults_for(overrides, {}) | dict(overrides)
+    facts, _ = for_the_terrain(loaded.facts, find_task(loaded.facts.like or task), {}, overrides)
+    options = facts.defaults_for(overrides, {}) | dict(overrides)
     refuse_keys_with_no_effect(overrides, options, "mujoco")
     torch.set_num_threads(1)
     context = Context(num_envs=_WORLDS, seed=0, device=torch.device("cpu"), simulator="mujoco")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mpstrain.config.task_options import RobotOptions, VelocityOptions
+from mpstrain.config.task_options import RIDGES, RobotOptions, VelocityOptions
 from mpstrain.env import Mirror
 from mpstrain.episodic import Episodic
 from mpstrain.robots import rotations, terrain
@@ -99,7 +99,7 @@ class VelocityCommand(TaskCommand):
         self._changes = bool(commands.seconds)
         if commands.seconds:
             episodes.state["command_ends"] = episodes.zeros()
-        self._curriculum = robot_model.course and TerrainCurriculum(episodes, constants, options.terrain_curriculum)
+        self._curriculum = TerrainCurriculum(episodes, constants, options) if options.terrain in RIDGES else None
 
     def start(self) -> Start:
         episodes, constants = self._episodes, self._constants
@@ -212,10 +212,9 @@ class VelocityCommand(TaskCommand):
 class TerrainCurriculum:
     """Gives each environment a level of the course. While it is off, each episode draws one."""
 
-    def __init__(self, episodes: Episodic, constants: Constants, is_on: bool) -> None:
-        assert constants.robot_model.course
-        self._episodes, self.is_on = episodes, is_on
-        self._starts = constants.tensor(constants.robot_model.course.starts)
+    def __init__(self, episodes: Episodic, constants: Constants, options: VelocityOptions) -> None:
+        self._episodes, self.is_on = episodes, options.terrain_curriculum
+        self._starts = constants.tensor(terrain.starts(options))
         # The second holds the sums, over the episode, of the velocity times the command and of the command's square.
         episodes.state |= {"terrain level": episodes.zeros().long(), "terrain progress": episodes.zeros(2)}
 

@@ -23,7 +23,6 @@ class ObservationManager:
 
     def __init__(self, episodes: Episodic, terms: Sequence[Observed], sizes: Mapping[str, int], history: int) -> None:
         self._episodes, self._sizes, self._history = episodes, sizes, history
-        terms = [term for term in terms if sizes[term.name]]
         self._actors = [term for term in terms if not term.critic_only]
         self._terms = [*self._actors, *(term for term in terms if term.critic_only)]
         self._width = sum(sizes[term.name] for term in self._actors)

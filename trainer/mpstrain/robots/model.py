@@ -11,7 +11,7 @@ from pathlib import Path
 import mujoco
 import numpy as np
 
-from mpstrain.config.task_options import MODEL_COPY, RobotOptions, VelocityOptions
+from mpstrain.config.task_options import MODEL_COPY, RIDGES, RobotOptions, VelocityOptions
 from mpstrain.env import Keep, Mirror, keep_nothing
 from mpstrain.robots import ground, joints, stance, terrain
 from mpstrain.robots.model_files import compile_spec, drop_meshes_for_show, pack_model, unpack_model
@@ -57,8 +57,8 @@ class RobotModel:
 
         self.has_own_ground = self._shape_ground(self.spec, self.flat)
         self.model = compile_spec(self.spec)
-        self.course = terrain.course(self._options) if isinstance(self._options, VelocityOptions) else None
-        self.height_map = ground.height_map(self.model, along_x_only=self.course is not None)
+        has_ridges = isinstance(self._options, VelocityOptions) and self._options.terrain in RIDGES
+        self.height_map = ground.height_map(self.model, along_x_only=has_ridges)
 
     def body(self, name: str) -> int:
         if (found := mujoco.mj_name2id(self.model, mujoco.mjtObj.mjOBJ_BODY, name)) < 0:

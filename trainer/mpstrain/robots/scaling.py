@@ -48,8 +48,8 @@ def velocity_task(robot: Robot, *, pose_costs: Mapping[str, float] | None = None
         fitted["env.rewards.close_feet"] = FromModel(0.0, partial(_scaled, -30, _G1_LEG, -1, np.inf))
     else:
         task, leg, fallen_share = task.with_keys(GO1_KEYS), _GO1_LEG, 0.52
-    fitted["env.terms.fallen.height"] = FromModel(0.0, lambda robot_model: round(fallen_share * robot_model.height, 3))
-    unscaled = keys.defaults_of(options_model(task), "env")
+    unscaled, key = keys.defaults_of(options_model(task), "env"), "env.terms.fallen.height"
+    fitted[key] = FromModel(unscaled[key], lambda robot_model: round(fallen_share * robot_model.height, 3))
     for key, power in _POWERS.items():
         scale = partial(_scaled, unscaled[key], leg, power, 1 if key in _CAPPED else np.inf)
         fitted[key] = FromModel(unscaled[key], scale)

@@ -4,7 +4,6 @@ The ridges lie across the x axis. Each is a way up, a landing and a way down, an
 """
 
 import math
-from typing import NamedTuple
 
 import mujoco
 import numpy as np
@@ -21,18 +20,11 @@ LEVELS, _RIDGES_A_LEVEL, _STEPS = 4, 2, 5
 _LEVEL_OF_RIDGE = [min(ridge // _RIDGES_A_LEVEL, LEVELS - 1) for ridge in range((LEVELS + 1) * _RIDGES_A_LEVEL)]
 
 
-class Course(NamedTuple):
-    # Each level has a row with the x of the level places where an episode may start.
-    starts: list[list[float]]
-    # This is the height of the highest steps, or 0 if there are none.
-    step_height: float
-
-
-def course(options: VelocityOptions) -> Course | None:
-    if options.terrain in ("flat", "rough"):
-        return None
+def starts(options: VelocityOptions) -> list[list[float]]:
+    """Returns a row for each level of the ridges, with the x of the level places where an episode may start."""
     places = np.arange(2 * LEVELS * _RIDGES_A_LEVEL).reshape(LEVELS, -1) * 2 * _run(options)
-    return Course(places.tolist(), 0 if options.terrain == "slopes" else options.stair_height)
+    rows: list[list[float]] = places.tolist()
+    return rows
 
 
 def build(spec: mujoco.MjSpec, options: VelocityOptions) -> None:

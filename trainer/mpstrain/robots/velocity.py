@@ -52,7 +52,7 @@ def walking(robot: Robot, pose_costs: Mapping[str, float] | None = None) -> Task
         Observed("feet_apart", feet_apart, scale=5, mirror="feet", critic_only=True),
         Observed("feet_down", feet_down, mirror="feet", critic_only=True),
         Observed("action_delay", common.action_delay, mirror="same", critic_only=True),
-        Observed("critic_height_scan", height_scan, scale=5, mirror=_LIKE_THE_SCAN, critic_only=True),
+        Observed("critic_height_scan", height_scan, scale=0, mirror=_LIKE_THE_SCAN, critic_only=True),
         Reward("velocity", velocity, 8, eased=True, parameters={"width": 0.35, "power": 1}),
         # Far from the command `velocity` is flat. With it alone, a robot may never dare to go at full speed.
         Reward("lag", lag, -5),
@@ -95,10 +95,8 @@ def gait_clock(world: World) -> Tensor:
 
 
 def height_scan(world: World) -> Tensor:
-    """This is the ground's height at 8 by 3 points around the robot. On a flat floor the term is left out."""
+    """This is the ground's height at 8 by 3 points around the robot."""
     robot_model = world._constants.robot_model
-    if robot_model.height_map is None:
-        return world.base_position[:, :0]
     return world.height_scan(*([robot_model.height * part for part in parts] for parts in (_SCAN_AHEAD, _SCAN_LEFT)))
 
 
@@ -220,12 +218,7 @@ def gait_phase(world: World) -> Tensor:
 
 
 def foot_height(world: World, width: float, swing_height: float) -> Tensor:
-    """This is `exp(-sum((h - swing_height * max(0, sin(pi p))^2)^2) / width^2)`, where `h` is a foot's lift.
-
-    On stairs, half the height of the highest steps is added to `swing_height`.
-    """
-    if course := world._constants.robot_model.course:
-        swing_height += course.step_height / 2
+    """This is `exp(-sum((h - swing_height * max(0, sin(pi p))^2)^2) / width^2)`, where `h` is a foot's lift."""
     return ((world.foot_height - swing_height * _swing(world)).square().sum(dim=1) / -(width**2)).exp()
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from mpstrain.api.errors import InputError
 from mpstrain.config import keys
+from mpstrain.config.registry import find_task
 from mpstrain.config.resolve import TaskFacts
 from mpstrain.env import Context, Environment, EnvSpec
 from mpstrain.robots.task import Task, fitted_defaults, has_mirror, options_model
@@ -34,7 +35,9 @@ def describe(task: str) -> TaskFacts:
     with _named_import_errors(task):
         factory = _import_factory(task)
     if isinstance(factory, Task):
-        return TaskFacts(keys.defaults_of(options_model(factory), "env"), factory.like, has_mirror(factory))
+        defaults, theirs = keys.defaults_of(options_model(factory), "env"), find_task(factory.like).defaults
+        chosen = [key for key, default in defaults.items() if default != theirs.get(key)]
+        return TaskFacts(defaults, factory.like, has_mirror(factory), chosen=chosen)
     defaults, written_out = _plain_defaults(factory), _literal_parameters(factory)
     return TaskFacts(
         {f"env.{name}": value for name, value in defaults.items() if name in written_out},
