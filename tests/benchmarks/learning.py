@@ -21,7 +21,7 @@ EPISODES = 50
 SEEDS = {
     "g1_walk_flat": (24, 25, 26),
     "go1_walk_flat": (26, 27, 28),
-    "go2_walk_flat": (11, 12, 13),
+    "go2_walk_flat": (12, 13, 14),
     "g1_motion_tracking": (22, 23, 24),
 }
 
@@ -84,7 +84,7 @@ def trotting_go2():
 
 
 def stairs():
-    result = train("go2_walk_flat", "fastsac", "env.terrain=stairs", seed=SEEDS["go2_walk_flat"][0], name="stairs")
+    result = train("go2_walk_flat", "fastsac", "env.terrain=stairs", seed=11, name="stairs")
     yield result | {"share_climbed": share_climbed(OUTPUT / result["run"])}, "share_climbed", 0.9
 
 

@@ -1,7 +1,7 @@
 """A recipe holds the settings with which a task learns when the user sets nothing. The registry gives each task one."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mpstrain.config.keys import flatten
 
@@ -129,6 +129,12 @@ WALKING = _for_a_robot(
 TROTTING = _for_a_robot(
     {"num_envs": 768, "batch_size": 128, "updates_per_step": 6, "max_iterations": 4500, **_ON_FOOT},
     fastsac={"initial_alpha": 0.003, "smoothness": 0.08},
+)
+# The Go2 is heavier, and takes longer to plant its feet as firmly. On ridges the two train equally long.
+LONG_TROTTING = replace(
+    TROTTING,
+    algo={**TROTTING.algo, "max_iterations": 5400},
+    factors_on_ridges={**_ON_RIDGES, "algo.max_iterations": 2.5},
 )
 TRACKING = _for_a_robot(
     {"num_envs": 704, "batch_size": 256, "updates_per_step": 8, "max_iterations": 12_000, "gamma": 0.98},

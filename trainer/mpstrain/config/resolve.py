@@ -146,7 +146,9 @@ def for_the_terrain(
 
     def scaled(values: Mapping[str, Any]) -> dict[str, object]:
         factors = entry.recipe.factors_on_ridges
-        changed = {key: round(values[key] * factors[key], 6) for key in factors.keys() & values.keys()}
+        changed = {
+            key: type(values[key])(round(values[key] * factors[key], 6)) for key in factors.keys() & values.keys()
+        }
         changed |= entry.recipe.on_ridges
         return {key: value if key in task.chosen else changed.get(key, value) for key, value in values.items()}
 

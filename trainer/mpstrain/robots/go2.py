@@ -1,5 +1,6 @@
 """Describes Unitree's Go2, which walks with the Go1's task."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from mpstrain.robots.go1 import GO1_KEYS
@@ -23,4 +24,4 @@ GO2 = Robot(
     max_contacts=48,
     max_constraints=128,
 )
-GO2_WALK = walking(GO2).with_keys(GO1_KEYS)
+GO2_WALK = replace(walking(GO2).with_keys(GO1_KEYS), like="go2_walk_flat")
