@@ -12,7 +12,18 @@ import torch
 from mpstrain import robots
 from mpstrain.api.errors import InputError
 from mpstrain.env import Context
-from mpstrain.robots import G1_WALK, GO1, GO1_WALK, Measure, Observed, Reward, Termination, Variable, velocity_task
+from mpstrain.robots import (
+    G1_WALK,
+    GO1,
+    GO1_WALK,
+    Measure,
+    Observed,
+    Reward,
+    Termination,
+    Variable,
+    scaling,
+    velocity_task,
+)
 from mpstrain.robots.task import own_defaults
 from mpstrain.run import scalars
 from tests.programs import mpstrain, summary, training
@@ -186,3 +197,20 @@ def test_the_example_with_events_and_a_command_builds_with_its_mirror():
     made = build(runpy.run_path(EXAMPLES / "windy.py")["task"])
     assert made.spec.symmetry
     assert made.step(torch.zeros(2, 12)).metrics["reward/torque"].max() < 0
+
+
+def test_a_robot_with_two_feet_gets_the_terms_and_about_the_values_of_the_g1():
+    task = velocity_task(robots.G1)
+    made, theirs = build(task, randomize={"enabled": False}), build(G1_WALK)
+    assert task.like == "g1_walk_flat"
+    assert made.spec.action_high == [
+        0 if "waist" in name else limit for name, limit in zip(robots.G1.joints, theirs.spec.action_high, strict=True)
+    ]
+    assert (made.options.gait.hz, made.options.terms.close_feet.gap) == pytest.approx((1.75, 0.19), abs=0.015)
+    qpos = made.simulator.state().qpos
+    qpos[:, 7:] = torch.tensor(made.robot_model.standing_pose)
+    qpos[1, 7 + robots.G1.joints.index("left_hip_roll_joint")] += 0.2
+    world = made._look(made.simulator.place(torch.ones(2, dtype=torch.bool), qpos, torch.zeros(2, 35)))
+    assert scaling.leg_twist(world).tolist() == pytest.approx([0, 0.04])
+    made.step(torch.zeros(2, 29))
+    assert scaling.sole_tilt(made._look(made.simulator.state())).tolist() == pytest.approx([0, 0.033], abs=0.012)

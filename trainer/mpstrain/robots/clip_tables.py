@@ -48,7 +48,8 @@ def _sheet(path: Path) -> Iterator[list[str]]:
     if zipfile.is_zipfile(path):
         refuse_a_large_archive(path)
     workbook = python_calamine.CalamineWorkbook.from_path(path)
-    filled = [sheet for sheet in map(workbook.get_sheet_by_name, workbook.sheet_names) if sheet.height]
+    sheets = (workbook.get_sheet_by_name(name, load_merged_cells=False) for name in workbook.sheet_names)
+    filled = [sheet for sheet in sheets if sheet.height]
     if len(filled) != 1:
         raise Unusable(f"has {len(filled)} sheets with something in them. Save each clip in a file of its own.")
     return ([str(cell) for cell in row] for row in filled[0].iter_rows())

@@ -94,7 +94,6 @@ class VelocityCommand(TaskCommand):
                 f"env.gait.offsets has {len(self._offsets)} numbers. Give one for each of {robot_model.robot.feet}."
             )
         self._phase_shifts = constants.tensor([1 + 2 * offset for offset in self._offsets])
-        self._stances = constants.tensor([[0, 0, 0], *(foot.stance.tolist() for foot in robot_model.feet)])
         episodes.state |= {"command": episodes.zeros(3), "phase": episodes.zeros(len(robot_model.feet))}
         self._changes = bool(commands.seconds)
         if commands.seconds:
@@ -201,7 +200,7 @@ class VelocityCommand(TaskCommand):
         if self._curriculum:
             position[:, 0] = self._curriculum.start()
         if robot_model.height_map is not None:
-            beneath = position[:, None] + rotations.rotate(facing[:, None], self._stances)
+            beneath = position[:, None] + rotations.rotate(facing[:, None], self._constants.stances)
             position[:, 2] = torch.as_tensor(self._constants.ground_height(beneath)).amax(dim=1)
         position[:, 2] += robot_model.standing_height
         if self._constants.center is not None:

@@ -114,7 +114,7 @@ class EventManager:
             if change.joint_position is not None:
                 qpos = qpos + self._constants.as_qpos(change.joint_position)
             if change.base_position is not None:
-                qpos = qpos + F.pad(change.base_position, (0, self._constants.nq - 3))
+                qpos = qpos + F.pad(self._over_the_ground(world, change.base_position), (0, self._constants.nq - 3))
             if change.base_turn is not None:
                 qpos = self._turned(qpos, change.base_turn)
             for kick in self._kicks(change, qpos[:, 3:7]):
@@ -147,6 +147,17 @@ class EventManager:
             seconds = least + (most - least) * self._episodes.uniform().abs()
             fresh[_ends(command)] = world.state["age"] + (seconds * CONTROL_HZ).round()
         self._episodes.set_state_where(mask, **fresh)
+
+    def _over_the_ground(self, world: World, shift: Tensor) -> Tensor:
+        """Adds the ground's rise along a shift, so that the robot does not start inside a step."""
+        constants = self._constants
+        if constants.robot_model.height_map is None:
+            return shift
+        feet = world.base_position[:, None] + rotations.rotate(world.base_quat[:, None], constants.stances)
+        before, after = (
+            torch.as_tensor(constants.ground_height(at)).amax(dim=1) for at in (feet, feet + shift[:, None])
+        )
+        return shift + F.pad((after - before)[:, None], (2, 0))
 
     def _turned(self, qpos: Tensor, turn: Tensor) -> Tensor:
         """Turns the robot about its middle."""

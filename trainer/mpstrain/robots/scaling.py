@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from mpstrain.config import keys
-from mpstrain.robots import rotations, velocity
+from mpstrain.robots import rotations, stance, velocity
 from mpstrain.robots.g1 import G1_KEYS, on_two_legs
 from mpstrain.robots.go1 import GO1_KEYS
 from mpstrain.robots.model import RobotModel
@@ -45,7 +45,7 @@ def velocity_task(robot: Robot, *, pose_costs: Mapping[str, float] | None = None
         task = on_two_legs(task, sole_tilt, leg_twist).with_keys(G1_KEYS | {"env.rewards.pose": -0.02})
         leg, fallen_share = _G1_LEG, 0.66
         fitted["env.terms.close_feet.gap"] = FromModel(0.0, _gap_of_feet)
-        fitted["env.rewards.close_feet"] = FromModel(0.0, partial(_scaled, -30, _G1_LEG, -1, np.inf))
+        fitted["env.rewards.close_feet"] = FromModel(0.0, partial(_scaled, -50, _G1_LEG, -1, np.inf))
     else:
         task, leg, fallen_share = task.with_keys(GO1_KEYS), _GO1_LEG, 0.52
     unscaled, key = keys.defaults_of(options_model(task), "env"), "env.terms.fallen.height"
@@ -56,16 +56,24 @@ def velocity_task(robot: Robot, *, pose_costs: Mapping[str, float] | None = None
     return replace(task, _defaults={**task._defaults, **fitted})
 
 
+def _leg(robot_model: RobotModel) -> float:
+    return float(robot_model.standing().xanchor[robot_model.joint_ids][robot_model.leg_joints(), 2].max(initial=0))
+
+
 def _scaled(value: object, leg: float, power: float, most: float, robot_model: RobotModel) -> object:
-    hips = robot_model.standing().xanchor[robot_model.joint_ids][robot_model.leg_joints(), 2]
     # The bounds keep each key within its own, whatever the model.
-    size = np.clip(hips.max(initial=0) / leg, 0.1, min(most, 8))
+    size = np.clip(_leg(robot_model) / leg, 0.1, min(most, 8))
     return np.round(np.array(value, float) * size**power, 3).tolist()
 
 
 def _gap_of_feet(robot_model: RobotModel) -> float:
-    one, other = robot_model.feet
-    return round(0.75 * abs(float(one.stance[1] - other.stance[1])), 3)
+    """Returns a sole's width and some room, since feet that brush each other trip the robot."""
+    model, data = robot_model.flat, robot_model.standing()
+    parts = stance.geoms_of(model, robot_model.feet[0].sole)
+    to_the_left, boxes = data.geom_xmat[parts, 3:6], model.geom_aabb[parts]
+    middles = data.geom_xpos[parts, 1] + (to_the_left * boxes[:, :3]).sum(axis=1)
+    reaches = (np.abs(to_the_left) * boxes[:, 3:]).sum(axis=1)
+    return round(float((middles + reaches).max() - (middles - reaches).min()) + 0.18 * _leg(robot_model), 3)
 
 
 def _all_but_the_legs(robot_model: RobotModel) -> str | None:

@@ -95,7 +95,7 @@ class Event(Term):
 class Change(NamedTuple):
     """Holds a row for each environment in each part that is not None. All but the last two are added to the state."""
 
-    # These three are for a reset alone. The turn is a quaternion, and is made in the world's frame.
+    # These three are for a reset alone. The position follows the ground. The turn is a quaternion in the world's frame.
     base_position: Tensor | None = None
     base_turn: Tensor | None = None
     joint_position: Tensor | None = None

@@ -31,6 +31,8 @@ class Constants:
         self.standing_qpos = self.tensor(robot_model.standing_qpos)
         self.foot_bodies = self.tensor([foot.body for foot in robot_model.feet], torch.long)
         self.foot_rest_heights = self.tensor([foot.rest_height for foot in robot_model.feet])
+        # These are the base's middle and the feet, as the robot stands.
+        self.stances = self.tensor([[0, 0, 0], *(foot.stance.tolist() for foot in robot_model.feet)])
         offsets = [foot.offset.tolist() for foot in robot_model.feet]
         self.foot_offsets = self.tensor(offsets) if any(map(any, offsets)) else None
         ranges = [robot_model.joint_ranges[joint] for joint in robot_model.joints]
