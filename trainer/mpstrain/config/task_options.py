@@ -99,6 +99,7 @@ class RobotOptions(Settings):
     check_robot: bool = Field(
         True, description="false takes the robot unchecked and as 0.1.0 read it, as that release's runs do."
     )
+    self_friction: bool = Field(False, description="Whether the robot's parts have friction on each other, or slide.")
     max_contacts: int = Field(128, ge=1, le=10_000, description="On mjwarp: room for contacts, for each world.")
     max_constraints: int = Field(256, ge=1, le=10_000, description="On mjwarp: room for constraint rows in a world.")
     episode_seconds: Seconds = Field(20.0, description="An episode is cut off after this time.")

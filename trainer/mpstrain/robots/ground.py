@@ -21,8 +21,8 @@ class HeightMap(NamedTuple):
     high: NDArray[np.float64]
 
 
-def lay_floor(spec: mujoco.MjSpec, *, visible: bool) -> None:
-    """Replaces the model's planes with one floor. Only the ground has friction: a robot's parts slide on each other."""
+def lay_floor(spec: mujoco.MjSpec, *, visible: bool, self_friction: bool) -> None:
+    """Replaces the model's planes with one floor, which gives its contacts their friction."""
     planes = [geom for geom in spec.geoms if geom.type == mujoco.mjtGeom.mjGEOM_PLANE]
     renamed = {FLOOR: f"own_{FLOOR}"} | {plane.name: FLOOR for plane in planes}
     for pair in spec.pairs:
@@ -35,7 +35,7 @@ def lay_floor(spec: mujoco.MjSpec, *, visible: bool) -> None:
         # Of two geoms that touch, the one with the higher priority gives the contact its friction.
         if geom not in robots:
             geom.priority = max(geom.priority, 1)
-        elif geom.priority <= 1:
+        elif geom.priority <= 1 and not self_friction:
             geom.condim = 1
     floor = spec.worldbody.add_geom(
         name=FLOOR, type=mujoco.mjtGeom.mjGEOM_PLANE, size=(0, 0, 1), priority=1, contype=1, conaffinity=1, condim=3

@@ -135,7 +135,7 @@ class RobotModel:
                 _drop_the_files_limits(spec.joint(name), actuator)
         if self.is_checked:
             ground.yield_to_priorities(spec)
-        ground.lay_floor(spec, visible=visible)
+        ground.lay_floor(spec, visible=visible, self_friction=self._options.self_friction)
         if self.is_checked:
             ground.meet_every_geom(spec)
 

@@ -33,6 +33,9 @@ _POWERS = {
 # These are made for people, so they grow no further.
 _CAPPED = ("env.stair_height", "env.stair_depth")
 
+# A foot that catches on the other trips the robot, which it can learn only if they have friction.
+_UNKNOWN_BIPED = {"env.rewards.pose": -0.02, "env.self_friction": True}
+
 
 def velocity_task(robot: Robot, *, pose_costs: Mapping[str, float] | None = None) -> Task:
     """Returns the task of following velocity commands: the G1's for two feet, and else the Go1's, scaled to the robot.
@@ -42,10 +45,10 @@ def velocity_task(robot: Robot, *, pose_costs: Mapping[str, float] | None = None
     task = velocity.walking(robot, pose_costs)
     fitted = {"env.held_joints": FromModel(None, _all_but_the_legs)}
     if len(robot.feet) == 2:
-        task = on_two_legs(task, sole_tilt, leg_twist).with_keys(G1_KEYS | {"env.rewards.pose": -0.02})
+        task = on_two_legs(task, sole_tilt, leg_twist).with_keys(G1_KEYS | _UNKNOWN_BIPED)
         leg, fallen_share = _G1_LEG, 0.66
         fitted["env.terms.close_feet.gap"] = FromModel(0.0, _gap_of_feet)
-        fitted["env.rewards.close_feet"] = FromModel(0.0, partial(_scaled, -50, _G1_LEG, -1, np.inf))
+        fitted["env.rewards.close_feet"] = FromModel(0.0, partial(_scaled, -30, _G1_LEG, -1, np.inf))
     else:
         task, leg, fallen_share = task.with_keys(GO1_KEYS), _GO1_LEG, 0.52
     unscaled, key = keys.defaults_of(options_model(task), "env"), "env.terms.fallen.height"
@@ -73,7 +76,7 @@ def _gap_of_feet(robot_model: RobotModel) -> float:
     to_the_left, boxes = data.geom_xmat[parts, 3:6], model.geom_aabb[parts]
     middles = data.geom_xpos[parts, 1] + (to_the_left * boxes[:, :3]).sum(axis=1)
     reaches = (np.abs(to_the_left) * boxes[:, 3:]).sum(axis=1)
-    return round(float((middles + reaches).max() - (middles - reaches).min()) + 0.18 * _leg(robot_model), 3)
+    return round(float((middles + reaches).max() - (middles - reaches).min()) + 0.14 * _leg(robot_model), 3)
 
 
 def _all_but_the_legs(robot_model: RobotModel) -> str | None:
