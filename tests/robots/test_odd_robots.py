@@ -356,12 +356,12 @@ def test_a_robot_of_four_times_the_size_gets_steps_four_times_as_high_at_half_th
     assert [
         ratios[f"env.{key}"]
         for key in ("terms.foot_height.swing_height", "terms.fallen.height", "commands.vx", "gait.hz")
-    ] == pytest.approx([4, 4, 2, 0.5], rel=0.02)
+    ] == pytest.approx([4, 4, 1.36, 0.5], rel=0.02)
     assert large["env.stair_height"] == 0.12 > small["env.stair_height"]
 
 
 def test_a_key_that_is_set_is_not_scaled_and_an_arm_is_held(tmp_path):
     task = velocity_task(robot(tmp_path, ARM, size=1.2)).with_keys({"env.gait.hz": 3})
     made = build(task, commands={"vy": [0, 0.1]})
-    assert (made.options.gait.hz, made.options.commands.vy, made.options.commands.vx[1] > 1.1) == (3, (0, 0.1), True)
+    assert (made.options.gait.hz, made.options.commands.vy, made.options.commands.vx) == (3, (0, 0.1), (-0.6, 1))
     assert made.spec.action_high == [0.5] * 12 + [0]

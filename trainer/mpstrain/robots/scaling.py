@@ -1,4 +1,4 @@
-"""Makes the velocity task for any robot, by scaling the Go1's or the G1's to the length of its legs.
+"""Makes the velocity task for any robot, by scaling the Go2's or the G1's to the length of its legs.
 
 Robots of one shape move alike if lengths grow with the legs, and speeds and periods with the root of that.
 """
@@ -25,20 +25,23 @@ _GO1_LEG, _G1_LEG = 0.294, 0.654
 # Each of these keys grows with this power of the legs' length.
 _POWERS = {
     **dict.fromkeys(("env.terms.foot_height.swing_height", "env.terms.foot_height.width"), 1.0),
-    **dict.fromkeys(("env.randomize.center_of_mass", "env.stair_height", "env.stair_depth"), 1.0),
-    **dict.fromkeys(("env.commands.vx", "env.commands.vy", "env.terms.velocity.width"), 0.5),
-    "env.randomize.push_speed": 0.5,
-    **dict.fromkeys(("env.gait.hz", "env.rewards.lag", "env.rewards.slip"), -0.5),
+    "env.randomize.center_of_mass": 1.0,
+    "env.gait.hz": -0.5,
 }
-# These are made for people, so they grow no further.
-_CAPPED = ("env.stair_height", "env.stair_depth")
-
+# These only shrink. Stairs are made for people, and a larger robot does not learn higher speeds in the recipe's time.
+_POWERS_WHEN_SMALLER = {
+    **dict.fromkeys(("env.stair_height", "env.stair_depth"), 1.0),
+    **dict.fromkeys(
+        ("env.commands.vx", "env.commands.vy", "env.terms.velocity.width", "env.randomize.push_speed"), 0.5
+    ),
+    **dict.fromkeys(("env.rewards.lag", "env.rewards.slip"), -0.5),
+}
 # A foot that catches on the other trips the robot, which it can learn only if they have friction.
 _UNKNOWN_BIPED = {"env.rewards.pose": -0.02, "env.self_friction": True}
 
 
 def velocity_task(robot: Robot, *, pose_costs: Mapping[str, float] | None = None) -> Task:
-    """Returns the task of following velocity commands: the G1's for two feet, and else the Go1's, scaled to the robot.
+    """Returns the task of following velocity commands: the G1's for two feet, and else the Go2's, scaled to the robot.
 
     `pose_costs` maps regular expressions to what it costs such a joint to leave the standing pose. Others cost 1.
     """
@@ -50,11 +53,11 @@ def velocity_task(robot: Robot, *, pose_costs: Mapping[str, float] | None = None
         fitted["env.terms.close_feet.gap"] = FromModel(0.0, _gap_of_feet)
         fitted["env.rewards.close_feet"] = FromModel(0.0, partial(_scaled, -30, _G1_LEG, -1, np.inf))
     else:
-        task, leg, fallen_share = task.with_keys(GO1_KEYS), _GO1_LEG, 0.52
+        task, leg, fallen_share = replace(task.with_keys(GO1_KEYS), like="go2_walk_flat"), _GO1_LEG, 0.52
     unscaled, key = keys.defaults_of(options_model(task), "env"), "env.terms.fallen.height"
     fitted[key] = FromModel(unscaled[key], lambda robot_model: round(fallen_share * robot_model.height, 3))
-    for key, power in _POWERS.items():
-        scale = partial(_scaled, unscaled[key], leg, power, 1 if key in _CAPPED else np.inf)
+    for key, power in (_POWERS | _POWERS_WHEN_SMALLER).items():
+        scale = partial(_scaled, unscaled[key], leg, power, np.inf if key in _POWERS else 1)
         fitted[key] = FromModel(unscaled[key], scale)
     return replace(task, _defaults={**task._defaults, **fitted})
 
