@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from mpstrain.results import sim2sim
-from mpstrain.results.scene import load_scene
+from mpstrain.results.deploy.simulation import Conditions, Simulation
+from mpstrain.results.deploy.subject import of_export
+from mpstrain.results.deploy.trials import samples
 from mpstrain.robots import G1
 from mpstrain.robots.camera import Camera
 from mpstrain.robots.model import RobotModel
@@ -24,13 +25,13 @@ FPS, SECONDS_EACH, SIZE = 10, 2.5, (400, 300)
 
 
 def pictures(run):
-    controller, command, camera = sim2sim.Controller(run / "policy.onnx"), np.zeros(3), Camera(RobotModel(G1))
-    model = load_scene(controller.facts, run=run).compile()
-    frames = itertools.islice(sim2sim.simulate(controller, model, command, 0.01), 0, None, sim2sim.PHYSICS_HZ // FPS)
-    for caption, wanted in COMMANDS.items():
-        command[:] = wanted
-        for data in itertools.islice(frames, round(SECONDS_EACH * FPS)):
-            picture = Image.fromarray(camera.draw(data.qpos)).resize(SIZE, Image.Resampling.LANCZOS)
+    subject, camera = of_export(run / "policy.onnx", run=run), Camera(RobotModel(G1))
+    simulation = Simulation(subject.new_client(None), subject.facts, subject.model, Conditions())
+    frames = samples(simulation, SECONDS_EACH * len(COMMANDS), FPS)
+    for caption, command in COMMANDS.items():
+        simulation.command = np.array(command, float)
+        for _ in itertools.islice(frames, round(SECONDS_EACH * FPS)):
+            picture = Image.fromarray(camera.draw(simulation.data.qpos)).resize(SIZE, Image.Resampling.LANCZOS)
             ImageDraw.Draw(picture).text((10, 8), f"Command: {caption}", font_size=16)
             yield picture.quantize(48)
     camera.close()

@@ -6,7 +6,7 @@ import mujoco
 import numpy as np
 import pytest
 
-from mpstrain.results import trials
+from mpstrain.results.deploy import gait
 
 RADIUS = 0.02
 BALLS = "".join(f'<body name="{name}"><freejoint/><geom size="{RADIUS}"/></body>' for name in ("left", "right", "knee"))
@@ -20,13 +20,13 @@ FORWARD = np.array([0.5, 0, 0])
 
 def walk(slip=0.05, lifts=(0.06, 0.05), hz=1, swing_s=0.4, shake=0.0, stride=0.3, knee=1.0, facts=FACTS):
     """Each foot swings once a cycle. The targets are a sine at 1 Hz, with one at 20 Hz on top."""
-    data, recorder, places = mujoco.MjData(MODEL), trials.GaitRecorder(MODEL, facts), np.zeros(2)
-    for count in range(4 * trials.SAMPLE_HZ):
-        time = count / trials.SAMPLE_HZ
+    data, recorder, places = mujoco.MjData(MODEL), gait.GaitRecorder(MODEL, facts), np.zeros(2)
+    for count in range(4 * gait.SAMPLE_HZ):
+        time = count / gait.SAMPLE_HZ
         for foot, lift in enumerate(lifts):
             swing = ((time * hz + foot / 2) % 1) / hz / swing_s
             height = lift * math.sin(math.pi * swing) if swing < 1 else 0
-            places[foot] += (1 if height > 1e-6 else slip) / trials.SAMPLE_HZ
+            places[foot] += (1 if height > 1e-6 else slip) / gait.SAMPLE_HZ
             data.qpos[7 * foot : 7 * foot + 3] = places[foot], foot, RADIUS + height - 1e-6
         data.qpos[14:17] = 0, 5, knee
         mujoco.mj_forward(MODEL, data)
@@ -39,10 +39,10 @@ def test_each_figure_is_that_of_the_walk():
     found = walk(shake=0.03)
     change = math.hypot(0.3 * math.sin(math.pi / 50), 0.03 * math.sin(math.pi * 20 / 50)) * math.sqrt(2)
     assert found == pytest.approx(
-        trials.Gait(0.78, 0.05, change, 0.03**2 / (0.3**2 + 0.03**2), swings_per_s=2, clearance=0.05, stray_contact=0),
+        gait.Gait(0.78, 0.05, change, 0.03**2 / (0.3**2 + 0.03**2), swings_per_s=2, clearance=0.05, stray_contact=0),
         rel=0.01,
     )
-    assert trials.gait_misses(found, FORWARD, FACTS) == []
+    assert gait.gait_misses(found, FORWARD, FACTS) == []
 
 
 @pytest.mark.parametrize(
@@ -60,12 +60,12 @@ def test_each_figure_is_that_of_the_walk():
     ],
 )
 def test_each_fault_misses_the_bar_by_its_own_name(fault, missed):
-    assert trials.gait_misses(walk(**fault), FORWARD, FACTS) == missed
+    assert gait.gait_misses(walk(**fault), FORWARD, FACTS) == missed
 
 
 def test_twelve_joints_may_change_their_targets_by_the_sum_of_squares_that_29_may():
     twelve = FACTS | {"joint_names": range(12)}
-    assert [trials.gait_misses(walk(stride=stride), FORWARD, twelve) for stride in (1.5, 1.65)] == [
+    assert [gait.gait_misses(walk(stride=stride), FORWARD, twelve) for stride in (1.5, 1.65)] == [
         [],
         ["target_change"],
     ]
@@ -73,7 +73,7 @@ def test_twelve_joints_may_change_their_targets_by_the_sum_of_squares_that_29_ma
 
 def test_a_robot_must_stand_at_zero_must_step_otherwise_and_may_shuffle_when_it_is_slow():
     still = walk(slip=0, lifts=(0, 0), stride=0)
-    assert trials.gait_misses(still, np.zeros(3), FACTS) == []
-    assert trials.gait_misses(still, FORWARD / 2, FACTS) == ["swings_per_s"]
-    assert trials.gait_misses(walk(), np.zeros(3), FACTS) == ["stepping"]
-    assert trials.gait_misses(walk(lifts=(0.01, 0.01)), FORWARD / 2, FACTS) == []
+    assert gait.gait_misses(still, np.zeros(3), FACTS) == []
+    assert gait.gait_misses(still, FORWARD / 2, FACTS) == ["swings_per_s"]
+    assert gait.gait_misses(walk(), np.zeros(3), FACTS) == ["stepping"]
+    assert gait.gait_misses(walk(lifts=(0.01, 0.01)), FORWARD / 2, FACTS) == []

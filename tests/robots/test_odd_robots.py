@@ -11,8 +11,9 @@ import pytest
 import torch
 
 from mpstrain.api.errors import InputError
-from mpstrain.results import sim2sim, trials
-from mpstrain.results.scene import load_scene
+from mpstrain.results.deploy.gait import GaitRecorder
+from mpstrain.results.deploy.scene import load_scene
+from mpstrain.results.deploy.simulation import Conditions, Simulation
 from mpstrain.robots import velocity_task
 from mpstrain.robots.task import fitted_defaults
 from tests.robots import placed
@@ -165,20 +166,21 @@ class Still:
     """Stands in for a policy: it holds the standing pose."""
 
     def __init__(self, facts):
-        self.facts = facts
+        self.kp, self.kv, self.start_pose = (np.array(facts[name]) for name in ("kp", "kv", "standing_pose"))
 
     def step(self, *sensed):
-        return np.array(self.facts["standing_pose"])
+        return self.start_pose
 
 
 def stood_in_sim2sim(made):
     facts = json.loads(json.dumps(made.spec.deployment))
     model = load_scene(facts).compile()
-    data = next(itertools.islice(sim2sim.simulate(Still(facts), model, np.zeros(3), 0), 300, None))
-    recorder = trials.GaitRecorder(model, facts)
+    simulation = Simulation(Still(facts), facts, model, Conditions(delay_ms=0))
+    next(itertools.islice(simulation.steps(), 300, None))
+    data, recorder = simulation.data, GaitRecorder(model, facts)
     for _ in range(4):
         recorder.add(data, np.zeros(12))
-    assert not trials.has_fallen(data, facts)
+    assert not simulation.has_fallen()
     assert (recorder.gait().stepping, recorder.gait().stray_contact) == (0, 0)
     return model, data
 

@@ -17,7 +17,8 @@ from mpstrain.api.errors import InputError
 from mpstrain.config.request import Request
 from mpstrain.config.resolve import resolve
 from mpstrain.env import Context
-from mpstrain.results import trials
+from mpstrain.results.deploy import subject, trials
+from mpstrain.results.deploy.simulation import Conditions
 from mpstrain.robots import G1
 from mpstrain.robots.model_files import pack_model, unpack_model
 from mpstrain.run import inputs, layout, records, trust
@@ -228,7 +229,7 @@ def test_an_edited_robot_resumes_exports_and_is_judged_as_it_was_trained(project
     mpstrain(
         *training(cut, keys | {"algo.max_iterations": 12, "training.export_onnx": False}, "beetle:task", "fastsac")
     )
-    tried = trials.try_commands(whole / "policy.onnx", [(0.3, 0, 0)], 0.1, 0, None)
+    tried = trials.try_commands(subject.of_export(whole / "policy.onnx"), [(0.3, 0, 0)], 0.1, Conditions(delay_ms=0))
     for name, old, new in EDITS.values():
         edit(project / name, old, new)
     mpstrain("train", "--resume", cut, "algo.max_iterations=25", "training.export_onnx=true", cwd=tmp_path)
@@ -238,7 +239,7 @@ def test_an_edited_robot_resumes_exports_and_is_judged_as_it_was_trained(project
     )
     assert judged == tried[0]._asdict()
     with pytest.raises(InputError, match=r"beetle\.xml has changed.*--model"):
-        trials.try_commands(cut / "policy.onnx", [(0, 0, 0)], 0.1, 0, None)
+        subject.of_export(cut / "policy.onnx")
 
 
 @pytest.mark.slow

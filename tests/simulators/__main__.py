@@ -26,6 +26,8 @@ SIMULATORS = {
     "newton": Simulator("example_checks.py", ("newton==1.9.0", _TORCH)),
     "genesis": Simulator("example_checks.py", ("genesis-world==1.4.5", _TORCH)),
     "mjlab": Simulator("mjlab_checks.py", ("mjlab==1.6.1",), extra="[mjlab]"),
+    # This is a robot's controller, which drives MuJoCo here.
+    "holosoma": Simulator("holosoma_checks.py", ("holosoma-inference==0.1.3", _TORCH)),
 }
 
 
@@ -52,7 +54,9 @@ def outcome_of(name):
     try:
         pytest = install(name, simulator), "-m", "pytest", *alone, "--verbose"
         checks = Path(__file__).with_name(simulator.checks)
-        run_aloud(*pytest, checks, cwd=REPOSITORY, env=os.environ | {"SIMULATOR": name})
+        run_aloud(
+            *pytest, checks, cwd=REPOSITORY, env=os.environ | {"SIMULATOR": name, "TRAINER_PYTHON": sys.executable}
+        )
     except TestbedError as error:
         return f"FAILED: {error}"
     return f"passed in {time.monotonic() - started:.0f} s"

@@ -3,13 +3,13 @@
 import typer
 
 from mpstrain.api import VERSION
-from mpstrain.cli import bench, mps, results, robots, train
+from mpstrain.cli import bench, mps, results, robots, sim2sim, train
 from mpstrain.cli.shell import new_app
 
 app = new_app("Train robots off-policy, with proof that CUDA MPS was in effect.")
 for command in (train.train, train.probe, results.play, results.export, results.metrics, results.report):
     app.command()(command)
-app.command()(results.sim2sim)
+app.command()(sim2sim.sim2sim)
 app.command()(robots.check)
 app.command()(robots.clip)
 app.command(hidden=True)(train.member)

@@ -1,9 +1,7 @@
 """Defines the commands that read a run directory or an exported policy."""
 
-import contextlib
-import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -13,9 +11,6 @@ from mpstrain.config import keys
 from mpstrain.host import console
 from mpstrain.run import layout
 
-if TYPE_CHECKING:
-    from mpstrain.results.trials import Trial
-
 Run = Annotated[Path, typer.Argument(help="A run directory.")]
 Policy = Annotated[Path, typer.Argument(metavar="RUN", help="A run directory, or one of its checkpoints.")]
 Best = Annotated[bool, typer.Option("--best", help="Take the policy that the evaluation found best, not the last.")]
@@ -23,19 +18,6 @@ Best = Annotated[bool, typer.Option("--best", help="Take the policy that the eva
 Model = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Another model file of the robot, or a run's robot.zip.")
 ]
-
-# These give each column's heading, and its field of a trial with that field's format.
-_COLUMNS = {
-    "error m/s": ("velocity_error", ".2f"),
-    "rad/s": ("yaw_rate_error", ".2f"),
-    "stepping": ("stepping", ".0%"),
-    "slip m/s": ("slip", ".2f"),
-    "change rad": ("target_change", ".3f"),
-    "jitter": ("jitter", ".1%"),
-    "swings/s": ("swings_per_s", ".1f"),
-    "clearance m": ("clearance", ".3f"),
-    "stray": ("stray_contact", ".0%"),
-}
 
 
 def play(
@@ -81,17 +63,37 @@ def play(
 
 def export(
     run: Policy,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Unset: RUN/policy.onnx.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Unset: RUN/policy.onnx, or the folder RUN/CONTROLLER.")
+    ] = None,
     best: Best = False,
+    client: Annotated[
+        Literal["unitree", "holosoma"] | None,
+        typer.Option("--for", help="Write the folder that this controller loads."),
+    ] = None,
+    motors: Annotated[
+        str | None,
+        typer.Option(metavar="JOINT,...", help="For unitree: the joints in the SDK's order. Unset: the G1's or Go2's."),
+    ] = None,
 ) -> None:
-    """Write a policy as ONNX, with a description for a robot's controller beside it."""
-    if output and output.suffix != ".onnx":
-        raise keys.invalid(f"--output cannot be {output}: its name must end in .onnx.")
+    """Write a policy as ONNX, with a description beside it, or as a folder for a robot's own controller."""
+    if motors and not client:
+        raise keys.invalid("--motors is for --for unitree. Give both, or neither.")
+    if output and (output.suffix == ".onnx") == bool(client):
+        needed = "with --for it names a folder" if client else "its name must end in .onnx"
+        raise keys.invalid(f"--output cannot be {output}: {needed}.")
     from mpstrain.results import export
     from mpstrain.run import snapshot
 
-    path = output or _folder(run) / (layout.BEST_ONNX if best else layout.ONNX)
-    export.export(snapshot.find(run, best=best), path)
+    path = output or _folder(run) / (client or (layout.BEST_ONNX if best else layout.ONNX))
+    if client:
+        from mpstrain.results.deploy.folders import export_for
+
+        export_for(
+            client, snapshot.find(run, best=best), path, [*map(str.strip, motors.split(","))] if motors else None
+        )
+    else:
+        export.export(snapshot.find(run, best=best), path)
     print(path)
 
 
@@ -126,43 +128,3 @@ def report(
 
 def _folder(path: Path) -> Path:
     return path.parent if path.is_file() else path
-
-
-def sim2sim(
-    run: Annotated[Path, typer.Argument(help="A run directory, or an exported .onnx file with its .json beside it.")],
-    command: Annotated[
-        list[str] | None, typer.Option(metavar="VX,VY,YAW", help="In m/s and rad/s. Unset: 29 of the trained range.")
-    ] = None,
-    seconds: Annotated[float, typer.Option(min=0.1, max=3600, help="How long each command is measured.")] = 10,
-    delay_ms: Annotated[float, typer.Option(min=0, max=1000, help="How late the motors get their targets.")] = 10,
-    model: Model = None,
-    as_json: Json = False,
-) -> None:
-    """Run an exported walking policy in plain MuJoCo, and judge how it follows commands and how it steps."""
-    commands = [parse_command(text) for text in command or ()]
-    from mpstrain.results import export, trials
-
-    with contextlib.nullcontext(run) if run.suffix == ".onnx" else export.of_newest_policy(run) as policy:
-        directory = layout.run_of(run if run.suffix == ".onnx" else run / layout.ONNX)
-        found = trials.try_commands(policy, commands, seconds, delay_ms / 1000, model, directory)
-    if as_json:
-        print(json.dumps([trial._asdict() for trial in found], indent=2))
-        return
-    print(f"{'commanded vx, vy, yaw':>21}  {'real vx, vy, yaw':>21}", *_COLUMNS, "misses", sep="  ")
-    for trial in found:
-        print(_row(trial))
-    met = sum(not trial.misses for trial in found)
-    print(f"{met} of {len(found)} commands meet the bar.")
-
-
-def _row(trial: "Trial") -> str:
-    def triple(values: list[float]) -> str:
-        return "".join(f"{value:z7.2f}" for value in values)
-
-    if trial.motion is None:
-        return f"{triple(trial.command)}  fell after {trial.fell_at_s:.1f} s"
-    cells = [
-        ("?" if (value := getattr(trial, name)) is None else format(value, form)).rjust(len(head))
-        for head, (name, form) in _COLUMNS.items()
-    ]
-    return "  ".join((triple(trial.command), triple(trial.motion), *cells, ", ".join(trial.misses))).rstrip()

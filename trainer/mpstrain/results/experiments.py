@@ -16,6 +16,7 @@ from mpstrain.config.config import Config
 from mpstrain.config.keys import invalid
 from mpstrain.config.request import checked_values
 from mpstrain.run import layout, records, scalars
+from mpstrain.run.robustness import Robustness
 
 # A key that is not listed here splits groups, because two curves too many mislead less than one wrong mean.
 _INCIDENTAL = frozenset(
@@ -48,6 +49,8 @@ class Run:
     config: Config | None
     summary: Summary | None
     points: scalars.Points
+    # This is of the run's last policy.
+    robustness: Robustness | None = None
 
     @property
     def status(self) -> Outcome | Literal["unfinished"]:
@@ -128,11 +131,14 @@ def _name(directory: Path, directories: Sequence[Path]) -> str:
 
 
 def _read(directory: Path, name: str, warnings: list[str]) -> Run:
+    summary = records.read_summary(directory) if (directory / layout.SUMMARY).exists() else None
+    tried = records.read_if_sound(Robustness, directory / layout.ROBUSTNESS)
     return Run(
         name,
         records.read_config(directory) if (directory / layout.CONFIG).exists() else None,
-        records.read_summary(directory) if (directory / layout.SUMMARY).exists() else None,
+        summary,
         scalars.read_points(directory, warnings.append),
+        tried if tried and summary and tried.policy_sha256 == summary.policy_sha256 else None,
     )
 
 

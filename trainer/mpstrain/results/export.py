@@ -5,7 +5,7 @@ import json
 import logging
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ from mpstrain.tasks import loader
 log = logging.getLogger(__name__)
 
 _EXAMPLES = 4
-_METADATA_KEY = "mpstrain"
+METADATA_KEY = "mpstrain"
 # The tolerance is a fraction of each action's range.
 _TOLERANCE = 1e-4
 
@@ -38,7 +38,18 @@ def export(snapshot: Snapshot, path: Path) -> None:
     _refuse_to_replace_others(path)
     header, observations = snapshot.header, snapshot.observations
     live = LoadedPolicy(snapshot.policy(), header.spec).eval()
-    actions = live(observations)
+    actions, description = live(observations), describe(header)
+    description["examples"] = [
+        {"observation": obs.tolist(), "action": action.tolist()}
+        for obs, action in zip(observations[:_EXAMPLES], actions, strict=False)
+    ]
+    data = convert(live, observations, ("observation", "action"), {METADATA_KEY: description})
+    ranges = np.subtract(header.spec.action_high, header.spec.action_low)
+    check(data, [(observations[:rows], actions[:rows]) for rows in (1, len(observations))], ranges)
+    write({path: data, path.with_suffix(".json"): json.dumps(description, indent=1).encode()})
+
+
+def describe(header: Header) -> dict[str, Any]:
     own = {
         "schema_version": 1,
         "task": header.run.task,
@@ -49,22 +60,17 @@ def export(snapshot: Snapshot, path: Path) -> None:
         "action_low": header.spec.action_low,
         "action_high": header.spec.action_high,
     }
-    examples = [
-        {"observation": obs.tolist(), "action": action.tolist()}
-        for obs, action in zip(observations[:_EXAMPLES], actions, strict=False)
-    ]
     # A task's own facts cannot replace those that the model was checked against.
-    description = own | {key: fact for key, fact in _deployment(header).items() if key not in own}
-    description["examples"] = examples
-    model = _convert(live, observations)
-    model.metadata_props.add(key=_METADATA_KEY, value=json.dumps(description))
-    data = model.SerializeToString()
-    check(data, observations, actions, np.subtract(header.spec.action_high, header.spec.action_low))
-    try:
-        write_atomically(path, data)
-        write_atomically(path.with_suffix(".json"), json.dumps(description, indent=1).encode())
-    except OSError as error:
-        raise MpstrainError(Reason.EXPORT_FAILED, f"cannot write {path}: {error.strerror}.") from None
+    return own | {key: fact for key, fact in _deployment(header).items() if key not in own}
+
+
+def write(files: Mapping[Path, bytes]) -> None:
+    for path, data in files.items():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, data)
+        except OSError as error:
+            raise MpstrainError(Reason.EXPORT_FAILED, f"cannot write {path}: {error.strerror}.") from None
 
 
 @contextlib.contextmanager
@@ -81,15 +87,16 @@ def of_newest_policy(run: Path) -> Iterator[Path]:
         yield Path(folder, layout.ONNX)
 
 
-def check(model: bytes, observations: Tensor, actions: Tensor, ranges: Any) -> None:
+def check(model: bytes, cases: Iterable[tuple[Tensor, Tensor]], ranges: Any) -> None:
+    """Each case is an input, and the output that torch gives for it."""
     # An action whose bounds are equal has no range to measure by.
     ranges = np.where(ranges, ranges, 1)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    for rows in (1, len(observations)):
-        found = session.run(None, {"observation": observations[:rows].numpy()})[0]
-        error = np.abs((found - actions[:rows].numpy()) / ranges).max()
+    for given, expected in cases:
+        found = session.run(None, {session.get_inputs()[0].name: given.numpy()})[0]
+        error = np.abs((found - expected.numpy()) / ranges).max()
         if not error <= _TOLERANCE:
             raise MpstrainError(
                 Reason.EXPORT_FAILED,
@@ -115,16 +122,17 @@ def _deployment(header: Header) -> Mapping[str, Any]:
         return stored
 
 
-def _convert(live: nn.Module, observations: Tensor) -> Any:
+def convert(live: nn.Module, example: Tensor, names: tuple[str, str], metadata: Mapping[str, object]) -> bytes:
+    """`names` are those of the input and the output. An `example` of one row fixes the batch at that size."""
     # The exporter remarks on packages that have nothing to do with this model.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             live,
-            (observations,),
-            input_names=["observation"],
-            output_names=["action"],
-            dynamic_shapes=({0: "batch"},),
+            (example,),
+            input_names=names[:1],
+            output_names=names[1:],
+            dynamic_shapes=({0: "batch"},) if len(example) > 1 else None,
             opset_version=18,
             verbose=False,
         )
@@ -136,7 +144,9 @@ def _convert(live: nn.Module, observations: Tensor) -> Any:
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
         # That version has no such field, and the exporter fills it with this machine's paths.
         part.ClearField("metadata_props")
-    return model
+    for key, value in metadata.items():
+        model.metadata_props.add(key=key, value=json.dumps(value))
+    return bytes(model.SerializeToString())
 
 
 def _refuse_to_replace_others(model: Path) -> None:
@@ -151,6 +161,6 @@ def _refuse_to_replace_others(model: Path) -> None:
 
 def _is_our_model(data: bytes) -> bool:
     try:
-        return any(entry.key == _METADATA_KEY for entry in onnx.load_from_string(data).metadata_props)
+        return any(entry.key == METADATA_KEY for entry in onnx.load_from_string(data).metadata_props)
     except DecodeError:
         return False

@@ -25,6 +25,7 @@ from mpstrain.host.files import write_atomically
 from mpstrain.results import experiments
 from mpstrain.results.experiments import Group
 from mpstrain.run import scalars
+from mpstrain.run.robustness import Row
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ _PARTS = {
 }
 _GREYS = ("#44546a", "#9fb0c7", "#e2b04a")
 _LABEL_CHARACTERS = 45
+_ERROR_UNITS = {"velocity_error": "m/s", "yaw_rate_error": "rad/s", "body_error": "m", "joint_error": "rad"}
 
 _HEADLINE = {
     "episode/return": ("Return", LARGE),
@@ -217,6 +219,26 @@ def time_chart(timings: Sequence[tuple[str, Mapping[str, float]]]) -> bytes:
         return _svg(axes)
 
 
+def robustness_chart(rows: Sequence[Row]) -> bytes:
+    """Draws a bar for each condition in each panel. The dark bars are those of the gate."""
+    panels: dict[str, list[float | None]] = {"falls in %": [100 * row.falls / row.tries for row in rows]}
+    for name in dict.fromkeys(name for row in rows for name in row.errors):
+        panels[f"{name} in {_ERROR_UNITS.get(name, 'its unit')}"] = [row.errors.get(name) for row in rows]
+    panels["torque in % of limit"] = [row.torque_share and 100 * row.torque_share for row in rows]
+    panels["joint margin in rad"] = [row.joint_margin for row in rows]
+    shades = ["#c0392b" if row.is_gate and row.falls else _GREYS[not row.is_gate] for row in rows]
+    with rc_context(_STYLE):
+        figure = Figure((LARGE[0], 0.6 + 0.22 * len(rows)), layout="constrained")
+        each = figure.subplots(1, len(panels), sharey=True)
+        for axes, (title, values) in zip(each, panels.items(), strict=True):
+            axes.barh([row.label() for row in rows], [value or 0 for value in values], color=shades)
+            axes.set_xlabel(title)
+        each[0].bar_label(each[0].containers[0], [f"{row.falls} of {row.tries}" for row in rows], padding=3)
+        each[0].set_xlim(0, 100)
+        each[0].invert_yaxis()
+        return _svg(each[0])
+
+
 def _draw(axes: Axes, curve: Curve, pen: Pen, scale: int) -> None:
     def plot(line: Line, **style: Any) -> None:
         lone_point: dict[str, Any] = {"marker": "."} if len(line.x) == 1 else {}
@@ -291,6 +313,12 @@ def _render(title: str, grouped: Sequence[Group], warnings: Sequence[str]) -> st
         runs=[(run, pen) for group, pen in legend for run in group.runs],
         tasks=[_task_charts(task, [(group, pen) for group, pen in legend if group.task == task]) for task in tasks],
         time_split=_inline(time_chart(timings)) if timings else None,
+        robustness=[
+            (run, pen, _inline(robustness_chart(run.robustness.rows)))
+            for group, pen in legend
+            for run in group.runs
+            if run.robustness
+        ],
         settings=_settings(grouped),
         has_measures=any(run.summary and run.summary.task_measures for group in grouped for run in group.runs),
         final_results=final_results,

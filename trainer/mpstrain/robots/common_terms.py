@@ -48,6 +48,13 @@ def action_rate(world: World) -> Tensor:
     return (world.action - world.previous_action).square().sum(dim=1)
 
 
+def joint_limits(world: World) -> Tensor:
+    """This is the sum of how far each joint is outside the middle 90% of its range."""
+    low, high = world.joint_limits
+    excess: Tensor = (world.joint_position - (low + high) / 2).abs() - 0.45 * (high - low)
+    return excess.clamp(min=0).sum(dim=1)
+
+
 def other_contacts(world: World) -> Tensor:
     """This is the number of contacts with the ground that are no foot's and no hand's."""
     return world.other_contacts

@@ -18,10 +18,12 @@ GO2 = Robot(
         "thigh": Motor(kp=20, kv=1, torque=23.7, armature=0.01),
         "calf": Motor(kp=40, kv=2, torque=45.43, armature=0.02, action_limit=0.8),
     },
-    standing_pose={"R_hip": 0.1, "L_hip": -0.1, "thigh": 0.9, "calf": -1.8},
+    # Unitree's runner stands it up in this pose. On legs that are more bent, its round feet roll faster.
+    standing_pose={"thigh": 0.8, "calf": -1.5},
     feet=tuple(f"{leg}_foot" for leg in _LEGS),
     mirror=("L", "R"),
     max_contacts=48,
     max_constraints=128,
 )
-GO2_WALK = replace(walking(GO2).with_keys(GO1_KEYS), like="go2_walk_flat")
+# The feet of Unitree's own model have a friction of 0.4, which must lie well inside the range.
+GO2_WALK = replace(walking(GO2).with_keys(GO1_KEYS | {"env.randomize.friction": (0.25, 1.25)}), like="go2_walk_flat")

@@ -50,7 +50,9 @@ class ObservationManager:
 
     def describe(self) -> dict[str, object]:
         layout = [{"name": term.name, "size": self._sizes[term.name], "scale": term.scale} for term in self._actors]
-        return {"observation": layout, "history": self._history}
+        # Such a term may have the name of one of ours, which is then not what a robot's controller gives.
+        own = [term.name for term in self._actors if not str(term.function.__module__).startswith("mpstrain.")]
+        return {"observation": layout, "history": self._history} | ({"own_terms": own} if own else {})
 
     def place_of(self, function: Callable[..., Tensor]) -> tuple[int, float] | None:
         """Returns the first column and the scale of the actor's newest term of this function, if it has one."""

@@ -22,6 +22,8 @@ from mpstrain.robots.world import Constants, World
 
 log = logging.getLogger(__name__)
 
+ACTION_FROM_CLIP = "reference_joint_position + action_scale * action"
+
 
 class Bodies(NamedTuple):
     """Holds the tracked bodies along the second axis, in the world's frame."""
@@ -109,7 +111,7 @@ class MotionCommand(TaskCommand):
     def describe(self) -> dict[str, object]:
         facts: dict[str, object] = {"anchor": self.bodies[1], "motion_file": self._options.motion_file}
         if self._options.actions_from_clip:
-            facts["joint_target"] = "reference_joint_position + action_scale * action"
+            facts["joint_target"] = ACTION_FROM_CLIP
         return facts
 
     def is_finished(self) -> Tensor:
@@ -176,7 +178,11 @@ def _motions(
         return safetensors.numpy.save({"qpos": np.concatenate(poses), "frames": frames, "fps": np.array(rates, float)})
 
     origin = [*map(Path, [given] if isinstance(given, str) else given), options.motion_fps, options.motion_quaternion]
-    kept = safetensors.numpy.load(keep(CLIPS_COPY, origin, pack))
+    return unpack_motions(keep(CLIPS_COPY, origin, pack))
+
+
+def unpack_motions(packed: bytes) -> list[Motion]:
+    kept = safetensors.numpy.load(packed)
     return list(map(Motion, np.split(kept["qpos"], kept["frames"].cumsum()[:-1]), kept["fps"].tolist()))
 
 

@@ -63,7 +63,7 @@ def tracking(robot: Robot, bodies: Sequence[str] | None, default: Callable[[Robo
         Reward("body_velocity", body_velocity, 1, parameters={"width": 1.0}),
         Reward("body_spin", body_spin, 1, parameters={"width": 3.14}),
         Reward("action_rate", common.action_rate, -0.1),
-        Reward("joint_limits", joint_limits, -2),
+        Reward("joint_limits", common.joint_limits, -2),
         Reward("contacts", common.other_contacts, -0.1),
         Reward("hands_down", hands_down, -0.1, parameters={"height": 0.2}),
         Termination("lost", lost, parameters={"height": 0.3, "tilt": 0.8}),
@@ -135,13 +135,6 @@ def body_velocity(world: World, width: float) -> Tensor:
 def body_spin(world: World, width: float) -> Tensor:
     """This is `exp(-mean(d^2) / width^2)`, where `d` is the error in each body's angular velocity."""
     return _closeness(_wanted(world).spin - _found(world).spin, width)
-
-
-def joint_limits(world: World) -> Tensor:
-    """This is the sum of how far each joint is outside the middle 90% of its range."""
-    low, high = world.joint_limits
-    excess: Tensor = (world.joint_position - (low + high) / 2).abs() - 0.45 * (high - low)
-    return excess.clamp(min=0).sum(dim=1)
 
 
 def hands_down(world: World, height: float) -> Tensor:

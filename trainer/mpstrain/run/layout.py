@@ -13,6 +13,7 @@ ONNX = "policy.onnx"
 BEST_ONNX = "best_policy.onnx"
 DESCRIPTION = "policy.json"
 VIDEO = "play.mp4"
+ROBUSTNESS = "robustness.json"
 # This folder holds copies of the model, the clips and the user's source.
 INPUTS = "inputs"
 # Either of these may turn out to be the best policy: the peak of training, and the winner of an earlier evaluation.
