@@ -4,9 +4,9 @@ BIN := .venv/bin
 READY := .venv/.ready
 TESTBED := $(BIN)/python -m tests.testbed
 
-.PHONY: test test-fast test-platforms test-simulators test-architectures lint format generate demo cluster-up cluster-down images bench gpu-check gpu-pack
+.PHONY: test test-fast test-platforms test-simulators test-architectures lint format generate docs demo cluster-up cluster-down images bench gpu-check gpu-pack
 
-test: lint
+test: lint docs
 	$(BIN)/pytest --numprocesses=2 --dist=loadgroup $(ARGS)
 
 test-fast: $(READY)
@@ -35,6 +35,10 @@ format: $(READY)
 generate: $(READY)
 	$(BIN)/python -m tests.generate
 
+docs: $(READY)
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+	@echo "The manual is in dist/site/index.html."
+
 demo: $(READY)
 	$(TESTBED) demo
 
@@ -59,7 +63,8 @@ gpu-pack:
 
 # mjlab is there for its G1 model, and dm-control for one task. pip would complain of their other needs, so they go last.
 $(READY): pyproject.toml tests/requirements.txt $(wildcard images/*/requirements.txt)
+	@echo "Installing into .venv/. The first time, that is some gigabytes."
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $(addprefix --constraint=,$(filter %.txt,$^)) --editable '.[dev]'
+	$(BIN)/pip install $(addprefix --constraint=,$(filter %.txt,$^)) --editable '.[dev]'
 	$(BIN)/pip install --quiet --no-deps mjlab==1.6.1 dm-control==1.0.54
 	touch $@

@@ -1,77 +1,98 @@
 image:
-  # Required: where `make images REGISTRY=... PUSH=1` put the three images, such as registry.example.com/team.
+  # This is required. It is where `make images REGISTRY=... PUSH=1` put the three images, such as registry.example.com/team.
   registry: ""
-  # Empty: the chart's appVersion.
+  # If this is empty, the tag is the chart's appVersion.
   tag: ""
+  # This is the images' pull policy.
   pullPolicy: IfNotPresent
-  # For the operator's own pod. Runs use runDefaults.imagePullSecrets, from their own namespace.
+  # These are for the operator's own pod. Runs use runDefaults.imagePullSecrets, from their own namespace.
   pullSecrets: []
-  # A digest, sha256:..., wins over the tag.
+  # This is the operator's image. A digest, sha256:..., wins over the tag.
   operator: {repository: mpstrain-operator, digest: ""}
+  # This is the MPS sidecar's image.
   mps: {repository: mpstrain-mps, digest: ""}
+  # This is the trainer's image.
   trainer: {repository: mpstrain-trainer, digest: ""}
 
 gpu:
-  # How two containers get one GPU: auto, dra, devicePlugin or inContainer. See docs/allocation.md.
+  # This says how two containers get one GPU: auto, dra, devicePlugin or inContainer. See docs/allocation.md.
   allocation: auto
+  # With DRA, a run claims a GPU of this DeviceClass.
   deviceClassName: gpu.nvidia.com
+  # With the device plugin, a run requests this resource.
   resourceName: nvidia.com/gpu
-  # Used with the device plugin, if the cluster has it. Empty: never.
+  # With the device plugin, pods get this RuntimeClass if the cluster has it. If this is empty, they get none.
   runtimeClassName: nvidia
-  # For a driver whose MPS server needs it. The `restricted` and `baseline` profiles then refuse MPS runs.
+  # This is for a driver whose MPS server needs it. The `restricted` and `baseline` profiles then refuse MPS runs.
   hostPID: false
 
 # docs/production.md has the values for each platform.
 platform:
-  # True: pods name no UID or group, because the cluster assigns them. auto: true on OpenShift.
+  # If this is true, pods name no UID or group, because the cluster assigns them. auto means true on OpenShift.
   assignedUserIds: auto
-  # False: the operator adds no affinity of its own to a pod, as GKE Autopilot demands.
+  # If this is false, the operator adds no affinity of its own to a pod, as GKE Autopilot demands.
   affinityRules: true
 
-# What a run gets where it says nothing.
+# A run gets these where it says nothing.
 runDefaults:
+  # These are the trainer's, for each member.
   resources:
     requests: {cpu: "2", memory: 8Gi}
     limits: {cpu: "4", memory: 16Gi}
+  # These are the MPS sidecar's.
   sidecarResources:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {cpu: "1", memory: 2Gi}
-  # A run's own are added to these two.
+  # A run's own tolerations are added to these.
   tolerations: []
+  # A run's own pull secrets are added to these.
   imagePullSecrets: []
-  # Empty: the cluster's default class.
+  # If this is empty, a run's claim has the cluster's default class.
   storageClassName: ""
+  # This is the size of a run's claim, for each member.
   storageSize: 20Gi
+  # A run's containers have this UID.
   runAsUser: 65532
+  # A run's volumes belong to this group.
   fsGroup: 65532
+  # This is the size of /dev/shm, for each member.
   shmSize: 1Gi
+  # A run that is stopped has this long to write its checkpoint.
   terminationGracePeriodSeconds: 120
   # A run's own spec.pod.nodeSelector is laid over this one, key by key.
   nodeSelector: {}
+  # A run's pods have this PriorityClass.
   priorityClassName: ""
-  # Empty: Kubernetes' own.
+  # If this is empty, Kubernetes' own scheduler places the runs.
   schedulerName: ""
-  # The Kueue queue of a run that has no queue label. Each namespace needs a LocalQueue of this name.
+  # This is the Kueue queue of a run that has no queue label. Each namespace needs a LocalQueue of this name.
   queueName: ""
-  # These three also apply to runs that exist already. null: no limit.
   # A run that has no startDeadlineSeconds fails once it has held a GPU for this long with no trainer started.
+  # This and the next two also apply to runs that exist already, and null means no limit.
   gpuStartSeconds: 3600
+  # A run fails if its trainer has not started after this long.
   startDeadlineSeconds: null
+  # A run's Job and pods are removed this long after it has ended.
   ttlSecondsAfterFinished: null
 
 operator:
-  # Empty: every namespace. Otherwise the operator has rights in these alone.
+  # The operator has rights in these namespaces alone. If this is empty, it serves all.
   namespaces: []
+  # It works on this many runs at once.
   workers: 32
-  # How often a running trainer is asked for its progress.
+  # It asks a running trainer for its progress this often.
   progressSeconds: 10
-  # How often the watches are checked against a real list.
+  # It checks its watches against a real list this often.
   relistSeconds: 60
+  # These are the operator's own.
   resources:
     requests: {cpu: 100m, memory: 192Mi}
     limits: {cpu: "1", memory: 1Gi}
+  # The operator's pod has this node selector.
   nodeSelector: {}
+  # The operator's pod has these tolerations.
   tolerations: []
+  # The operator's pod has this PriorityClass.
   priorityClassName: ""
 
 crd:
@@ -79,35 +100,39 @@ crd:
   install: true
 
 rbac:
-  # Adds runs to Kubernetes' own view, edit and admin roles.
+  # This adds runs to Kubernetes' own view, edit and admin roles.
   aggregate: true
 
-# Needs the Prometheus operator. It covers this operator and the trainers.
 podMonitor:
+  # This has Prometheus scrape the operator and the trainers. It needs the Prometheus operator.
   enabled: false
+  # Put here the labels by which your Prometheus selects PodMonitors.
   labels: {}
 
-# Alerts, which need the Prometheus operator too. See docs/monitoring.md.
 prometheusRule:
+  # This adds the alerts of docs/monitoring.md. It needs the Prometheus operator.
   enabled: false
+  # Put here the labels by which your Prometheus selects rules.
   labels: {}
-  # Where you serve this project's docs folder. Each alert links to its section of troubleshooting.md there.
+  # This is where you serve this project's docs folder. Each alert links to its section of troubleshooting.md there.
   docsUrl: docs
 
-# A ConfigMap that Grafana's sidecar loads as a dashboard.
 dashboard:
+  # This adds a ConfigMap that Grafana's sidecar loads as a dashboard.
   enabled: false
+  # Put here any further labels by which that sidecar selects it.
   labels: {}
 
-# Lets only the operator and these peers reach the operator's and the trainers' ports.
 networkPolicy:
+  # This lets only the operator and the peers in metricsFrom reach the operator's and the trainers' ports.
   enabled: false
-  # As in a NetworkPolicy's `from`, such as Prometheus's namespace.
+  # These are written as in a NetworkPolicy's `from`, and name Prometheus's namespace, for example.
   metricsFrom: []
 
 test:
-  # Where `helm test` makes its probeOnly run. Empty: the first of operator.namespaces, or else the release's.
+  # `helm test` makes its probeOnly run here. If this is empty, that is the first of operator.namespaces, or else the release's.
   namespace: ""
-  # The time that the run has, a new node's start included, and the time that its images' pull has besides.
+  # The run has this long, a new node's start included.
   timeoutSeconds: 600
+  # Pulling its images may take this long besides.
   pullSeconds: 1800

@@ -135,6 +135,15 @@ def test_each_sensor_has_noise_of_its_own_size_which_leaves_the_robot_alone(go1)
     assert first.data.qpos.tolist() == second.data.qpos.tolist()
 
 
+def test_a_simulation_that_blows_up_counts_as_a_fall(go1, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    _, simulation = scripted(go1)
+    simulation.data.qfrc_applied[0] = 1e20
+    next(simulation.steps())
+    assert simulation.data.qpos[2] > 0.2
+    assert simulation.has_fallen()
+
+
 def moving(monkeypatch, move):
     """Stands in for the physics: `move` sets the state from the time, the command and the conditions."""
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.testbed import images, tools
 from tests.testbed.cache import REPOSITORY
-from tests.testbed.commands import TestbedError, run, say, wait_until
+from tests.testbed.commands import TestbedError, run, say, taking_long, wait_until
 from tests.testbed.node import layout
 from tests.testbed.node.layout import STATE
 
@@ -236,11 +236,11 @@ class Cluster:
         present = {name for name in run(*ctr, "images", "list", "--quiet").stdout.split() if images.REGISTRY in name}
         if wanted <= present:
             return
-        say("loading the images")
         known = {images.blob(name) for name in run(*ctr, "content", "list", "--quiet").stdout.split()}
-        with subprocess.Popen(
-            [*ctr, "images", "import", "-"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL
-        ) as load:
+        with (
+            taking_long("loading the images into the node"),
+            subprocess.Popen([*ctr, "images", "import", "-"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as load,
+        ):
             with tarfile.open(fileobj=load.stdin, mode="w|", bufsize=2**20, copybufsize=2**20) as archive:
                 for path in Path(images.LAYOUT).rglob("*"):
                     if path.is_file() and (path not in known or path.stat().st_size < 2**20):

@@ -4,6 +4,7 @@ import contextlib
 import shlex
 import subprocess
 import sys
+import threading
 import time
 
 
@@ -58,3 +59,20 @@ def wait_until(condition, what, timeout=120, interval=0.25, explain=str):
 
 def say(message):
     print(f"testbed: {message}", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def taking_long(what, every=30):
+    """Says what has begun, and then now and again for how long it has gone on."""
+    started, ended = time.monotonic(), threading.Event()
+
+    def remind():
+        while not ended.wait(every):
+            say(f"still {what}, after {time.monotonic() - started:.0f} s")
+
+    say(what)
+    threading.Thread(target=remind, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.testbed import builder, debian, tools
 from tests.testbed.cache import CACHE, REPOSITORY, digest, locked
-from tests.testbed.commands import run, say
+from tests.testbed.commands import run, say, taking_long
 
 REGISTRY = "testbed.invalid"
 SANDBOX = f"{REGISTRY}/busybox:static"
@@ -33,15 +33,16 @@ def build():
         if {*wanted.values(), SANDBOX} <= {entry["annotations"][REFERENCE] for entry in index()}:
             return tag
         buildah = with_base()
-        say("building the images (minutes the first time, then seconds)")
-        # The stage that all three share. Its tag keeps its layers from being pruned.
-        buildah.build("mps", f"{REGISTRY}/source", "--target=source")
-        with ThreadPoolExecutor() as pool:
+        say("the trainer's image has gigabytes of libraries, which take many minutes the first time")
+        with taking_long("building the images"), ThreadPoolExecutor() as pool:
+            # The stage that all three share. Its tag keeps its layers from being pruned.
+            buildah.build("mps", f"{REGISTRY}/source", "--target=source")
             list(pool.map(lambda image: buildah.build(image, reference(image, "latest")), wanted))
         LAYOUT.mkdir(parents=True, exist_ok=True)
         exports = {reference(image, "latest"): name for image, name in wanted.items()}
-        for source, name in (exports | {SANDBOX: SANDBOX}).items():
-            buildah("push", "--quiet", "--disable-compression", source, f"oci:{LAYOUT}:{name}")
+        with taking_long("exporting the images"):
+            for source, name in (exports | {SANDBOX: SANDBOX}).items():
+                buildah("push", "--quiet", "--disable-compression", source, f"oci:{LAYOUT}:{name}")
         buildah("rmi", "--prune")
         _keep_only({*wanted.values(), SANDBOX})
     return tag
@@ -114,10 +115,10 @@ def _from_files(buildah, name, make_files, *configuration):
 
 
 def _debian_with_python(scratch):
-    say("making a Debian base image")
     archive = scratch / "base.tar"
     options = f"--include={BASE_PACKAGES}", f"--keyring={debian.KEYRING}"
-    tools.mmdebstrap(*options, "bookworm", archive, debian.mirror(), scratch=scratch)
+    with taking_long("making a Debian base image"):
+        tools.mmdebstrap(*options, "bookworm", archive, debian.mirror(), scratch=scratch)
     return archive
 
 

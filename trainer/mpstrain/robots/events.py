@@ -41,7 +41,9 @@ class Models:
         """Returns this field of MjModel, with the environments along a new first axis. Change it in place."""
         if name not in _VARIABLE_FIELDS:
             raise refusal(f"{name!r:.80} cannot differ between environments. Use {', '.join(_VARIABLE_FIELDS)}.")
-        return self._fields.setdefault(name, np.repeat(getattr(self.nominal, name)[None], self.count, axis=0))
+        if name not in self._fields:
+            self._fields[name] = np.repeat(getattr(self.nominal, name)[None], self.count, axis=0)
+        return self._fields[name]
 
     def __setitem__(self, name: str, values: NDArray[np.float64]) -> None:
         self[name][:] = values

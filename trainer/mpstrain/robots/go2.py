@@ -25,5 +25,4 @@ GO2 = Robot(
     max_contacts=48,
     max_constraints=128,
 )
-# The feet of Unitree's own model have a friction of 0.4, which must lie well inside the range.
-GO2_WALK = replace(walking(GO2).with_keys(GO1_KEYS | {"env.randomize.friction": (0.25, 1.25)}), like="go2_walk_flat")
+GO2_WALK = replace(walking(GO2).with_keys(GO1_KEYS), like="go2_walk_flat")

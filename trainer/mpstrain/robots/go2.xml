@@ -1,16 +1,12 @@
 <!-- The Go2 in simple shapes. Its lengths, masses, limits and losses are those that Unitree publishes. -->
 <mujoco model="go2">
   <compiler angle="radian"/>
-  <option cone="elliptic" impratio="100"/>
   <default>
     <joint axis="0 1 0" damping="0.1" frictionloss="0.2"/>
     <geom type="capsule" density="0" rgba="0.75 0.77 0.8 1"/>
     <default class="thigh"><geom size="0.016" fromto="0 0 -0.04 0 0 -0.213"/></default>
     <default class="calf"><geom size="0.012" fromto="0 0 0 0.02 0 -0.17"/></default>
-    <!-- A foot resists twisting half as much as Unitree's, so that a policy turns well on those and on smooth ones. -->
-    <default class="foot">
-      <geom type="sphere" size="0.022" priority="1" condim="4" friction="1 0.01" rgba="0.1 0.1 0.1 1"/>
-    </default>
+    <default class="foot"><geom type="sphere" size="0.022" rgba="0.1 0.1 0.1 1"/></default>
   </default>
   <worldbody>
     <body name="base_link" pos="0 0 0.45">

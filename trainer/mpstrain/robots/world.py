@@ -153,6 +153,7 @@ class World:
 
     @property
     def foot_quat(self) -> Tensor:
+        """This and `foot_position` are in the world's frame, with the feet along the second axis."""
         return self._physics.xquat.index_select(1, self._constants.foot_bodies)
 
     @property
@@ -204,6 +205,7 @@ class World:
         return self._constants.uniform(*shape)
 
     def body_position(self, *names: str) -> Tensor:
+        """This and `body_quat` are in the world's frame, with these bodies along the second axis."""
         return self._physics.xpos.index_select(1, self._bodies(names))
 
     def body_quat(self, *names: str) -> Tensor:

@@ -123,7 +123,9 @@ class Simulation:
         facts, qpos = self._facts, self.data.qpos
         up, at_start, center = matrix(qpos[3:7])[2], base_axes(facts)[2], facts.get("base_center", [0] * 3)
         has_sunk = qpos[2] + up @ center < _MIN_HEIGHT * (facts["start_height"] + at_start @ center)
-        return bool(has_sunk or up @ at_start < math.cos(_MAX_TILT))
+        # When its numbers blow up, MuJoCo puts the robot back on its feet.
+        has_blown_up = self.data.warning[mujoco.mjtWarning.mjWARN_BADQACC].number > 0
+        return bool(has_blown_up or has_sunk or up @ at_start < math.cos(_MAX_TILT))
 
     def motion(self) -> Vector:
         """Returns the speed forward, the speed to the left and the rate of turn, in the base's frame."""
