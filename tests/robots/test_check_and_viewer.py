@@ -58,7 +58,7 @@ def test_check_refuses_a_robot_in_doubt_and_a_task_with_none(tmp_path):
 @pytest.mark.slow
 def test_check_prints_tables_and_films_the_random_policy(tmp_path):
     lines = mpstrain("check", "go2_walk_flat", "--video", "-o", "a.png", cwd=tmp_path).stdout.splitlines()
-    assert ["FL_calf_joint", "-1.80", "0.80"] in [line.split()[:3] for line in lines]
+    assert ["FL_calf_joint", "-1.50", "0.80"] in [line.split()[:3] for line in lines]
     assert imageio_ffmpeg.count_frames_and_secs(str(tmp_path / "a.mp4"))[0] == 100
 
 

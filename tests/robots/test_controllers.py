@@ -124,6 +124,23 @@ def test_the_g1_starts_on_the_floor_in_the_pose_that_unitrees_runner_holds(runs)
     assert simulation.data.ncon > 0
 
 
+def test_a_trained_go2_meets_the_bar_from_its_folder_alone_and_not_with_two_legs_swapped(tmp_path):
+    """The policy is the last one of `mpstrain train --task go2_walk_flat algo.seed=18`."""
+    folders.export_for("unitree", snapshot.find(REPOSITORY / "tests/robots/trained_go2"), tmp_path)
+    commands = (0.05, -0.04, 0.05), (1, 0, 0), (-0.6, 0.4, 0.8), (0, 0, -0.8)
+    printed = mpstrain(
+        "sim2sim", tmp_path, *(f"--command={x},{y},{yaw}" for x, y, yaw in commands), "--seconds=4"
+    ).stdout
+    torque, margin, verdict = printed.splitlines()[-3:]
+    assert ("nearest its limit" in torque, "end of its range" in margin) == (True, True)
+    assert verdict == "4 of 4 commands meet the bar."
+    assert robustness._try(opened(tmp_path)[0], Conditions(push=0.5), seed=2).errors["velocity_error"] < 0.15
+
+    file = tmp_path / unitree.PARAMETERS
+    file.write_text(file.read_text().replace("[0, 1, 2, 3, 4, 5,", "[3, 4, 5, 0, 1, 2,"))
+    assert trials.try_commands(opened(tmp_path)[0], [(1, 0, 0)], 2, Conditions())[0].misses
+
+
 def with_facts(run, **changes):
     stored = snapshot.find(run)
     spec = replace(stored.header.spec, deployment={**stored.header.spec.deployment, **changes})
@@ -165,7 +182,7 @@ def test_a_folder_that_holds_anything_is_left_alone(runs):
 
 
 def test_a_policy_of_no_robot_is_refused(tmp_path):
-    stored = snapshot.find(next(REPOSITORY.glob("tests/formats/*/**/run_config.json")).parent)
+    stored = snapshot.find(REPOSITORY / "tests/formats/2/run")
     with pytest.raises(InputError, match="is for a task of mpstrain"):
         folders.export_for("unitree", stored, tmp_path)
 

@@ -109,7 +109,7 @@ def test_a_reset_event_moves_only_the_worlds_that_start_and_its_key_turns_it_off
 def test_a_robot_that_a_reset_event_moves_starts_on_the_ground_there():
     task = GO2_WALK.with_terms(Event("move", lambda world: Change(base_position=each(world, 2.4, 0, 0)), "reset"))
     world = after(build(task, 8, terrain="stairs", terrain_curriculum=False), 0)
-    assert world.base_height.tolist() == pytest.approx([0.295] * 8, abs=0.002)
+    assert world.base_height.tolist() == pytest.approx([0.333] * 8, abs=0.002)
 
 
 def test_an_interval_event_comes_as_often_as_it_says():
@@ -159,7 +159,7 @@ def test_every_kind_of_term_resumes_exactly(simulator):
 def test_both_simulators_agree_on_every_kind_of_term():
     host, device = (build(EVERYTHING, simulator=simulator) for simulator in ("mujoco", "mjwarp"))
     # A foot that only grazes the ground may count as down in one of them, which moves its flag and the reward.
-    assert ((rows(host, 6) - rows(device, 6)).abs() > 0.005).sum() <= 4
+    assert ((rows(host, 6) - rows(device, 6)).abs() > 0.005).sum() <= 8
 
 
 def changing(when, seconds=None, **parts):

@@ -98,7 +98,7 @@ def test_feet_that_a_model_pairs_with_its_floor_meet_the_stairs(tmp_path):
 def test_ridges_change_the_defaults_that_the_user_has_not_chosen(tmp_path):
     (tmp_path / "own.py").write_text(
         "from mpstrain.robots import *\n"
-        "task = velocity_task(GO2).with_keys({'env.terrain': 'stairs', 'env.terms.foot_height.swing_height': 0.2})"
+        "task = velocity_task(GO1).with_keys({'env.terrain': 'stairs', 'env.terms.foot_height.swing_height': 0.2})"
     )
     found = settings("own:task", "env.action_scale=0.5", cwd=tmp_path)
     names = "algo.max_iterations", "env.action_scale", "env.terms.foot_height.swing_height", "env.gait.hz"

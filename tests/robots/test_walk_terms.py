@@ -15,7 +15,7 @@ from tests.robots.placed import JOINTS, STANDING, STEP_SECONDS, X, Y, Z, ending,
 
 WEIGHTS = {
     "velocity": 8,
-    "lag": -8,
+    "lag": -12,
     "yaw_rate": 6,
     "foot_height": 4,
     "alive": 8,
@@ -94,7 +94,7 @@ def plain_terms(model, situation):
     miss = (1 - SHARE) * np.array(situation.miss) + SHARE * error
     # Standing, an ankle is 3.5 cm above the floor.
     lifts = np.array([data.body(foot).xpos[2] - 0.035 for foot in FEET])
-    swings = [0.08 * max(0, math.sin(math.pi * (phase + PHASE_STEP))) ** 2 for phase in situation.phase]
+    swings = [0.088 * max(0, math.sin(math.pi * (phase + PHASE_STEP))) ** 2 for phase in situation.phase]
     names = [model.joint(1 + index).name for index in range(JOINTS)]
     costs = [next((cost for word, cost in LEG_COSTS.items() if word in name), 50) for name in names]
     return {
@@ -149,9 +149,19 @@ def test_each_term_pays_its_formula_times_its_weight_and_only_eased_penalties_ar
         assert part(step(walk, situation, penalty_scale=penalty_scale), term) == pytest.approx(expected, rel=1e-3)
 
 
+def test_a_knee_costs_once_it_is_within_a_twentieth_of_its_range_from_its_stop(walk, model):
+    low, high = model.joint("left_knee_joint").range
+    angles = STANDING.copy()
+    angles[3] = low + 0.05 * (high - low) - 0.1
+    assert part(step(walk, Situation()), "joint_limits") == 0
+    assert part(step(walk, Situation(angles=angles)), "joint_limits") == pytest.approx(
+        -6 * 0.1 * STEP_SECONDS, rel=0.02
+    )
+
+
 def test_each_worlds_reward_is_the_sum_of_its_own_terms_by_the_weights_that_were_set(model):
     changed = {"velocity": 7, "alive": -3, "tilt": 0}
-    of_the_feet = dict.fromkeys(("slip", "missteps", "stray_contact", "close_feet"), 0)
+    of_the_feet = dict.fromkeys(("slip", "missteps", "stray_contact", "close_feet", "joint_limits"), 0)
     task = build(3, **{f"env.rewards.{name}": weight for name, weight in (changed | of_the_feet).items()})
     situations = [stumbling(seed) for seed in range(3)]
     expected = [plain_parts(model, situation, 1, WEIGHTS | changed) for situation in situations]

@@ -16,7 +16,7 @@ def height_error(world):
 task = GO2_WALK.with_terms(
     Event("payload", add_payload, "start", parameters={"kg": 2}),
     Event("gust", gust, "interval", seconds=3),
-    Command("height", lambda world: 0.27 + 0.04 * world.uniform(1), size=1, seconds=(2, 6)),
+    Command("height", lambda world: 0.3 + 0.04 * world.uniform(1), size=1, seconds=(2, 6)),
     Observed("height", lambda world: world.state["height"], scale=10, mirror="same"),
     Reward("height", height_error, weight=-40),
     Reward("torque", lambda world: world.joint_torque.square().sum(dim=1), weight=-0.001),
