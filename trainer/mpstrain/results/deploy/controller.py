@@ -78,10 +78,11 @@ def outside_dead_band(command: Vector, facts: Mapping[str, Any]) -> Vector:
 
 def matrix(quaternion: Vector) -> Vector:
     w, x, y, z = quaternion.tolist()
-    return 2 * np.array(
+    halved: Vector = np.array(
         [
             [0.5 - y * y - z * z, x * y - w * z, x * z + w * y],
             [x * y + w * z, 0.5 - x * x - z * z, y * z - w * x],
             [x * z - w * y, y * z + w * x, 0.5 - x * x - y * y],
         ]
     )
+    return 2 * halved

@@ -55,9 +55,9 @@ def _try(subject: Subject, conditions: Conditions, seed: int) -> _Result:
     if not subject.clips:
         return _walk(subject, conditions, seed, random)
     frames = _SECONDS * subject.facts["control_hz"] + 1
-    clip = subject.clips[random.integers(len(subject.clips))]
+    clip = subject.clips[int(random.integers(len(subject.clips)))]
     # A short clip is played from anywhere in its first half, so that no two tries are the same.
-    first = random.integers(max(len(clip.angles) - frames, len(clip.angles) // 2))
+    first = int(random.integers(max(len(clip.angles) - frames, len(clip.angles) // 2)))
     simulation, fell, errors = trials.follow(subject, clip.part(first, frames), conditions, seed)
     return _Result(None, None) if fell else _Result(errors, simulation.limits())
 

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mujoco
 import numpy as np
@@ -104,7 +104,7 @@ def _try_command(subject: Subject, command: Vector, seconds: float, conditions: 
     misses = [name for name, error in errors.items() if error > MAX_ERROR]
     misses += gait_misses(gait, outside_dead_band(command, subject.facts), subject.facts)
     misses += ["fall_when_late"] if fell_late else []
-    figures = errors | gait._asdict() | simulation.limits()._asdict()
+    figures: dict[str, Any] = errors | gait._asdict() | simulation.limits()._asdict()
     return Trial(command.tolist(), misses, None, fell_late, motion.tolist(), **figures)
 
 
@@ -123,7 +123,7 @@ def try_clips(subject: Subject, conditions: Conditions) -> list[ClipTrial]:
         late = replace(conditions, delay_ms=LATE_MS)
         is_late = conditions.delay_ms >= LATE_MS
         fell = None if is_late else follow(subject, clip, late, from_standing=start == "standing")[1]
-        figures = errors | simulation.limits()._asdict()
+        figures: dict[str, Any] = errors | simulation.limits()._asdict()
         trials.append(ClipTrial(*known, ["fall_when_late"] if fell else [], None, fell, **figures))
     return trials
 
