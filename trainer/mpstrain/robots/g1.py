@@ -84,14 +84,14 @@ def on_two_legs(task: Task, foot_tilt: Callable[[World], Tensor], hip_twist: Cal
 
 G1_WALK = (
     on_two_legs(velocity.walking(G1, _POSE_COSTS), velocity.foot_tilt, velocity.hip_twist)
-    # Without this, it leans its knees and ankles on their stops.
+    # Nothing else makes it cost to lean a knee or an ankle on its stop.
     .with_terms(Reward("joint_limits", common_terms.joint_limits, -6, eased=True))
     .with_keys(G1_KEYS)
     # The arms add little to a walk, and with them it takes much longer to learn.
     .with_keys({"env.held_joints": "shoulder|elbow|wrist"})
     # Unitree's own model has a heavier torso, and lifts its feet by a centimetre less.
     .with_keys({"env.terms.foot_height.swing_height": 0.088})
-    # It must have met more than the gate of `sim2sim` asks for, to pass that in every try.
+    # These reach beyond the weak motors and the pushes of the gate of `sim2sim`.
     .with_keys({"env.randomize.gains": (0.75, 1.1), "env.randomize.push_speed": 0.7})
     # Those make it careful, and with the usual weights it would then give up some of the speed.
     .with_keys({"env.rewards.lag": -12, "env.rewards.slip": -10.5})
