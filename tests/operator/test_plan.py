@@ -282,6 +282,14 @@ def test_a_run_is_suspended_only_once_no_pod_holds_its_gpu():
     assert (world.status.phase, world.condition("Suspended")) == ("Suspended", ("True", "Suspended"))
 
 
+def test_a_run_with_no_pod_is_suspended_even_if_nothing_else_touches_its_job():
+    world = with_job()
+    world.operator.work_until_idle()
+    world.change_spec(suspend=True)
+    world.operator.work_until_idle()
+    assert world.status.phase == "Suspended"
+
+
 def test_an_eviction_is_no_failure_even_if_the_trainer_had_to_be_killed():
     world = with_job()
     world.add_pod()

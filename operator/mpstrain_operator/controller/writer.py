@@ -1,7 +1,7 @@
 """Makes the writes that the planner asks for, each in a way that is harmless to repeat.
 
 Names are fixed and every change names its object's UID, so a second try, or a second operator, creates nothing twice
-and touches nothing newer. What the API server answers goes into the cache, so that the next pass sees its own writes.
+and touches nothing newer. What it creates or stores goes into the cache, so that the next pass sees its own writes.
 """
 
 import logging
@@ -120,10 +120,11 @@ class Writer:
             log.warning("%s/%s: only a backup that keeps the status can restore this run: %s", *key, error.message)
 
     async def take_action(self, namespace: str, action: Action) -> None:
+        """The outcome stays out of the cache, so that its event is news, and brings the pass that reports it."""
         match action:
             case PatchJob(name, uid, spec, annotations):
                 changes = {"metadata": {"uid": uid, "annotations": annotations}, "spec": spec}
-                self._cache.put(JOBS, await self._api.patch(JOBS.path(namespace, name), changes))
+                await self._api.patch(JOBS.path(namespace, name), changes)
             case DeleteJob(name, uid):
                 await self._api.delete(JOBS.path(namespace, name), uid)
             case DeletePod(name, uid):
