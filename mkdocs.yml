@@ -14,6 +14,7 @@ theme:
   name: material
   font: false
   features: [navigation.sections, navigation.footer, content.code.copy]
+extra_css: [site.css]
 markdown_extensions:
   - tables
   - pymdownx.superfences

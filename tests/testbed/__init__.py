@@ -1,1 +1,1 @@
-"""A real one-node Kubernetes cluster for the tests and the demo; see docs/testbed.md."""
+"""A real Kubernetes cluster for the tests and the demo, which docs/contributing.md describes."""
