@@ -9,10 +9,8 @@ from mpstrain.config.task_options import MODEL_COPY
 from mpstrain.results import export
 from mpstrain.results.deploy import holosoma, unitree
 from mpstrain.results.deploy.adapter import Adapter, refusal, refuse_what_is_not_sensed
-from mpstrain.results.deploy.scene import load_scene
-from mpstrain.results.deploy.tracking import clips_of, is_tracking
+from mpstrain.results.deploy.tracking import clips_of
 from mpstrain.results.evaluate import LoadedPolicy
-from mpstrain.robots.model_files import compile_spec
 from mpstrain.run import layout
 from mpstrain.run.snapshot import Snapshot
 
@@ -29,7 +27,7 @@ def export_for(name: str, snapshot: Snapshot, folder: Path, motors: Sequence[str
     client, run, facts = CLIENTS[name], snapshot.directory, export.describe(snapshot.header)
     refuse_what_is_not_sensed(facts, client.NAME)
     facts |= {"motors": client.motors_of(facts, motors)}
-    clips = clips_of(run, facts, compile_spec(load_scene(facts, run=run))) if is_tracking(facts) else []
+    clips = clips_of(run, facts)
     wiring = client.wiring(facts)
     adapter = Adapter(LoadedPolicy(snapshot.policy(), snapshot.header.spec), facts, wiring).eval()
     inputs = 0.3 * torch.randn(_CASES, 1, adapter.input_size, generator=torch.Generator().manual_seed(0))

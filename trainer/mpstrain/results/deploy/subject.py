@@ -50,7 +50,7 @@ def opened(path: Path, model_file: Path | None = None) -> Iterator[Subject]:
 def of_export(policy: Path, model_file: Path | None = None, run: Path | None = None) -> Subject:
     facts = _description(policy)
     model = compile_spec(load_scene(facts, model_file, run))
-    clips = clips_of(run, facts, compile_spec(load_scene(facts, run=run))) if is_tracking(facts) else []
+    clips = clips_of(run, facts)
     subject = Subject(facts, model, partial(_own_client, policy, model), clips)
     try:
         _try_one_step(subject)

@@ -12,6 +12,8 @@ import safetensors
 from mpstrain.config.keys import invalid
 from mpstrain.config.task_options import CLIPS_COPY
 from mpstrain.results.deploy.controller import Controller, Vector, matrix
+from mpstrain.results.deploy.scene import load_scene
+from mpstrain.robots.model_files import compile_spec
 from mpstrain.robots.motion_command import ACTION_FROM_CLIP, unpack_motions
 from mpstrain.run import layout
 
@@ -40,7 +42,10 @@ def acts_from_clip(facts: Mapping[str, Any]) -> bool:
     return bool(facts["joint_target"] == ACTION_FROM_CLIP)
 
 
-def clips_of(run: Path | None, facts: Mapping[str, Any], trained: mujoco.MjModel) -> list[Clip]:
+def clips_of(run: Path | None, facts: Mapping[str, Any]) -> list[Clip]:
+    """Returns none for a policy that follows no clips."""
+    if not is_tracking(facts):
+        return []
     motions = []
     with contextlib.suppress(OSError, safetensors.SafetensorError):
         motions = unpack_motions((run / layout.INPUTS / CLIPS_COPY).read_bytes()) if run else []
@@ -49,6 +54,7 @@ def clips_of(run: Path | None, facts: Mapping[str, Any], trained: mujoco.MjModel
             f"a tracking policy needs its clips, and there is no sound {layout.INPUTS}/{CLIPS_COPY} beside this one. "
             "Give the whole run directory. A run of 0.1.0 lacks that file, and must be trained again."
         )
+    trained = compile_spec(load_scene(facts, run=run))
     joints = [trained.joint(name).id for name in facts["joint_names"]]
     angles, speeds = trained.jnt_qposadr[joints], trained.jnt_dofadr[joints]
     return [
@@ -74,6 +80,10 @@ class Kinematics:
         mujoco.mj_kinematics(self._model, data)
         return matrix(data.xquat[self._bodies[0]]), data.xpos[self._bodies]
 
+    def anchor_turns(self, frame: Clip, orientation: Vector, angles: Vector) -> tuple[Vector, Vector]:
+        """Returns the anchor's rotation in this frame of a clip, and in the robot's pose."""
+        return self.of(*frame[:3])[0], self.of(frame.position, orientation, angles)[0]
+
 
 def heading(rotation: Vector) -> Vector:
     """Returns only the rotation's turn about the vertical."""
@@ -90,7 +100,7 @@ class Tracker(Controller):
 
     def goal(self, command: Vector, orientation: Vector, angles: Vector) -> tuple[dict[str, Vector], Vector]:
         frame = self._clip.frame(self._steps)
-        wanted, found = self._kinematics.of(*frame[:3])[0], self._kinematics.of(frame.position, orientation, angles)[0]
+        wanted, found = self._kinematics.anchor_turns(frame, orientation, angles)
         terms = {
             "reference_joint_position": frame.angles,
             "reference_joint_velocity": frame.speeds,

@@ -206,7 +206,7 @@ class Client:
                 "gait_phase": np.array([np.sin(angle), np.cos(angle)]),
             }
         frame = self._clip.frame(self._steps)
-        wanted, found = self._kinematics.of(*frame[:3])[0], self._kinematics.of(frame.position, orientation, angles)[0]
+        wanted, found = self._kinematics.anchor_turns(frame, orientation, angles)
         if not self._steps:
             self._turn = heading(found) @ heading(matrix(frame.orientation)).T
         return {
