@@ -24,6 +24,7 @@ VARIED = {
     "mass": [0.8, 1.2],
     "center_of_mass": 0.05,
     "gains": [0.8, 1.2],
+    "strength": [0.7, 1],
     "push_speed": 1,
     "start_pose": 0.05,
     "action_delay": 2,

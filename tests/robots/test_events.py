@@ -8,6 +8,7 @@ import torch
 import warp
 
 from mpstrain.api.errors import InputError
+from mpstrain.config.task_options import Randomize
 from mpstrain.robots import GO2_WALK, Change, Command, Event, Observed, Variable
 from tests.robots.made_up import after, build
 from tests.robots.test_built_in import on_warp
@@ -82,6 +83,17 @@ def test_the_ground_bears_each_worlds_payload_and_resists_a_force(simulator):
     kp, kv = (torch.tensor(made.spec.deployment[name]) for name in ("kp", "kv"))
     assert torch.allclose(world.state["torques"], -kp * world.joint_offset - kv * world.joint_velocity, atol=0.1)
     assert world.state["torques"].abs().max() > 3
+
+
+@pytest.mark.parametrize("simulator", SIMULATORS)
+def test_weak_motors_give_their_share_of_the_torque_and_of_its_limit(simulator):
+    alone = Randomize(enabled=False).in_effect().model_dump() | {"strength": (0.5, 0.5)}
+    made = build(SENSING, simulator=simulator, randomize=alone, terminations={"fallen": False}, action_scale=10)
+    world = after(made, 40)
+    kp, kv, limit = (torch.tensor(made.spec.deployment[name]) for name in ("kp", "kv", "torque_limit"))
+    asked = -kp * world.joint_offset - kv * world.joint_velocity
+    assert torch.allclose(world.state["torques"], asked / 2, atol=0.3)
+    assert (after(made, 1, action=1.0).state["torques"].abs() / limit).max() == pytest.approx(0.5)
 
 
 def test_a_reset_event_moves_only_the_worlds_that_start_and_its_key_turns_it_off():

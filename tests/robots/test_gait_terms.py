@@ -12,6 +12,7 @@ from mpstrain.env import Context
 from mpstrain.robots import G1_WALK, GO1_WALK, Reward
 from mpstrain.tasks.loader import build_environment
 from tests.robots import placed
+from tests.robots.made_up import after
 from tests.robots.placed import STEP_SECONDS, X, part, rotation
 from tests.robots.test_walk_terms import FEET, PHASE_STEP, Situation, step
 
@@ -45,7 +46,7 @@ def test_the_actor_sees_a_history_of_what_a_stock_controller_supplies(task):
 
 
 @pytest.mark.parametrize("task", ROBOT_TASKS)
-def test_every_randomisation_is_on_and_one_key_turns_all_off(task):
+def test_every_randomisation_but_strength_is_on_and_one_key_turns_all_off(task):
     def states(keys):
         made = build_environment(task, keys, context(8))
         made.reset(torch.ones(8, dtype=torch.bool))
@@ -53,7 +54,7 @@ def test_every_randomisation_is_on_and_one_key_turns_all_off(task):
             made.step(torch.full((8, made.spec.action_dim), count / 100))
         return made.simulator.state().qpos
 
-    assert all(TASKS[task].options().randomize.model_dump().values())
+    assert all(TASKS[task].options().randomize.model_dump(exclude={"strength"}).values())
     assert torch.equal(states({"env.randomize.enabled": False}), states(placed.UNVARIED))
     assert not torch.equal(states({}), states(placed.UNVARIED))
 
@@ -121,11 +122,46 @@ def walk():
 @pytest.mark.parametrize(("height", "age", "counts"), [(ON_THE_FLOOR, 5, 1), (IN_THE_AIR, 5, 0), (ON_THE_FLOOR, 0, 0)])
 def test_slip_is_the_speed_of_the_feet_that_are_down_and_a_new_episode_is_no_jump(walk, height, age, counts):
     situation = Situation(height=height, age=age)
-    after = placed.plain_step(placed.plain_model(), situation.qpos, situation.qvel, placed.STANDING)
-    before = np.array([after.body(foot).xpos[:2] for foot in FEET]) - [(0.003, 0.004), (0.01, 0)]
+    stepped = placed.plain_step(placed.plain_model(), situation.qpos, situation.qvel, placed.STANDING)
+    before = np.array([stepped.body(foot).xpos[:2] for foot in FEET]) - [(0.003, 0.004), (0.01, 0)]
     placed.set_state(walk, foot_states=[*before.T.flat, *[0] * 6])
     expected = counts * (0.005 + 0.01) / STEP_SECONDS
     assert part(step(walk, situation, penalty_scale=1), "slip") == pytest.approx(-STEP_SECONDS * expected, abs=1e-5)
+
+
+@pytest.mark.parametrize(("lift", "counts"), [(-0.004, 0), (0.01, 1), (0.03, 0)])
+def test_scuff_is_the_speed_of_the_feet_that_are_just_off_the_ground(lift, counts):
+    go2 = placed.build("go2_walk_flat")
+    qpos = go2.simulator.state().qpos.clone()
+    qpos[:, 2] += lift + 0.002
+    qpos[:, 7:] = torch.tensor(go2.spec.deployment["standing_pose"])
+    # The second step ends where the first did, and is told that each foot came from 2 cm away.
+    for _ in range(2):
+        go2.state["foot_states"][:, :4] -= 0.02
+        go2.simulator.place(torch.ones(1, dtype=torch.bool), qpos, torch.zeros(1, 18))
+        paid = part(go2.step(torch.zeros(1, 12)), "scuff")
+    assert paid == pytest.approx(-8 * 2 * 0.02 * counts, abs=1e-4)
+
+
+def test_friction_on_the_go2s_turning_slows_it_by_its_torque():
+    def spin_after_a_step(torque):
+        go2 = placed.build("go2_walk_flat", 16, **{"terms.twist_friction.torque": torque})
+        qpos, qvel = go2.simulator.state().qpos + torch.eye(1, 19).roll(2), 2 * torch.eye(1, 18).roll(5).repeat(16, 1)
+        go2.simulator.place(torch.ones(16, dtype=torch.bool), qpos, qvel)
+        go2.step(torch.zeros(16, 12))
+        return go2.simulator.state().qvel[:, 5]
+
+    # The Go2's inertia about the vertical is about 0.5 kg m^2.
+    slowed = (spin_after_a_step(0) - spin_after_a_step(4)) * 0.5 / STEP_SECONDS
+    assert 0 < slowed.min() < 1
+    assert 3 < slowed.max() < 6
+
+
+@pytest.mark.parametrize("friction", [0.4, 1.5])
+@pytest.mark.parametrize("task", ["g1_walk_flat", "go1_walk_flat", "go2_walk_flat"])
+def test_the_floor_bears_a_robots_feet_at_any_friction(task, friction):
+    robot = placed.build(task, **{"randomize.friction": [friction] * 2})
+    assert after(robot, 20).foot_height.min() > -0.008
 
 
 @pytest.mark.parametrize(

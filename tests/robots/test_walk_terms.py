@@ -94,7 +94,7 @@ def plain_terms(model, situation):
     miss = (1 - SHARE) * np.array(situation.miss) + SHARE * error
     # Standing, an ankle is 3.5 cm above the floor.
     lifts = np.array([data.body(foot).xpos[2] - 0.035 for foot in FEET])
-    swings = [0.088 * max(0, math.sin(math.pi * (phase + PHASE_STEP))) ** 2 for phase in situation.phase]
+    swings = [0.091 * max(0, math.sin(math.pi * (phase + PHASE_STEP))) ** 2 for phase in situation.phase]
     names = [model.joint(1 + index).name for index in range(JOINTS)]
     costs = [next((cost for word, cost in LEG_COSTS.items() if word in name), 50) for name in names]
     return {

@@ -54,6 +54,7 @@ class Randomize(Settings):
     mass: Factors | None = Field((0.9, 1.1), description="[low, high] of a factor on each body's mass.")
     center_of_mass: float = Field(0.02, ge=0, le=0.2, description="Most metres to shift the torso's, per axis.")
     gains: Factors | None = Field((0.9, 1.1), description="[low, high] of factors on each joint's kp and kv.")
+    strength: Factors | None = Field(None, description="[low, high] of one factor on the torque of all the motors.")
     push_speed: float = Field(0.5, ge=0, le=10, description="Most m/s per axis of a push, every 5 s on average.")
     start_pose: float = Field(0.05, ge=0, le=1, description="Most radians by which each joint is moved at a start.")
     action_delay: int = Field(1, ge=0, le=10, description="Most control steps that an episode's actions lag.")

@@ -54,6 +54,7 @@ def randomization(options: Randomize) -> list[Event]:
         (options.friction, Event("friction", partial(_vary_friction, options=options), "start")),
         (options.mass or options.center_of_mass, Event("mass", partial(_vary_mass, options=options), "start")),
         (options.gains, Event("gains", partial(_vary_gains, options=options), "start")),
+        (options.strength, Event("strength", partial(_vary_strength, options=options), "start")),
         (options.start_pose, Event("start_pose", partial(_move_joints, by=options.start_pose), "reset")),
         (options.push_speed, Event("push", partial(_push, speed=options.push_speed), "interval", seconds=5)),
     ]
@@ -89,6 +90,14 @@ def _vary_gains(models: Models, options: Randomize) -> None:
     models["actuator_gainprm"][..., 0] *= kp
     models["actuator_biasprm"][..., 1] *= kp
     models["actuator_biasprm"][..., 2] *= kv
+
+
+def _vary_strength(models: Models, options: Randomize) -> None:
+    """A low battery weakens all the motors together, which gains that are drawn for each joint all but never do."""
+    assert options.strength
+    factor = models.random.uniform(*options.strength, (models.count, 1, 1))
+    for name in ("actuator_gainprm", "actuator_biasprm", "actuator_forcerange"):
+        models[name] *= factor
 
 
 def _move_joints(world: World, by: float) -> Change:

@@ -71,6 +71,17 @@ G1_KEYS = {
     "env.rewards.pose": -0.06,
     "env.terms.fallen.height": 0.5,
 }
+_FOR_HARDWARE = {
+    # Unitree's own model has a heavier torso, and may lift its feet less.
+    "env.terms.foot_height.swing_height": 0.091,
+    # These reach beyond the slippery floor, the weak motors and the pushes of the gate of `sim2sim`.
+    "env.randomize.friction": (0.3, 1.6),
+    "env.randomize.strength": (0.75, 1.1),
+    "env.randomize.push_speed": 0.7,
+    # Those make it careful, and with the usual weights it would then give up some of the speed.
+    "env.rewards.lag": -12,
+    "env.rewards.slip": -10.5,
+}
 
 
 def on_two_legs(task: Task, foot_tilt: Callable[[World], Tensor], hip_twist: Callable[[World], Tensor]) -> Task:
@@ -86,15 +97,9 @@ G1_WALK = (
     on_two_legs(velocity.walking(G1, _POSE_COSTS), velocity.foot_tilt, velocity.hip_twist)
     # Nothing else makes it cost to lean a knee or an ankle on its stop.
     .with_terms(Reward("joint_limits", common_terms.joint_limits, -6, eased=True))
-    .with_keys(G1_KEYS)
+    .with_keys(G1_KEYS | _FOR_HARDWARE)
     # The arms add little to a walk, and with them it takes much longer to learn.
     .with_keys({"env.held_joints": "shoulder|elbow|wrist"})
-    # Unitree's own model has a heavier torso, and lifts its feet by a centimetre less.
-    .with_keys({"env.terms.foot_height.swing_height": 0.088})
-    # These reach beyond the weak motors and the pushes of the gate of `sim2sim`.
-    .with_keys({"env.randomize.gains": (0.75, 1.1), "env.randomize.push_speed": 0.7})
-    # Those make it careful, and with the usual weights it would then give up some of the speed.
-    .with_keys({"env.rewards.lag": -12, "env.rewards.slip": -10.5})
 )
 
 

@@ -3,9 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
+from mpstrain.robots.events import Models
 from mpstrain.robots.go1 import GO1_KEYS
 from mpstrain.robots.robot import Motor, Robot
-from mpstrain.robots.velocity import walking
+from mpstrain.robots.terms import Event, Reward
+from mpstrain.robots.velocity import scuff, walking
 
 _LEGS = ("FL", "FR", "RL", "RR")
 
@@ -25,4 +27,27 @@ GO2 = Robot(
     max_contacts=48,
     max_constraints=128,
 )
-GO2_WALK = replace(walking(GO2).with_keys(GO1_KEYS), like="go2_walk_flat")
+
+
+def twist_friction(models: Models, torque: float) -> None:
+    """Soft feet resist twisting, and ours do not. So up to `torque` Nm of friction opposes the base's turning."""
+    models["dof_frictionloss"][:, 5] = models.random.uniform(0, torque, models.count)
+
+
+_FOR_HARDWARE = {
+    # These reach beyond the slippery floor and the pushes of the gate of `sim2sim`.
+    "env.randomize.friction": (0.3, 1.5),
+    "env.randomize.push_speed": 0.6,
+    "env.rewards.lag": -9,
+    "env.rewards.yaw_rate": 6,
+    "env.rewards.slip": -21,
+}
+GO2_WALK = (
+    replace(walking(GO2), like="go2_walk_flat")
+    .with_terms(
+        Event("twist_friction", twist_friction, "start", parameters={"torque": 4}),
+        # `slip` sees no foot that is dragged as it leaves the ground, since it is up by the end of that step.
+        Reward("scuff", scuff, -8, eased=True, parameters={"height": 0.015}),
+    )
+    .with_keys(GO1_KEYS | _FOR_HARDWARE)
+)

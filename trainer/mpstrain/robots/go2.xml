@@ -1,6 +1,8 @@
 <!-- The Go2 in simple shapes. Its lengths, masses, limits and losses are those that Unitree publishes. -->
 <mujoco model="go2">
   <compiler angle="radian"/>
+  <!-- With the usual 1, MuJoCo softens a contact as its friction grows, and at 1.5 the feet sink by 3 cm. -->
+  <option impratio="10"/>
   <default>
     <joint axis="0 1 0" damping="0.1" frictionloss="0.2"/>
     <geom type="capsule" density="0" rgba="0.75 0.77 0.8 1"/>

@@ -205,6 +205,11 @@ def slip(world: World) -> Tensor:
     return 2 * (_stored(world, _SPEED) * feet_down(world)).mean(dim=1)
 
 
+def scuff(world: World, height: float) -> Tensor:
+    """This is as `slip`, for the feet that are off the ground by less than `height` metres."""
+    return 2 * (_stored(world, _SPEED) * (1 - feet_down(world)) * (foot_lifts(world) < height)).mean(dim=1)
+
+
 def missteps(world: World) -> Tensor:
     """This is twice the share of the feet that are down in the middle two thirds of a swing, or up outside one."""
     swing, down = _swing(world), feet_down(world)
