@@ -123,7 +123,7 @@ def _for_a_robot(algo: Values, fastsac: Values) -> Recipe:
 
 _ON_FOOT = {"gamma": 0.97, "use_symmetry": True}
 WALKING = _for_a_robot(
-    {"num_envs": 704, "batch_size": 176, "updates_per_step": 8, "max_iterations": 6000, **_ON_FOOT},
+    {"num_envs": 704, "batch_size": 176, "updates_per_step": 8, "max_iterations": 7500, **_ON_FOOT},
     fastsac={"initial_alpha": 0.003, "smoothness": 0.08},
 )
 TROTTING = _for_a_robot(
@@ -133,8 +133,8 @@ TROTTING = _for_a_robot(
 # The Go2 is heavier, and takes longer to plant its feet as firmly. On ridges the two train equally long.
 LONG_TROTTING = replace(
     TROTTING,
-    algo={**TROTTING.algo, "max_iterations": 5400},
-    factors_on_ridges={**_ON_RIDGES, "algo.max_iterations": 2.5},
+    algo={**TROTTING.algo, "max_iterations": 6750},
+    factors_on_ridges={**_ON_RIDGES, "algo.max_iterations": 2},
 )
 TRACKING = _for_a_robot(
     {"num_envs": 704, "batch_size": 256, "updates_per_step": 8, "max_iterations": 12_000, "gamma": 0.98},

@@ -35,9 +35,10 @@ def twist_friction(models: Models, torque: float) -> None:
 
 
 _FOR_HARDWARE = {
-    # These reach beyond the slippery floor and the pushes of the gate of `sim2sim`.
-    "env.randomize.friction": (0.3, 1.5),
+    # Slippery floors are the hard ones, and it must meet many to plant its feet on them.
+    "env.randomize.friction": (0.3, 1.0),
     "env.randomize.push_speed": 0.6,
+    # With a stronger `lag` it falls on such floors, and with dearer steps it may learn only to stand.
     "env.rewards.lag": -9,
     "env.rewards.yaw_rate": 6,
     "env.rewards.slip": -21,
