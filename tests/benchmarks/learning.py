@@ -19,9 +19,9 @@ MPSTRAIN = (sys.executable, "-m", "mpstrain")
 EPISODES = 50
 # Each robot's task and recipe is tuned on seeds below its own here.
 SEEDS = {
-    "g1_walk_flat": (28, 29, 30),
+    "g1_walk_flat": (29, 30, 31),
     "go1_walk_flat": (26, 27, 28),
-    "go2_walk_flat": (18, 19, 20),
+    "go2_walk_flat": (22, 23, 24),
     "g1_motion_tracking": (22, 23, 24),
 }
 
@@ -84,7 +84,7 @@ def trotting_go2():
 
 
 def stairs():
-    result = train("go2_walk_flat", "fastsac", "env.terrain=stairs", seed=18, name="stairs")
+    result = train("go2_walk_flat", "fastsac", "env.terrain=stairs", seed=22, name="stairs")
     yield result | {"share_climbed": share_climbed(OUTPUT / result["run"])}, "share_climbed", 0.9
 
 

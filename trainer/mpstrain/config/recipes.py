@@ -123,7 +123,7 @@ def _for_a_robot(algo: Values, fastsac: Values) -> Recipe:
 
 _ON_FOOT = {"gamma": 0.97, "use_symmetry": True}
 WALKING = _for_a_robot(
-    {"num_envs": 704, "batch_size": 176, "updates_per_step": 8, "max_iterations": 7500, **_ON_FOOT},
+    {"num_envs": 704, "batch_size": 176, "updates_per_step": 8, "max_iterations": 6000, **_ON_FOOT},
     fastsac={"initial_alpha": 0.003, "smoothness": 0.08},
 )
 TROTTING = _for_a_robot(

@@ -70,15 +70,12 @@ G1_KEYS = {
     "env.rewards.tilt": -5,
     "env.rewards.pose": -0.06,
     "env.terms.fallen.height": 0.5,
-    # A foot that catches on the other trips the robot, which it can learn only if they have friction.
-    "env.self_friction": True,
 }
 _FOR_HARDWARE = {
-    "env.rewards.close_feet": -50,
     # Unitree's own model has a heavier torso, and may lift its feet less.
     "env.terms.foot_height.swing_height": 0.091,
     # These reach beyond the slippery floor, the weak motors and the pushes of the gate of `sim2sim`.
-    "env.randomize.friction": (0.35, 1.5),
+    "env.randomize.friction": (0.3, 1.6),
     "env.randomize.strength": (0.75, 1.1),
     "env.randomize.push_speed": 0.7,
     # Those make it careful, and with the usual weights it would then give up some of the speed.

@@ -36,6 +36,8 @@ _POWERS_WHEN_SMALLER = {
     ),
     **dict.fromkeys(("env.rewards.lag", "env.rewards.slip"), -0.5),
 }
+# A foot that catches on the other trips the robot, which it can learn only if they have friction.
+_UNKNOWN_BIPED = {"env.rewards.pose": -0.02, "env.self_friction": True}
 
 
 def velocity_task(robot: Robot, *, pose_costs: Mapping[str, float] | None = None) -> Task:
@@ -46,7 +48,7 @@ def velocity_task(robot: Robot, *, pose_costs: Mapping[str, float] | None = None
     task = velocity.walking(robot, pose_costs)
     fitted = {"env.held_joints": FromModel(None, _all_but_the_legs)}
     if len(robot.feet) == 2:
-        task = on_two_legs(task, sole_tilt, leg_twist).with_keys(G1_KEYS | {"env.rewards.pose": -0.02})
+        task = on_two_legs(task, sole_tilt, leg_twist).with_keys(G1_KEYS | _UNKNOWN_BIPED)
         leg, fallen_share = _G1_LEG, 0.66
         fitted["env.terms.close_feet.gap"] = FromModel(0.0, _gap_of_feet)
         fitted["env.rewards.close_feet"] = FromModel(0.0, partial(_scaled, -30, _G1_LEG, -1, np.inf))
