@@ -25,6 +25,7 @@ VARIED = {
     "center_of_mass": 0.05,
     "gains": [0.8, 1.2],
     "strength": [0.7, 1],
+    "twist_friction": 4,
     "push_speed": 1,
     "start_pose": 0.05,
     "action_delay": 2,

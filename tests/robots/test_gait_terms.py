@@ -46,7 +46,7 @@ def test_the_actor_sees_a_history_of_what_a_stock_controller_supplies(task):
 
 
 @pytest.mark.parametrize("task", ROBOT_TASKS)
-def test_every_randomisation_but_strength_is_on_and_one_key_turns_all_off(task):
+def test_every_usual_randomisation_is_on_and_one_key_turns_all_off(task):
     def states(keys):
         made = build_environment(task, keys, context(8))
         made.reset(torch.ones(8, dtype=torch.bool))
@@ -54,7 +54,7 @@ def test_every_randomisation_but_strength_is_on_and_one_key_turns_all_off(task):
             made.step(torch.full((8, made.spec.action_dim), count / 100))
         return made.simulator.state().qpos
 
-    assert all(TASKS[task].options().randomize.model_dump(exclude={"strength"}).values())
+    assert all(TASKS[task].options().randomize.model_dump(exclude={"strength", "twist_friction"}).values())
     assert torch.equal(states({"env.randomize.enabled": False}), states(placed.UNVARIED))
     assert not torch.equal(states({}), states(placed.UNVARIED))
 
@@ -145,7 +145,7 @@ def test_scuff_is_the_speed_of_the_feet_that_are_just_off_the_ground(lift, count
 
 def test_friction_on_the_go2s_turning_slows_it_by_its_torque():
     def spin_after_a_step(torque):
-        go2 = placed.build("go2_walk_flat", 16, **{"terms.twist_friction.torque": torque})
+        go2 = placed.build("go2_walk_flat", 16, **{"randomize.twist_friction": torque})
         qpos, qvel = go2.simulator.state().qpos + torch.eye(1, 19).roll(2), 2 * torch.eye(1, 18).roll(5).repeat(16, 1)
         go2.simulator.place(torch.ones(16, dtype=torch.bool), qpos, qvel)
         go2.step(torch.zeros(16, 12))

@@ -55,6 +55,7 @@ class Randomize(Settings):
     center_of_mass: float = Field(0.02, ge=0, le=0.2, description="Most metres to shift the torso's, per axis.")
     gains: Factors | None = Field((0.9, 1.1), description="[low, high] of factors on each joint's kp and kv.")
     strength: Factors | None = Field(None, description="[low, high] of one factor on the torque of all the motors.")
+    twist_friction: float = Field(0, ge=0, le=1000, description="Most Nm of friction about the base's z axis.")
     push_speed: float = Field(0.5, ge=0, le=10, description="Most m/s per axis of a push, every 5 s on average.")
     start_pose: float = Field(0.05, ge=0, le=1, description="Most radians by which each joint is moved at a start.")
     action_delay: int = Field(1, ge=0, le=10, description="Most control steps that an episode's actions lag.")

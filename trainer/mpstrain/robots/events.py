@@ -55,6 +55,7 @@ def randomization(options: Randomize) -> list[Event]:
         (options.mass or options.center_of_mass, Event("mass", partial(_vary_mass, options=options), "start")),
         (options.gains, Event("gains", partial(_vary_gains, options=options), "start")),
         (options.strength, Event("strength", partial(_vary_strength, options=options), "start")),
+        (options.twist_friction, Event("twist", partial(_resist_twisting, most=options.twist_friction), "start")),
         (options.start_pose, Event("start_pose", partial(_move_joints, by=options.start_pose), "reset")),
         (options.push_speed, Event("push", partial(_push, speed=options.push_speed), "interval", seconds=5)),
     ]
@@ -98,6 +99,11 @@ def _vary_strength(models: Models, options: Randomize) -> None:
     factor = models.random.uniform(*options.strength, (models.count, 1, 1))
     for name in ("actuator_gainprm", "actuator_biasprm", "actuator_forcerange"):
         models[name] *= factor
+
+
+def _resist_twisting(models: Models, most: float) -> None:
+    """Soft feet resist twisting, and simulated ones that touch the ground at a point do not."""
+    models["dof_frictionloss"][:, 5] = models.random.uniform(0, most, models.count)
 
 
 def _move_joints(world: World, by: float) -> Change:

@@ -3,10 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from mpstrain.robots.events import Models
 from mpstrain.robots.go1 import GO1_KEYS
 from mpstrain.robots.robot import Motor, Robot
-from mpstrain.robots.terms import Event, Reward
+from mpstrain.robots.terms import Reward
 from mpstrain.robots.velocity import scuff, walking
 
 _LEGS = ("FL", "FR", "RL", "RR")
@@ -27,17 +26,11 @@ GO2 = Robot(
     max_contacts=48,
     max_constraints=128,
 )
-
-
-def twist_friction(models: Models, torque: float) -> None:
-    """Soft feet resist twisting, and ours do not. So up to `torque` Nm of friction opposes the base's turning."""
-    models["dof_frictionloss"][:, 5] = models.random.uniform(0, torque, models.count)
-
-
 _FOR_HARDWARE = {
     # Slippery floors are the hard ones, and it must meet many to plant its feet on them.
     "env.randomize.friction": (0.3, 1.0),
     "env.randomize.push_speed": 0.6,
+    "env.randomize.twist_friction": 4,
     # With a stronger `lag` it falls on such floors, and with dearer steps it may learn only to stand.
     "env.rewards.lag": -9,
     "env.rewards.yaw_rate": 6,
@@ -45,10 +38,7 @@ _FOR_HARDWARE = {
 }
 GO2_WALK = (
     replace(walking(GO2), like="go2_walk_flat")
-    .with_terms(
-        Event("twist_friction", twist_friction, "start", parameters={"torque": 4}),
-        # `slip` sees no foot that is dragged as it leaves the ground, since it is up by the end of that step.
-        Reward("scuff", scuff, -8, eased=True, parameters={"height": 0.015}),
-    )
+    # `slip` sees no foot that is dragged as it leaves the ground, since it is up by the end of that step.
+    .with_terms(Reward("scuff", scuff, -8, eased=True, parameters={"height": 0.015}))
     .with_keys(GO1_KEYS | _FOR_HARDWARE)
 )
