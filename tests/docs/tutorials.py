@@ -9,7 +9,7 @@ from tests.testbed.cache import REPOSITORY
 from tests.testbed.commands import run
 
 
-def follow(name, folder, functions):
+def follow(name, folder, functions, variables=None):
     """`functions` is shell code that comes first, and makes the commands small. Returns what they print."""
     for part in ("docs", "trainer"):
         (folder / part).symlink_to(REPOSITORY / part)
@@ -20,6 +20,6 @@ def follow(name, folder, functions):
                 script.append(f"cat > {re.search(r'Save this as `(.*?)`', before)[1]} <<'END'\n{code}END")
             elif not section.startswith("Install"):
                 script.append(code)
-    variables = environment()
+    variables = environment(variables)
     variables["PATH"] = f"{Path(sys.executable).parent}:{variables['PATH']}"
     return run("bash", "-c", "\n".join(script), cwd=folder, env=variables).stdout
