@@ -2,6 +2,20 @@
 
 import json
 
+from mpstrain.api.status import Status
+from mpstrain_operator.plan.backup import record_to_store
+from tests.testbed.commands import wait_until
+
+
+def take(lab):
+    """A record is written just after its status, and a backup from between the two has the run as it was before."""
+
+    def once_recorded():
+        runs = lab.items("cmt")
+        return not any(record_to_store(run, Status.model_validate(run["status"])) for run in runs) and runs
+
+    return wait_until(once_recorded, "each run's record to follow its status")
+
 
 def kept(item):
     metadata = {name: value for name, value in item["metadata"].items() if name in ("name", "labels", "annotations")}

@@ -37,7 +37,7 @@ def test_after_a_restore_a_finished_run_stays_finished_and_another_goes_on_with_
         drift = lab.kubectl("diff", way, "-f-", input=json.dumps(original), check=False)
         assert (drift.returncode, drift.stdout) == (0, "")
 
-    runs, claims = lab.items("cmt"), lab.items("pvc")
+    runs, claims = backups.take(lab), lab.items("pvc")
     for with_status in (False, True):
         lose_everything(lab)
         for resource in runs:
@@ -71,7 +71,8 @@ def test_after_a_restore_a_finished_run_stays_finished_and_another_goes_on_with_
 
 def test_a_copied_record_is_no_success_where_the_claim_is_missing_or_empty(lab):
     lab.apply(tiny("done"))
-    done = lab.until("done", phase="Succeeded")
+    lab.until("done", phase="Succeeded")
+    (done,) = backups.take(lab)
     with new_lab(lab.cluster) as elsewhere:
         backups.restore_run(elsewhere, done, with_status=False)
         assert verdict(elsewhere.until("done", phase="Pending", reason="ClaimLost"), "Complete")[0] == "False"
