@@ -247,9 +247,10 @@ def test_a_stored_resource_of_format_1_opens_whole_and_is_left_alone():
     assert (world.status.output.path, "--recall" in json.dumps(world.job)) == (stored.output.path, True)
 
 
-def test_a_stored_pack_of_format_2_opens_whole_and_is_restored_from_its_record_alone():
+@pytest.mark.parametrize("version", [2, 3], ids=["a pack of format 2", "a run with measures of format 3"])
+def test_a_stored_resource_opens_whole_and_is_restored_from_its_record_alone(version):
     world = World()
-    world.resource = json.loads((REPOSITORY / "tests/formats/2/resource.json").read_text())
+    world.resource = json.loads((REPOSITORY / f"tests/formats/{version}/resource.json").read_text())
     stored = world.status
     assert stored.manifest() == world.resource["status"]
     world.restore(with_status=False)

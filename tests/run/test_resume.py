@@ -120,6 +120,21 @@ def test_a_run_of_format_2_opens_whole(tmp_path, newest_is_lost, resumed_from, r
     assert scalars.read_points(run)[34]["replay/rows"] == 4 * (4 if refilled else 16)
 
 
+@pytest.mark.slow
+def test_a_run_of_format_3_opens_whole_with_its_own_robot_and_source(tmp_path):
+    """The folder that it was trained in is gone, so its source and its model must do."""
+    run = shutil.copytree(REPOSITORY / "tests/formats/3/run", tmp_path / "run")
+    old, source = json.loads((run / layout.CONFIG).read_text())["values"], {"PYTHONPATH": run / "inputs/source"}
+    assert snapshot.find(run).header.policy_sha256 == summary(run)["policy_sha256"]
+    mpstrain("train", "--resume", run, "--task=dog:task", "algo.max_iterations=24", env=source)
+    assert (summary(run)["resumed_from_iteration"], summary(run)["replay_refilled"]) == (20, False)
+    assert list(scalars.read_points(run))[-5:] == [20, 21, 22, 23, 24]
+    new = json.loads((run / layout.CONFIG).read_text())["values"]
+    assert {key for key in old if new[key] != old[key]} == {"algo.max_iterations", "training.log_dir"}
+    mpstrain("export", run, "--for=unitree", "-o", tmp_path / "folder", env=source)
+    assert (tmp_path / "folder/exported/policy.onnx").exists()
+
+
 def test_a_damaged_newest_checkpoint_falls_back_with_a_warning_and_is_kept(stored):
     with (layout.checkpoints(stored)[0] / "replay.bin").open("r+b") as file:
         file.write(b"rot")
