@@ -106,6 +106,7 @@ def test_each_kind_of_term_takes_part_with_its_keys():
         Observed("feet", lambda world: world.foot_position[:, 0], critic_only=True),
         Reward("alive", lambda world: world.foot_contacts.sum(dim=1), weight=-50),
         Termination("late", lambda world: world.state["steps"][:, 0] >= 6),
+        Reward("failure", lambda world: world.terminated.float(), weight=-100),
         Measure("ended", lambda world: world.terminated),
     )
     made = build(
@@ -114,6 +115,7 @@ def test_each_kind_of_term_takes_part_with_its_keys():
     steps = [made.step(torch.zeros(2, 12)) for _ in range(3)]
     assert (made.spec.obs_dim, made.spec.symmetry, steps[-1].observation.actor[0, -1]) == (47 - 3 + 1, None, 600)
     assert [step.metrics["task/ended"].tolist() for step in steps] == [[0, 0], [0, 0], [1, 1]]
+    assert [step.metrics["reward/failure"].tolist() for step in steps] == [[0, 0], [0, 0], [-2, -2]]
     assert steps[-1].metrics["reward/alive"].tolist() == [-4, -4]
     assert "reward/sway" not in steps[-1].metrics
     start = made.reset(torch.ones(2, dtype=torch.bool))

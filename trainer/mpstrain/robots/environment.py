@@ -98,8 +98,8 @@ class RobotEnvironment(Episodic):
         for term in self._terminations:
             terminated = terminated | term.function(world, **term.parameters)
         truncated = self._command.is_over(world, self.state["age"] >= self._episode_steps)
-        reward, metrics = self._rewards.compute(world, terminated | truncated)
         world.terminated, world.truncated = terminated, truncated
+        reward, metrics = self._rewards.compute(world, terminated | truncated)
         for term in self._measures:
             metrics[MEASURE_PREFIX + term.name] = term.function(world, **term.parameters).to(reward, copy=True)
         if self.simulator.overflows is not None:

@@ -16,7 +16,7 @@ from mpstrain.robots.events import Models
 from mpstrain.robots.model import RobotModel
 from mpstrain.robots.robot import CONTROL_HZ, refusal
 from mpstrain.robots.simulator import State
-from mpstrain.robots.terms import Change, Command, Event, Measure, Observed, Term, Termination, Variable
+from mpstrain.robots.terms import Change, Command, Event, Measure, Observed, Reward, Term, Termination, Variable
 from mpstrain.robots.world import World
 
 _JOINTS_AND_BASE = {"qpos", "qvel"}
@@ -55,7 +55,7 @@ def inspect_terms(
     for term in terms:
         watched.read = set()
         world = look(cast(State, watched))
-        if isinstance(term, Measure):
+        if isinstance(term, Reward | Measure):
             world.terminated = world.truncated = flags
         value = _try(term, world)
         if isinstance(term, Event):

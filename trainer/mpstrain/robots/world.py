@@ -92,7 +92,7 @@ class World:
 
     # A control step lasts this many seconds.
     dt = 1 / CONTROL_HZ
-    # These two say where the step has ended an episode. Only a `Measure` can read them.
+    # These two say where the step has ended an episode. Only a `Reward` or a `Measure` can read them.
     terminated: Tensor
     truncated: Tensor
 
