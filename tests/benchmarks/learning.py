@@ -19,9 +19,9 @@ MPSTRAIN = (sys.executable, "-m", "mpstrain")
 EPISODES = 50
 # Each robot's task and recipe is tuned on seeds below its own here.
 SEEDS = {
-    "g1_walk_flat": (29, 30, 31),
+    "g1_walk_flat": (34, 35, 36),
     "go1_walk_flat": (26, 27, 28),
-    "go2_walk_flat": (22, 23, 24),
+    "go2_walk_flat": (25, 26, 27),
     "g1_motion_tracking": (22, 23, 24),
 }
 

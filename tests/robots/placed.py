@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from mpstrain.config.keys import flatten
-from mpstrain.config.task_options import Randomize
+from mpstrain.config.task_options import Randomize, RobotOptions
 from mpstrain.env import Context
 from mpstrain.robots import G1
 from mpstrain.robots.model import RobotModel
@@ -36,8 +36,8 @@ def build(name, worlds=1, **options):
     return task
 
 
-def plain_model():
-    return RobotModel(G1).model
+def plain_model(**options):
+    return RobotModel(G1, RobotOptions(**options)).model
 
 
 def state_of(task, name):

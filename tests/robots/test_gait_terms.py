@@ -131,7 +131,7 @@ def test_slip_is_the_speed_of_the_feet_that_are_down_and_a_new_episode_is_no_jum
 
 @pytest.mark.parametrize(("lift", "counts"), [(-0.004, 0), (0.01, 1), (0.03, 0)])
 def test_scuff_is_the_speed_of_the_feet_that_are_just_off_the_ground(lift, counts):
-    go2 = placed.build("go2_walk_flat")
+    go2 = placed.build("go2_walk_flat", penalty_scale=[1, 1])
     qpos = go2.simulator.state().qpos.clone()
     qpos[:, 2] += lift + 0.002
     qpos[:, 7:] = torch.tensor(go2.spec.deployment["standing_pose"])

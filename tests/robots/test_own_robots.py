@@ -209,8 +209,9 @@ def test_a_robot_with_two_feet_gets_the_terms_and_about_the_values_of_the_g1():
         0 if "waist" in name else limit for name, limit in zip(robots.G1.joints, theirs.spec.action_high, strict=True)
     ]
     assert (made.options.gait.hz, made.options.terms.close_feet.gap) == pytest.approx((1.75, 0.165), abs=0.015)
-    shins = [each.robot_model.model.geom("left_shin_collision").condim for each in (made, theirs)]
-    assert shins == [3, 1]
+    sliding = build(task, self_friction=False)
+    shins = [each.robot_model.model.geom("left_shin_collision").condim for each in (made, theirs, sliding)]
+    assert shins == [3, 3, 1]
     qpos = made.simulator.state().qpos
     qpos[:, 7:] = torch.tensor(made.robot_model.standing_pose)
     qpos[1, 7 + robots.G1.joints.index("left_hip_roll_joint")] += 0.2

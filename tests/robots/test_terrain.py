@@ -103,6 +103,7 @@ def test_ridges_change_the_defaults_that_the_user_has_not_chosen(tmp_path):
     found = settings("own:task", "env.action_scale=0.5", cwd=tmp_path)
     names = "algo.max_iterations", "env.action_scale", "env.terms.foot_height.swing_height", "env.gait.hz"
     assert [float(found[name]) for name in names] == pytest.approx([13500, 0.5, 0.2, 2], rel=0.01)
+    assert (found["algo.updates_per_step"], found["env.penalty_scale"].replace(" ", "")) == ("6", "[1.0,1.0]")
     assert [float(found[f"env.observations.{name}"]) for name in ("height_scan", "critic_height_scan")] == [0, 5]
 
 

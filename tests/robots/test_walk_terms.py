@@ -124,7 +124,7 @@ def plain_parts(model, situation, penalty_scale, weights=WEIGHTS):
 
 @pytest.fixture(scope="module")
 def model():
-    return placed.plain_model()
+    return placed.plain_model(self_friction=True)
 
 
 @pytest.fixture(scope="module")
@@ -247,6 +247,15 @@ def test_a_fall_in_the_last_step_still_terminates(walk):
 
 def test_penalties_start_in_full_or_at_the_low_end_of_a_curriculum():
     assert [placed.state_of(build(**keys), "penalty_scale").item() for keys in ({}, CURRICULUM)] == [1, LEAST_SCALE]
+
+
+def test_an_evaluation_counts_the_penalties_in_full_however_short_its_episodes():
+    go2, found = placed.build("go2_walk_flat"), []
+    for begin in (lambda: None, go2.begin_evaluation):
+        begin()
+        go2.reset(torch.ones(1, dtype=torch.bool))
+        found += [go2.step(torch.zeros(1, 12)).metrics["curriculum/penalty_scale"].item() for _ in range(2)]
+    assert found == [0.5, 0.5, 1, 1]
 
 
 @pytest.mark.parametrize(

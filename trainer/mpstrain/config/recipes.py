@@ -122,19 +122,21 @@ def _for_a_robot(algo: Values, fastsac: Values) -> Recipe:
 
 
 _ON_FOOT = {"gamma": 0.97, "use_symmetry": True}
+# With half these updates, the G1's gait is good on some seeds and poor on others.
 WALKING = _for_a_robot(
-    {"num_envs": 704, "batch_size": 176, "updates_per_step": 8, "max_iterations": 6000, **_ON_FOOT},
-    fastsac={"initial_alpha": 0.003, "smoothness": 0.08},
+    {"num_envs": 512, "batch_size": 192, "updates_per_step": 16, "max_iterations": 6000, **_ON_FOOT},
+    fastsac={"initial_alpha": 0.003, "smoothness": 0.12},
 )
+_TROTTING_SIZES = {"num_envs": 768, "batch_size": 128, "updates_per_step": 6}
 TROTTING = _for_a_robot(
-    {"num_envs": 768, "batch_size": 128, "updates_per_step": 6, "max_iterations": 4500, **_ON_FOOT},
-    fastsac={"initial_alpha": 0.003, "smoothness": 0.08},
+    {**_TROTTING_SIZES, "max_iterations": 4500, **_ON_FOOT}, fastsac={"initial_alpha": 0.003, "smoothness": 0.08}
 )
-# The Go2 is heavier, and takes longer to plant its feet as firmly. On ridges the two train equally long.
-LONG_TROTTING = replace(
+# With the Go1's few updates, the Go2 can be left in a crouch in which it keeps falling. On ridges, where its steps cost
+# less and it trains three times as long, they are enough.
+THOROUGH_TROTTING = replace(
     TROTTING,
-    algo={**TROTTING.algo, "max_iterations": 6750},
-    factors_on_ridges={**_ON_RIDGES, "algo.max_iterations": 2},
+    algo={**TROTTING.algo, "num_envs": 512, "batch_size": 192, "updates_per_step": 12},
+    on_ridges={**TROTTING.on_ridges, **flatten({"algo": _TROTTING_SIZES}), "env.penalty_scale": (1.0, 1.0)},
 )
 TRACKING = _for_a_robot(
     {"num_envs": 704, "batch_size": 256, "updates_per_step": 8, "max_iterations": 12_000, "gamma": 0.98},

@@ -178,7 +178,7 @@ TASKS = {
         Task("pendulum", "mpstrain.tasks.pendulum:Pendulum", recipes.PENDULUM, _ON_TORCH, base_options=Settings),
         _robot("g1_walk_flat", "g1:G1_WALK", VelocityOptions, recipes.WALKING),
         _robot("go1_walk_flat", "go1:GO1_WALK", VelocityOptions, recipes.TROTTING),
-        _robot("go2_walk_flat", "go2:GO2_WALK", VelocityOptions, recipes.LONG_TROTTING),
+        _robot("go2_walk_flat", "go2:GO2_WALK", VelocityOptions, recipes.THOROUGH_TROTTING),
         _robot("g1_motion_tracking", "g1:G1_TRACKING", TrackingOptions, recipes.TRACKING),
         Task(
             "gym:ID",

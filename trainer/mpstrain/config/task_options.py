@@ -112,7 +112,8 @@ class RobotOptions(Settings):
         None, min_length=1, description="A regular expression. The joints that it finds always have an action of 0."
     )
     penalty_scale: Factors = Field(
-        (1.0, 1.0), description="[low, high] of the factor on eased penalties, which grows as episodes lengthen."
+        (1.0, 1.0),
+        description="[low, high] of the factor on eased penalties. It grows with the episodes. Play has high.",
     )
     randomize: Randomize = Randomize()
 

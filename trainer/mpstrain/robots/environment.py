@@ -110,6 +110,7 @@ class RobotEnvironment(Episodic):
         return Step(observation=observation, reward=reward, terminated=terminated, truncated=truncated, metrics=metrics)
 
     def begin_evaluation(self) -> int:
+        self._rewards.end_curriculum()
         return self._command.begin_evaluation() or self._episode_steps
 
     def state_dict(self) -> dict[str, Tensor]:

@@ -70,6 +70,8 @@ G1_KEYS = {
     "env.rewards.tilt": -5,
     "env.rewards.pose": -0.06,
     "env.terms.fallen.height": 0.5,
+    # A foot that catches on the other trips the robot, which it can learn only if they have friction.
+    "env.self_friction": True,
 }
 _FOR_HARDWARE = {
     # Unitree's own model has a heavier torso, and may lift its feet less.

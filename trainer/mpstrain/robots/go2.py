@@ -26,12 +26,14 @@ GO2 = Robot(
     max_contacts=48,
     max_constraints=128,
 )
+# At their full size from the start, the costs of a step can teach a robot only to stand.
+GO2_KEYS = GO1_KEYS | {"env.penalty_scale": (0.5, 1.0)}
 _FOR_HARDWARE = {
     # Slippery floors are the hard ones, and it must meet many to plant its feet on them.
     "env.randomize.friction": (0.3, 1.0),
     "env.randomize.push_speed": 0.6,
     "env.randomize.twist_friction": 4,
-    # With a stronger `lag` it falls on such floors, and with dearer steps it may learn only to stand.
+    # These keep up its speed on such floors. With a stronger `lag` it falls on them.
     "env.rewards.lag": -9,
     "env.rewards.yaw_rate": 6,
     "env.rewards.slip": -21,
@@ -40,5 +42,5 @@ GO2_WALK = (
     replace(walking(GO2), like="go2_walk_flat")
     # `slip` sees no foot that is dragged as it leaves the ground, since it is up by the end of that step.
     .with_terms(Reward("scuff", scuff, -8, eased=True, parameters={"height": 0.015}))
-    .with_keys(GO1_KEYS | _FOR_HARDWARE)
+    .with_keys(GO2_KEYS | _FOR_HARDWARE)
 )

@@ -121,6 +121,13 @@ class RewardManager:
             metrics["curriculum/penalty_scale"] = state["penalty_scale"]
         return parts.sum(dim=0), metrics
 
+    def end_curriculum(self) -> None:
+        """From now on the penalties count in full, as they do once training has settled."""
+        most = self._penalty_scale[1]
+        self._penalty_scale = most, most
+        if self._eased is not None:
+            self._episodes.state["penalty_scale"].fill_(most)
+
     def _advance_curriculum(self, ended: Tensor) -> None:
         state, steps = self._episodes.state, self._episode_steps
         # This is a running mean over about as many episodes as there are worlds.

@@ -14,7 +14,7 @@ from torch import Tensor
 from mpstrain.config import keys
 from mpstrain.robots import rotations, stance, velocity
 from mpstrain.robots.g1 import G1_KEYS, on_two_legs
-from mpstrain.robots.go1 import GO1_KEYS
+from mpstrain.robots.go2 import GO2_KEYS
 from mpstrain.robots.model import RobotModel
 from mpstrain.robots.robot import Robot
 from mpstrain.robots.task import FromModel, Task, options_model
@@ -36,8 +36,7 @@ _POWERS_WHEN_SMALLER = {
     ),
     **dict.fromkeys(("env.rewards.lag", "env.rewards.slip"), -0.5),
 }
-# A foot that catches on the other trips the robot, which it can learn only if they have friction.
-_UNKNOWN_BIPED = {"env.rewards.pose": -0.02, "env.self_friction": True}
+_UNKNOWN_BIPED = {"env.rewards.pose": -0.02}
 
 
 def velocity_task(robot: Robot, *, pose_costs: Mapping[str, float] | None = None) -> Task:
@@ -53,7 +52,7 @@ def velocity_task(robot: Robot, *, pose_costs: Mapping[str, float] | None = None
         fitted["env.terms.close_feet.gap"] = FromModel(0.0, _gap_of_feet)
         fitted["env.rewards.close_feet"] = FromModel(0.0, partial(_scaled, -30, _G1_LEG, -1, np.inf))
     else:
-        task, leg, fallen_share = replace(task.with_keys(GO1_KEYS), like="go2_walk_flat"), _GO1_LEG, 0.52
+        task, leg, fallen_share = replace(task.with_keys(GO2_KEYS), like="go2_walk_flat"), _GO1_LEG, 0.52
     unscaled, key = keys.defaults_of(options_model(task), "env"), "env.terms.fallen.height"
     fitted[key] = FromModel(unscaled[key], lambda robot_model: round(fallen_share * robot_model.height, 3))
     for key, power in (_POWERS | _POWERS_WHEN_SMALLER).items():
