@@ -63,6 +63,20 @@ def test_members_must_be_distinct_clients_of_one_server_unless_an_earlier_pod_fi
     assert (verdict(earlier=True).status, verdict(earlier=True).message.endswith("earlier pod: b")) == ("True", True)
 
 
+@pytest.mark.parametrize(
+    ("checks", "shown"),
+    [
+        ({"gpu": "passed", "clients": "unavailable"}, {"gpu": "passed", "clients": "unavailable"}),
+        ({"attribute": "failed"}, {"attribute": "failed"}),
+        ({}, {}),
+    ],
+)
+def test_a_packs_evidence_has_each_checks_worst_result_among_the_members(checks, shown):
+    world = with_job(members=THREE)
+    world.attempt(members={"b": {"cuda_process_sharing": {"checks": checks}}})
+    assert world.status.evidence.cuda_process_sharing.checks == shown
+
+
 @given(st.text(min_size=1, max_size=6))
 def test_eight_members_with_the_longest_names_and_an_error_each_fit_the_report(text):
     most, pid = 2**31 - 1, 2**22

@@ -5,10 +5,11 @@ passes only if the report has every member of the spec, and each of them passes 
 """
 
 from collections.abc import Callable
+from typing import get_args
 
 from mpstrain.api.errors import Reason
 from mpstrain.api.packs import MemberReport, unfold
-from mpstrain.api.report import ProcessSharing, Report
+from mpstrain.api.report import Check, CheckResult, ProcessSharing, Report
 from mpstrain.api.status import ConditionType, Evidence, MemberStatus, Phase, StoredEvaluation, StoredProgress
 from mpstrain_operator.objects import Object
 from mpstrain_operator.plan import storage
@@ -17,6 +18,8 @@ from mpstrain_operator.plan.status_builder import NewCondition, StatusBuilder
 
 _PHASE_OF_STATE = {"running": Phase.RUNNING, "completed": Phase.SUCCEEDED, "failed": Phase.FAILED}
 _OF_ONE_POD = dict.fromkeys(("reason", "message", "learner_pid", "collector_pid")) | {"phase": Phase.PENDING}
+
+_WORST_FIRST = ("failed", None, "unavailable", "passed")
 
 _NO_EVIDENCE = NewCondition("Unknown", Reason.NO_EVIDENCE, "")
 
@@ -55,8 +58,11 @@ def record(builder: StatusBuilder, pod: Pod, live_report: bytes | None) -> None:
 
 
 def _copy_measurements(builder: StatusBuilder, pod: Pod, report: Report) -> None:
-    blocks = {"cuda_process_sharing": report.cuda_process_sharing, "replay": report.replay_ingress}
-    dumped = {name: block.model_dump() for name, block in (blocks | {"shutdown": report.shutdown}).items() if block}
+    sharing = report.cuda_process_sharing
+    if sharing and report.members:
+        sharing = sharing.model_copy(update={"checks": _worst_checks(unfold(report))})
+    blocks = {"cuda_process_sharing": sharing, "replay": report.replay_ingress, "shutdown": report.shutdown}
+    dumped = {name: block.model_dump() for name, block in blocks.items() if block}
     builder.update(evidence=Evidence.model_validate(dumped | {"pod_uid": pod.uid}))
     if progress := report.progress:
         if builder.status.progress is None or builder.status.progress.iteration != progress.iteration:
@@ -67,6 +73,13 @@ def _copy_measurements(builder: StatusBuilder, pod: Pod, report: Report) -> None
     builder.update(measures=report.measures, warnings=report.warnings or builder.status.warnings)
     if output := builder.status.output:
         builder.update(output=output.model_copy(update=storage.newer_checkpoint(output.last_checkpoint, report)))
+
+
+def _worst_checks(members: list[MemberReport]) -> dict[Check, CheckResult]:
+    """A check that some member has yet to run is left out, unless another has failed it."""
+    each = [(member.report.cuda_process_sharing or ProcessSharing()).checks for member in members]
+    worst = {check: min((own.get(check) for own in each), key=_WORST_FIRST.index) for check in get_args(Check)}
+    return {check: result for check, result in worst.items() if result}
 
 
 def _is_newer(builder: StatusBuilder, report: Report) -> bool:
