@@ -271,7 +271,8 @@ def test_a_head_that_rests_on_the_floor_costs_and_is_measured(tmp_path):
     made = build(robot(tmp_path, add(".//frame", '<geom type="sphere" pos="0.5 0 -0.15" size="0.08" mass="8"/>')))
     *_, step = (made.step(torch.zeros(2, 12)) for _ in range(60))
     assert step.metrics["task/stray_contact"].tolist() == [1, 1]
-    assert (step.metrics["reward/stray_contact"] < -0.1).all()
+    # Its weight is -8, and penalties start at half.
+    assert step.metrics["reward/stray_contact"].tolist() == pytest.approx([-4 * 0.02] * 2)
 
 
 def test_parts_that_always_overlap_do_not_collide(tmp_path):
