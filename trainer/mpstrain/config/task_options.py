@@ -113,7 +113,7 @@ class RobotOptions(Settings):
     )
     penalty_scale: Factors = Field(
         (1.0, 1.0),
-        description="[low, high] of the factor on eased penalties. It grows with the episodes. Play has high.",
+        description="[low, high] of the factor on eased penalties. It grows as episodes last. Play takes the top.",
     )
     randomize: Randomize = Randomize()
 

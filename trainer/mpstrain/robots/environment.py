@@ -99,7 +99,7 @@ class RobotEnvironment(Episodic):
             terminated = terminated | term.function(world, **term.parameters)
         truncated = self._command.is_over(world, self.state["age"] >= self._episode_steps)
         world.terminated, world.truncated = terminated, truncated
-        reward, metrics = self._rewards.compute(world, terminated | truncated)
+        reward, metrics = self._rewards.compute(world)
         for term in self._measures:
             metrics[MEASURE_PREFIX + term.name] = term.function(world, **term.parameters).to(reward, copy=True)
         if self.simulator.overflows is not None:

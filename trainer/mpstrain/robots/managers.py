@@ -109,7 +109,7 @@ class RewardManager:
             episodes.state["penalty_scale"] = torch.tensor(float(penalty_scale[0]), device=device)
             episodes.state["mean_length"] = torch.tensor(0.0, device=device)
 
-    def compute(self, world: World, ended: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    def compute(self, world: World) -> tuple[Tensor, dict[str, Tensor]]:
         """Returns the step's reward, and each term's part in it as metrics."""
         state, weights = self._episodes.state, self._weights
         if self._eased is not None:
@@ -117,7 +117,7 @@ class RewardManager:
         parts = torch.stack([term.function(world, **term.parameters) for term in self._terms]) * weights
         metrics = {f"reward/{term.name}": part for term, part in zip(self._terms, parts, strict=True)}
         if self._eased is not None:
-            self._advance_curriculum(ended)
+            self._advance_curriculum(world.terminated | world.truncated)
             metrics["curriculum/penalty_scale"] = state["penalty_scale"]
         return parts.sum(dim=0), metrics
 
