@@ -157,6 +157,16 @@ def test_friction_on_the_go2s_turning_slows_it_by_its_torque():
     assert 3 < slowed.max() < 6
 
 
+@pytest.mark.parametrize("seconds", [0.1, 0.4])
+def test_pushes_come_as_often_as_they_are_asked_for(seconds):
+    go2 = placed.build("go2_walk_flat", 512, **{"randomize.push_speed": 1, "randomize.push_seconds": seconds})
+    in_the_air = go2.simulator.state().qpos + torch.eye(1, 19).roll(2)
+    go2.simulator.place(torch.ones(512, dtype=torch.bool), in_the_air, torch.zeros(512, 18))
+    go2.step(torch.zeros(512, 12))
+    pushed = go2.simulator.state().qvel[:, :2].norm(dim=1) > 0.05
+    assert pushed.float().mean() == pytest.approx(STEP_SECONDS / seconds, rel=0.4)
+
+
 @pytest.mark.parametrize("friction", [0.4, 1.5])
 @pytest.mark.parametrize("task", ["g1_walk_flat", "go1_walk_flat", "go2_walk_flat"])
 def test_the_floor_bears_a_robots_feet_at_any_friction(task, friction):

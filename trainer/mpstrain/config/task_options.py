@@ -56,7 +56,8 @@ class Randomize(Settings):
     gains: Factors | None = Field((0.9, 1.1), description="[low, high] of factors on each joint's kp and kv.")
     strength: Factors | None = Field(None, description="[low, high] of one factor on the torque of all the motors.")
     twist_friction: float = Field(0, ge=0, le=1000, description="Most Nm of friction about the base's z axis.")
-    push_speed: float = Field(0.5, ge=0, le=10, description="Most m/s per axis of a push, every 5 s on average.")
+    push_speed: float = Field(0.5, ge=0, le=10, description="Most m/s per axis of a push.")
+    push_seconds: float = Field(5, ge=0.1, le=3600, description="The mean time between pushes.")
     start_pose: float = Field(0.05, ge=0, le=1, description="Most radians by which each joint is moved at a start.")
     action_delay: int = Field(1, ge=0, le=10, description="Most control steps that an episode's actions lag.")
 

@@ -50,6 +50,7 @@ class Models:
 
 
 def randomization(options: Randomize) -> list[Event]:
+    push = partial(_push, speed=options.push_speed)
     events = [
         (options.friction, Event("friction", partial(_vary_friction, options=options), "start")),
         (options.mass or options.center_of_mass, Event("mass", partial(_vary_mass, options=options), "start")),
@@ -57,7 +58,7 @@ def randomization(options: Randomize) -> list[Event]:
         (options.strength, Event("strength", partial(_vary_strength, options=options), "start")),
         (options.twist_friction, Event("twist", partial(_resist_twisting, most=options.twist_friction), "start")),
         (options.start_pose, Event("start_pose", partial(_move_joints, by=options.start_pose), "reset")),
-        (options.push_speed, Event("push", partial(_push, speed=options.push_speed), "interval", seconds=5)),
+        (options.push_speed, Event("push", push, "interval", seconds=options.push_seconds)),
     ]
     return [event for is_on, event in events if is_on]
 

@@ -153,6 +153,7 @@ _NEW_IN_FORMAT_3: dict[str, Values] = {
         "env.randomize.start_pose": 0.0,
         "env.randomize.strength": None,
         "env.randomize.twist_friction": 0.0,
+        "env.randomize.push_seconds": 5.0,
         "env.held_joints": None,
         "env.check_robot": False,
         "env.self_friction": False,
