@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parents[2]
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mpstrain-testbed"
+# Kubernetes refuses a path with ".." in it.
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "mpstrain-testbed"
 
 
 def digest(*parts):
