@@ -78,7 +78,7 @@ def _describe(status: Status) -> str:
             "" if status.reason in (None, Reason.TRAINER_STARTED) else f"warning: {status.reason}",
         ]
     elif status.phase == Phase.SUCCEEDED and status.evaluation:
-        parts.append(f"scores {status.evaluation.mean_return:.1f}")
+        parts.append(f"evaluation return {status.evaluation.mean_return:.1f}")
     elif status.phase in (Phase.PENDING, Phase.FAILED) and status.reason:
-        parts.append(f"{status.reason}: {printable(status.message or '')[:120]}".replace("\n", " "))
+        parts.append(f"{status.reason}: {printable(status.message or '')}".replace("\n", " "))
     return "  ".join(filter(None, parts))

@@ -35,7 +35,7 @@ def test_own_code_in_and_a_deployable_policy_out(lab, project, tmp_path):
     assert not lab.items("cmt,pvc,jobs")
 
     sweep = json.loads(lab.plugin(*project, "--sweep", "env.effort_cost=0,0.05", "--json").stdout)
-    assert lab.plugin("watch", "-l", sweep["selector"]).stdout.count("400/400  Succeeded  scores") == 2
+    assert lab.plugin("watch", "-l", sweep["selector"]).stdout.count("400/400  Succeeded  evaluation") == 2
     first = lab.get("cmt", sweep["names"][0])
     shipped = lab.cluster.results(first).parent / "code" / first["spec"]["code"]["sha256"]
     assert {path.name for path in shipped.iterdir()} - {"__pycache__"} == {"mesh.stl", "reach_task.py"}

@@ -131,3 +131,14 @@ def test_watch_judges_a_run_by_its_last_retry_and_not_by_one_that_merely_starts_
         later["metadata"]["name"] = "tuned-1a2b3c"
     stand_in = SimpleNamespace(get=lambda *_, **__: [earlier, later])
     assert watch(stand_in, [], "a=b") is (is_retry and last == 0)
+
+
+def test_watch_prints_a_long_cause_whole_and_calls_a_return_a_return(capsys):
+    failed, passed = ended(1), ended(0)
+    failed["status"]["message"] = cause = "0/9 nodes are available: " + "1 had a taint, " * 8 + "1 had no GPU."
+    passed["status"]["evaluation"] = {"meanReturn": -126.7, "stdReturn": 1, "meanLength": 200, "episodes": 32}
+    for run in (failed, passed):
+        watch(SimpleNamespace(get=lambda *_, run=run, **__: [run]), [], "a=b")
+    first, second = capsys.readouterr().out.splitlines()
+    assert first.endswith(cause)
+    assert second.endswith("evaluation return -126.7")
