@@ -22,6 +22,7 @@ def test_five_seeds_on_one_gpu(lab, tmp_path):
     members = [line.split() for line in printed if line.startswith("seed-")]
     assert [name for name, *_ in members] == [f"seed-{seed}" for seed in range(1, 6)]
     assert len({int(pid) for _, *pids in members for pid in pids}) == 10
+    assert any("serves 10 processes" in line for line in printed)
     assert any('"serverPid"' in line for line in printed)
     assert len([*tmp_path.glob("runs/*/seed-*/run_summary.json")]) == 5
     assert len([*tmp_path.glob("runs/*/report.html")]) == 1
