@@ -157,7 +157,7 @@ MISTAKES = {
     "has no term swa. It has": lambda: GO1_WALK.without("swa"),
     "Did you mean env.rewards.alive": lambda: G1_WALK.with_keys({"env.rewards.alve": 1}),
     "no motor for the joint FR_thigh_joint": lambda: velocity_task(replace(GO1, motors={"hip": GO1.motors["hip"]})),
-    "no site or body paw": lambda: velocity_task(replace(GO1, feet=["paw"])),
+    "no site or body paw. In `feet`": lambda: velocity_task(replace(GO1, feet=["paw"])),
     "FR_hip_joint does not mirror FL_hip_joint": lambda: velocity_task(
         replace(GO1, standing_pose={"hip": 0.1, "calf": -1})
     ),

@@ -80,7 +80,9 @@ def locate(model: mujoco.MjModel, robot: Robot, foot: str) -> tuple[int, Floats,
     elif geom >= 0:
         body, offset = model.geom_bodyid[geom], model.geom_pos[geom].copy()
     else:
-        raise refusal(f"the model of {robot.name} has no site or body {foot}. Its bodies are {body_names(model)}.")
+        raise refusal(
+            f"the model of {robot.name} has no site or body {foot}. In `feet`, choose among {body_names(model)}."
+        )
     if not geoms_of(model, sole := sole_of(model, body)):
         raise refusal(
             f"the foot {foot} cannot touch the floor, so the robot would fall through it. Give the foot a geom "
