@@ -264,6 +264,8 @@ def test_a_dry_run_says_where_each_setting_comes_from_and_writes_nothing(tmp_pat
     [
         ({"env.terrain_height": "0.1"}, {"env.terrain": "Rough"}),
         ({"env.randomize.push_speed": "1", "env.randomize.enabled": "no"}, {"env.randomize.enabled": "yes"}),
+        ({"env.stiffness": "2"}, {"env.stiff_joints": "calf"}),
+        ({"env.stiff_joints": "calf"}, {"env.stiffness": "2"}),
         ({"env.max_contacts": "64"}, {}),
         ({"env.max_constraints": "64"}, {}),
     ],
@@ -292,7 +294,7 @@ def test_the_atoms_of_a_robots_recipe_grow_with_its_rewards_and_its_horizon():
     changes = (
         {},
         {"env.rewards.alive": 1},
-        {"env.rewards.alive": 8 + 26},
+        {"env.rewards.alive": 8 + 28.5},
         {"algo.gamma": 0.99},
         {"algo.gamma": 0.99, key: 7},
     )

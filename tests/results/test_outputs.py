@@ -45,7 +45,7 @@ def test_onnx_takes_raw_observations_in_any_batch_and_gives_the_live_policys_act
     assert one_observation * described.get("history", 1) == described["observation_size"]
     if which == "batch norm":
         assert {len(described[name]) for name in ("joint_names", "standing_pose", "kp", "kv")} == {29}
-        assert (described["control_hz"], described["action_scale"]) == (50, 1)
+        assert (described["control_hz"], described["action_scale"]) == (50, 1.3)
     with pytest.raises(MpstrainError, match="differs from the policy"):
         export.check((tmp_path / "policy.onnx").read_bytes(), [(raw, expected + 0.01)], 2)
 

@@ -129,7 +129,7 @@ def test_unilabs_command_runs_as_written_and_wraps_the_ring(tmp_path):
     mpstrain(*command.split(), cwd=tmp_path)
     (replay,) = tmp_path.glob("run/checkpoints/*/replay.bin")
     assert is_clean(tmp_path / "run")
-    assert (summary(tmp_path / "run")["total_env_steps"], replay.stat().st_size) == (25 * 32, 16 * 32 * 650 * 4)
+    assert (summary(tmp_path / "run")["total_env_steps"], replay.stat().st_size) == (25 * 32, 16 * 32 * 654 * 4)
 
 
 @pytest.mark.parametrize("task", TASKS)

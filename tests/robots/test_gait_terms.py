@@ -88,10 +88,10 @@ def test_the_clocks_mirror_follows_from_the_gait(offsets, expected):
     assert (symmetry and list(symmetry.obs.sign[-2:])) == expected
 
 
-def test_the_walking_g1_holds_its_arms_and_says_where_it_sees_its_last_action():
+def test_the_walking_g1_holds_its_torso_and_arms_and_says_where_it_sees_its_last_action():
     task = placed.build("g1_walk_flat", **{"observations.last_action": 3})
     held = [name for name, high in zip(task.robot_model.joints, task.spec.action_high, strict=True) if not high]
-    assert held == task.robot_model.joints[15:]
+    assert held == task.robot_model.joints[13:]
     (first, scale), action = task.spec.last_action, torch.rand(1, 29) / 10
     assert torch.allclose(task.step(action).observation.actor[:, first : first + 29], scale * action)
     for pattern, said in (("tail", "no joint matches"), ("(", "no regular expression")):
@@ -99,11 +99,34 @@ def test_the_walking_g1_holds_its_arms_and_says_where_it_sees_its_last_action():
             placed.build("g1_walk_flat", held_joints=pattern)
 
 
+def test_a_stiffer_joint_has_its_gains_in_the_simulator_and_in_the_export():
+    task = placed.build("go2_walk_flat", stiff_joints="FL_calf|FR_calf", stiffness=4)
+    front, rear = [(20, 1), (20, 1), (160, 4)], [(20, 1), (20, 1), (40, 2)]
+    expected, facts = np.array(2 * front + 2 * rear), task.spec.deployment
+    assert np.transpose([facts["kp"], facts["kv"]]) == pytest.approx(expected)
+    assert -task.robot_model.model.actuator_biasprm[:, 1:3] == pytest.approx(expected)
+    for pattern, said in (("tail", "no joint matches"), ("(", "no regular expression")):
+        with pytest.raises(InputError, match=said):
+            placed.build("go2_walk_flat", stiff_joints=pattern)
+
+
+@pytest.mark.parametrize(("friction", "strength"), [(0.5, 0.8), (None, 1.1), (None, None)])
+def test_the_critic_alone_is_told_the_floors_grip_and_the_motors_strength(friction, strength):
+    def seen(scale):
+        keys = {"randomize.friction": friction and [friction] * 2, "randomize.strength": strength and [strength] * 2}
+        go2 = placed.build("go2_walk_flat", **keys, **{"observations.grip_and_strength": scale})
+        return go2.step(torch.zeros(1, 12)).observation
+
+    told, untold = seen(2), seen(0)
+    assert (told.critic[0, -2:] / 2).exp().tolist() == pytest.approx([friction or 1, strength or 1])
+    assert told.actor.shape == untold.actor.shape
+
+
 def test_the_critic_sees_the_feet_from_the_base_whichever_way_it_faces():
     standing = placed.plain_data(placed.plain_model(), Situation().qpos)
     ahead, apart, _ = standing.body(FEET[0]).xpos - standing.qpos[:3]
     found = step(placed.build("g1_walk_flat"), Situation(orientation=rotation(placed.Z, 2)))
-    assert (found.observation.critic[0, -7:-3] / 5).tolist() == pytest.approx([ahead, ahead, apart, apart], abs=1e-3)
+    assert (found.observation.critic[0, -9:-5] / 5).tolist() == pytest.approx([ahead, ahead, apart, apart], abs=1e-3)
 
 
 def test_no_command_is_drawn_inside_the_dead_band():

@@ -201,6 +201,14 @@ def test_the_example_with_events_and_a_command_builds_with_its_mirror():
     assert made.step(torch.zeros(2, 12)).metrics["reward/torque"].max() < 0
 
 
+@pytest.mark.parametrize("robot", [robots.G1, robots.GO2], ids=["two feet", "four feet"])
+def test_a_users_robot_trains_on_more_slippery_floors_and_harder_pushes_than_the_gates(robot):
+    options = build(velocity_task(robot)).options
+    assert options.randomize.friction[0] < 0.4
+    assert options.randomize.push_speed > 0.5
+    assert options.observations.grip_and_strength
+
+
 def test_a_robot_with_two_feet_gets_the_terms_and_about_the_values_of_the_g1():
     task = velocity_task(robots.G1)
     made, theirs = build(task, randomize={"enabled": False}), build(G1_WALK)

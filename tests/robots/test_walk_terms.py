@@ -15,17 +15,18 @@ from tests.robots.placed import JOINTS, STANDING, STEP_SECONDS, X, Y, Z, ending,
 
 WEIGHTS = {
     "velocity": 8,
-    "lag": -12,
-    "yaw_rate": 6,
+    "lag": -10,
+    "yaw_rate": 8.5,
     "foot_height": 4,
     "alive": 8,
     "sway": -0.125,
-    "tilt": -5,
+    "tilt": -10,
     "action_rate": -0.5,
     "foot_tilt": -8,
     "pose": -0.06,
     "hip_twist": -3,
 }
+ACTION_SCALE = 1.3
 # A run has no curriculum unless it asks for one, such as this.
 LEAST_SCALE, MOST_SCALE = 1 / 16, 1 / 8
 CURRICULUM = {"penalty_scale": [LEAST_SCALE, MOST_SCALE]}
@@ -33,8 +34,8 @@ CURRICULUM = {"penalty_scale": [LEAST_SCALE, MOST_SCALE]}
 SHARE = STEP_SECONDS / 0.2
 FEET = ("left_ankle_roll_link", "right_ankle_roll_link")
 LEG_COSTS = {"hip_pitch": 0.01, "hip_roll": 1, "hip_yaw": 5, "knee": 0.01, "ankle": 5}
-# A control step's share of the 1.75 Hz clock, whose phase runs from -1 to 1.
-PHASE_STEP = 2 * 1.75 * STEP_SECONDS
+# A control step's share of the 1.9 Hz clock, whose phase runs from -1 to 1.
+PHASE_STEP = 2 * 1.9 * STEP_SECONDS
 
 
 @dataclass
@@ -55,7 +56,7 @@ class Situation:
     def __post_init__(self):
         self.qpos = placed.qpos_of((1, -2, self.height), self.orientation, self.angles)
         if self.action is None:
-            self.action = self.angles - STANDING
+            self.action = (self.angles - STANDING) / ACTION_SCALE
 
 
 def build(worlds=1, **keys):
@@ -88,13 +89,13 @@ def step(task, *situations, penalty_scale=1, mean_length=400, command_ends=10**6
 
 
 def plain_terms(model, situation):
-    data = placed.plain_step(model, situation.qpos, situation.qvel, STANDING + situation.action)
+    data = placed.plain_step(model, situation.qpos, situation.qvel, STANDING + ACTION_SCALE * situation.action)
     pelvis, spin, command = placed.matrix_of(data.qpos[3:7]), data.qvel[3:6], np.array(situation.command)
     error = np.append((pelvis.T @ data.qvel[:3])[:2], spin[2]) - command
     miss = (1 - SHARE) * np.array(situation.miss) + SHARE * error
     # Standing, an ankle is 3.5 cm above the floor.
     lifts = np.array([data.body(foot).xpos[2] - 0.035 for foot in FEET])
-    swings = [0.091 * max(0, math.sin(math.pi * (phase + PHASE_STEP))) ** 2 for phase in situation.phase]
+    swings = [0.095 * max(0, math.sin(math.pi * (phase + PHASE_STEP))) ** 2 for phase in situation.phase]
     names = [model.joint(1 + index).name for index in range(JOINTS)]
     costs = [next((cost for word, cost in LEG_COSTS.items() if word in name), 50) for name in names]
     return {
@@ -124,7 +125,7 @@ def plain_parts(model, situation, penalty_scale, weights=WEIGHTS):
 
 @pytest.fixture(scope="module")
 def model():
-    return placed.plain_model(self_friction=True)
+    return placed.plain_model(self_friction=True, stiff_joints="waist_roll|waist_pitch", stiffness=7)
 
 
 @pytest.fixture(scope="module")
@@ -193,7 +194,7 @@ def test_a_positive_yaw_command_asks_for_a_turn_to_the_left(walk, turn):
     qvel = np.concatenate((np.zeros(3), turn * Z, np.zeros(JOINTS)))
     found = step(walk, Situation(qvel=qvel, command=(0, 0, 0.5)))
     assert part(found, "yaw_rate") == pytest.approx(
-        STEP_SECONDS * 6 * math.exp(-SHARE * abs(turn - 0.5) / 0.4), rel=0.02
+        STEP_SECONDS * 8.5 * math.exp(-SHARE * abs(turn - 0.5) / 0.4), rel=0.02
     )
 
 

@@ -169,6 +169,8 @@ def refuse_keys_with_no_effect(given: Collection[str], values: Mapping[str, obje
         return keys.as_text(keys.parse_value(keys.as_text(values.get(key)))).lower()
 
     switch = "env.randomize.enabled"
+    off = {"env.stiff_joints": ("null",), "env.stiffness": ("1", "1.0")}
+    unused = [key for key, words in off.items() if value(key) in words]
     for key in given:
         if key in ROOM_KEYS and not find_simulator(simulator).gpu_scale:
             why = f"in {simulator}, which always has room"
@@ -176,6 +178,8 @@ def refuse_keys_with_no_effect(given: Collection[str], values: Mapping[str, obje
             why = f"while env.terrain is {value('env.terrain')}"
         elif key.startswith("env.randomize.") and key != switch and value(switch) == "false":
             why = f"while {switch} is false"
+        elif key in off and unused and key not in unused:
+            why = f"while {unused[0]} is {value(unused[0])}"
         else:
             continue
         raise keys.invalid(f"{key} has no effect {why}. Remove it.")

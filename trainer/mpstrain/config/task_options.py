@@ -112,6 +112,10 @@ class RobotOptions(Settings):
     held_joints: str | None = Field(
         None, min_length=1, description="A regular expression. The joints that it finds always have an action of 0."
     )
+    stiff_joints: str | None = Field(
+        None, min_length=1, description="A regular expression. The joints that it finds take `env.stiffness`."
+    )
+    stiffness: Factor = Field(1.0, description="A factor on the kp of `env.stiff_joints`. Their kv takes its root.")
     penalty_scale: Factors = Field(
         (1.0, 1.0),
         description="[low, high] of the factor on eased penalties. It grows as episodes last. Play takes the top.",

@@ -43,6 +43,11 @@ def action_delay(world: World) -> Tensor:
     return world.state["delay"][:, None].float()
 
 
+def grip_and_strength(world: World) -> Tensor:
+    """These are the logarithms of the factors on this environment's friction and on its motors' mean `kp`."""
+    return world._constants.model_factors.clamp(min=0.01).log()
+
+
 def action_rate(world: World) -> Tensor:
     """This is `|a - a'|^2`, where `a'` is the action before `a`."""
     return (world.action - world.previous_action).square().sum(dim=1)

@@ -71,6 +71,10 @@ class RobotEnvironment(Episodic):
         if found.needs_sensors:
             self._constants.sensors.install()
         variations = run_start_events(at_start, Models(self.robot_model, context))
+        for column, name in enumerate(("geom_friction", "actuator_gainprm")):
+            if name in variations:
+                factors = variations[name][..., 0].sum(axis=1) / getattr(self.robot_model.model, name)[:, 0].sum()
+                self._constants.model_factors[:, column] = self._constants.tensor(factors)
         # On uneven ground, a foot touches several cells or steps at once.
         room = 1 if self.robot_model.height_map is None else 2
         limits = room * options.max_contacts, room * options.max_constraints

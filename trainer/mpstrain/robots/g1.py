@@ -74,15 +74,27 @@ G1_KEYS = {
     "env.self_friction": True,
 }
 _FOR_HARDWARE = {
-    # Unitree's own model has a heavier torso, and may lift its feet less.
-    "env.terms.foot_height.swing_height": 0.091,
     # These reach beyond the slippery floor, the weak motors and the pushes of the gate of `sim2sim`.
-    "env.randomize.friction": (0.3, 1.6),
+    "env.randomize.friction": (0.25, 1.3),
     "env.randomize.strength": (0.75, 1.1),
     "env.randomize.push_speed": 0.7,
+    "env.randomize.push_seconds": 3,
+    "env.observations.grip_and_strength": 2,
     # Those make it careful, and with the usual weights it would then give up some of the speed.
-    "env.rewards.lag": -12,
-    "env.rewards.slip": -10.5,
+    "env.rewards.lag": -10,
+    "env.rewards.yaw_rate": 8.5,
+    "env.rewards.slip": -12,
+    "env.rewards.tilt": -10,
+    # To catch itself it needs quick steps, and its soft legs need targets beyond those of a steady walk.
+    "env.gait.hz": 1.9,
+    "env.action_scale": 1.3,
+    # At its own gains the waist is too soft to hold the torso upright.
+    "env.stiff_joints": "waist_roll|waist_pitch",
+    "env.stiffness": 7,
+    # These add little to a walk, and with them it takes much longer to learn.
+    "env.held_joints": "shoulder|elbow|wrist|waist_roll|waist_pitch",
+    # Unitree's own model has a heavier torso, and may lift its feet less.
+    "env.terms.foot_height.swing_height": 0.095,
 }
 
 
@@ -100,8 +112,6 @@ G1_WALK = (
     # Nothing else makes it cost to lean a knee or an ankle on its stop.
     .with_terms(Reward("joint_limits", common_terms.joint_limits, -6, eased=True))
     .with_keys(G1_KEYS | _FOR_HARDWARE)
-    # The arms add little to a walk, and with them it takes much longer to learn.
-    .with_keys({"env.held_joints": "shoulder|elbow|wrist"})
 )
 
 

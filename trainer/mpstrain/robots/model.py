@@ -5,6 +5,7 @@ A floor and the motors are added here, in memory.
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -43,6 +44,10 @@ class RobotModel:
         self.sorted_joints = joints.sort_joints(as_filed, robot, self._about, weld_at_rest=not self.is_checked)
         self.joints = self.sorted_joints.driven
         self.motors = [_motor_of(robot, joint) for joint in self.joints]
+        for at in self.joints_matching(self._options.stiff_joints) if self._options.stiff_joints else ():
+            motor, factor = self.motors[at], self._options.stiffness
+            # With the root, the joint is damped as well as before.
+            self.motors[at] = replace(motor, kp=motor.kp * factor, kv=motor.kv * factor**0.5)
         self.standing_pose = [first_match(robot.standing_pose, joint, 0.0) for joint in self.joints]
         self._equip(self.spec, visible=False)
         # This is the robot alone on a level floor, whatever it is trained on.

@@ -36,6 +36,12 @@ _POWERS_WHEN_SMALLER = {
     ),
     **dict.fromkeys(("env.rewards.lag", "env.rewards.slip"), -0.5),
 }
+# A policy falls at the ends of the ranges that it has met, so these reach beyond the gate of `sim2sim`.
+_PAST_THE_GATE = {
+    "env.randomize.friction": (0.3, 1.3),
+    "env.randomize.push_speed": 0.6,
+    "env.observations.grip_and_strength": 2,
+}
 _UNKNOWN_BIPED = {"env.rewards.pose": -0.02}
 
 
@@ -44,7 +50,7 @@ def velocity_task(robot: Robot, *, pose_costs: Mapping[str, float] | None = None
 
     `pose_costs` maps regular expressions to what it costs such a joint to leave the standing pose. Others cost 1.
     """
-    task = velocity.walking(robot, pose_costs)
+    task = velocity.walking(robot, pose_costs).with_keys(_PAST_THE_GATE)
     fitted = {"env.held_joints": FromModel(None, _all_but_the_legs)}
     if len(robot.feet) == 2:
         task = on_two_legs(task, sole_tilt, leg_twist).with_keys(G1_KEYS | _UNKNOWN_BIPED)

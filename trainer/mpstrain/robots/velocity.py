@@ -52,6 +52,8 @@ def walking(robot: Robot, pose_costs: Mapping[str, float] | None = None) -> Task
         Observed("feet_apart", feet_apart, scale=5, mirror="feet", critic_only=True),
         Observed("feet_down", feet_down, mirror="feet", critic_only=True),
         Observed("action_delay", common.action_delay, mirror="same", critic_only=True),
+        # A critic that cannot see these judges a slippery floor as if it would grip again at the next step.
+        Observed("grip_and_strength", common.grip_and_strength, scale=0, mirror="same", critic_only=True),
         Observed("critic_height_scan", height_scan, scale=0, mirror=_LIKE_THE_SCAN, critic_only=True),
         Reward("velocity", velocity, 8, eased=True, parameters={"width": 0.35, "power": 1}),
         # Far from the command `velocity` is flat. With it alone, a robot may never dare to go at full speed.

@@ -48,6 +48,8 @@ class Constants:
         if robot_model.sorted_joints.passive:
             self._places = [self.tensor(places[ids], torch.long) for places in (model.jnt_qposadr, model.jnt_dofadr)]
         self.nq, self.nv = model.nq, model.nv
+        # The events at the start multiply each environment's friction and its motors' gains by these.
+        self.model_factors = episodes.zeros(2) + 1
 
     def driven(self, qpos: Tensor, qvel: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the columns of the joints that have motors."""

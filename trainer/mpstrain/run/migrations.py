@@ -155,6 +155,8 @@ _NEW_IN_FORMAT_3: dict[str, Values] = {
         "env.randomize.twist_friction": 0.0,
         "env.randomize.push_seconds": 5.0,
         "env.held_joints": None,
+        "env.stiff_joints": None,
+        "env.stiffness": 1.0,
         "env.check_robot": False,
         "env.self_friction": False,
     },

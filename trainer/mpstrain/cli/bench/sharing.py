@@ -53,7 +53,7 @@ class Workload(NamedTuple):
 
 _ALGO = {"num_envs": 2048, "replay_buffer_n": 512, "learning_starts": 10, "use_symmetry": False}
 _PARAMS = {"learning_rate": 3e-4, "n_step": 1, "num_atoms": 101}
-_ENV = {"history": 1, "held_joints": None, "randomize.enabled": False}
+_ENV = {"history": 1, "held_joints": None, "stiff_joints": None, "randomize.enabled": False}
 
 _WALKING = {
     "algo": _ALGO | {"batch_size": 8192, "updates_per_step": 8, "max_iterations": 5000, "gamma": 0.97, "tau": 0.125},
@@ -70,7 +70,9 @@ _WALKING = {
     },
     "env": _ENV,
     # This leaves 98 observations for the actor, and 104 for the critics.
-    "env.observations": {"foot_lifts": 0, "feet_ahead": 0, "feet_apart": 0, "feet_down": 0, "action_delay": 0},
+    "env.observations": dict.fromkeys(
+        ("foot_lifts", "feet_ahead", "feet_apart", "feet_down", "action_delay", "grip_and_strength"), 0
+    ),
 }
 _TRACKING = {
     "algo": _ALGO | {"batch_size": 2048, "updates_per_step": 4, "max_iterations": 20000, "gamma": 0.99, "tau": 0.05},
