@@ -26,12 +26,17 @@ GO2 = Robot(
     max_contacts=48,
     max_constraints=128,
 )
-# At their full size from the start, the costs of a step can teach a robot only to stand.
-GO2_KEYS = GO1_KEYS | {"env.penalty_scale": (0.5, 1.0)}
+GO2_KEYS = GO1_KEYS | {
+    # At their full size from the start, the costs of a step can teach a robot only to stand.
+    "env.penalty_scale": (0.5, 1.0),
+    # Under softer or rarer pushes it falls so seldom in training that it does not learn to catch itself.
+    "env.randomize.push_speed": 0.9,
+    "env.randomize.push_seconds": 3,
+}
 _FOR_HARDWARE = {
     # Slippery floors are the hard ones, and it must meet many to plant its feet on them.
     "env.randomize.friction": (0.3, 1.0),
-    "env.randomize.push_speed": 0.6,
+    "env.observations.grip_and_strength": 2,
     "env.randomize.twist_friction": 4,
     # These keep up its speed on such floors. With a stronger `lag` it falls on them.
     "env.rewards.lag": -9,
