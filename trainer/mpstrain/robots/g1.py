@@ -86,8 +86,10 @@ _FOR_HARDWARE = {
     "env.rewards.slip": -12,
     "env.rewards.tilt": -10,
     # To catch itself it needs quick steps, and its soft legs need targets beyond those of a steady walk.
-    "env.gait.hz": 1.9,
+    "env.gait.hz": 1.95,
     "env.action_scale": 1.3,
+    # When a step to the side turns into one to the other side, its feet may catch on each other.
+    "env.rewards.close_feet": -50,
     # At its own gains the waist is too soft to hold the torso upright.
     "env.stiff_joints": "waist_roll|waist_pitch",
     "env.stiffness": 7,
