@@ -79,7 +79,7 @@ def folder(tmp_path_factory):
     trained = os.environ.get("RUN") or root / "run"
     if "RUN" not in os.environ:
         # That Python has the G1's model.
-        words = "train", "--task=g1_walk_flat", "algo.seed=35", f"training.log_dir={trained}"
+        words = "train", "--task=g1_walk_flat", f"training.log_dir={trained}"
         run(os.environ["TRAINER_PYTHON"], "-m", "mpstrain", *words)
     run(sys.executable, "-m", "mpstrain", "export", trained, "--for=holosoma", "-o", root / "folder")
     return root / "folder"
