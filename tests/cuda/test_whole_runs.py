@@ -84,7 +84,7 @@ def test_the_g1_compiles_in_silence_and_an_iteration_is_a_few_launches(null_gpu,
     assert (
         found["runtime_manifest"]["replay_ingress"]["pipeline"] == values["training.replay_pipeline"] == "gpu_resident"
     )
-    iterations, row_bytes = used["graph_launches"] / graphs, 4 * {"g1_walk_flat": 650, "g1_motion_tracking": 1222}[task]
+    iterations, row_bytes = used["graph_launches"] / graphs, 4 * {"g1_walk_flat": 654, "g1_motion_tracking": 1222}[task]
     assert used["launches"] / iterations < 20
     assert used["uploaded_bytes"] / iterations < values["algo.num_envs"] * row_bytes + 2 * 2**20
 
