@@ -55,7 +55,7 @@ def test_the_scan_turns_with_the_robot_and_has_mujocos_heights():
 def test_the_scan_has_a_mirror_for_the_actor_and_for_the_critic():
     specs = [build(GO2_WALK, observations={name: 5}).spec for name in ("critic_height_scan", "height_scan")]
     assert [(spec.obs_dim, spec.critic_obs_dim) for spec in specs] == [(94, 96), (142, 96)]
-    assert list(specs[0].symmetry.critic_obs.index[-6:]) == [90, 89, 88, 93, 92, 91]
+    assert list(specs[0].symmetry.critic_obs.index[-6:]) == [92, 91, 90, 95, 94, 93]
 
 
 def test_a_robot_goes_up_a_level_if_it_follows_its_command_and_down_if_it_does_not():
