@@ -17,7 +17,7 @@ from tests.benchmarks.stairs import share_climbed
 OUTPUT = Path("runs/learning")
 MPSTRAIN = (sys.executable, "-m", "mpstrain")
 EPISODES = 50
-# Each robot's task and recipe is tuned on seeds below its own here, and on the default of 1.
+# Seed 1 is the default, and was tuned on. The others here were not.
 SEEDS = {
     "g1_walk_flat": (1, 41),
     "go1_walk_flat": (26, 27, 28),

@@ -37,12 +37,8 @@ _POWERS_WHEN_SMALLER = {
     **dict.fromkeys(("env.rewards.lag", "env.rewards.slip"), -0.5),
 }
 # A policy falls at the ends of the ranges that it has met, so these reach beyond the gate of `sim2sim`.
-_PAST_THE_GATE = {
-    "env.randomize.friction": (0.3, 1.3),
-    "env.randomize.push_speed": 0.6,
-    "env.observations.grip_and_strength": 2,
-}
-_UNKNOWN_BIPED = {"env.rewards.pose": -0.02}
+_PAST_THE_GATE = {"env.randomize.friction": (0.3, 1.3), "env.observations.grip_and_strength": 2}
+_UNKNOWN_BIPED = {"env.rewards.pose": -0.02, "env.randomize.push_speed": 0.6}
 
 
 def velocity_task(robot: Robot, *, pose_costs: Mapping[str, float] | None = None) -> Task:
