@@ -122,9 +122,9 @@ def _for_a_robot(algo: Values, fastsac: Values) -> Recipe:
 
 
 _ON_FOOT = {"gamma": 0.97, "use_symmetry": True}
-# With half these updates, the G1's gait is good on some seeds and poor on others.
+# With fewer updates, the G1 is sure-footed on some seeds and not on others.
 WALKING = _for_a_robot(
-    {"num_envs": 512, "batch_size": 192, "updates_per_step": 16, "max_iterations": 6000, **_ON_FOOT},
+    {"num_envs": 512, "batch_size": 192, "updates_per_step": 16, "max_iterations": 8000, **_ON_FOOT},
     fastsac={"initial_alpha": 0.003, "smoothness": 0.15},
 )
 _TROTTING_SIZES = {"num_envs": 768, "batch_size": 128, "updates_per_step": 6}

@@ -75,7 +75,7 @@ G1_KEYS = {
 }
 _FOR_HARDWARE = {
     # These reach beyond the slippery floor, the weak motors and the pushes of the gate of `sim2sim`.
-    "env.randomize.friction": (0.25, 1.3),
+    "env.randomize.friction": (0.2, 1.1),
     "env.randomize.strength": (0.75, 1.1),
     "env.randomize.push_speed": 0.7,
     "env.randomize.push_seconds": 3,

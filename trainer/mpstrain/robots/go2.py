@@ -34,8 +34,9 @@ GO2_KEYS = GO1_KEYS | {
     "env.randomize.push_seconds": 3,
 }
 _FOR_HARDWARE = {
-    # Slippery floors are the hard ones, and it must meet many to plant its feet on them.
-    "env.randomize.friction": (0.3, 1.0),
+    # Slippery floors are the hard ones, and it must meet many to plant its feet on them. A gait that holds on these
+    # also holds on floors with much more grip.
+    "env.randomize.friction": (0.25, 0.8),
     "env.observations.grip_and_strength": 2,
     "env.randomize.twist_friction": 4,
     # These keep up its speed on such floors. With a stronger `lag` it falls on them.
