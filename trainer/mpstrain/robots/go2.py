@@ -42,7 +42,7 @@ _FOR_HARDWARE = {
     # These keep up its speed on such floors. With a stronger `lag` it falls on them.
     "env.rewards.lag": -9,
     "env.rewards.yaw_rate": 6,
-    "env.rewards.slip": -28,
+    "env.rewards.slip": -38,
 }
 GO2_WALK = (
     replace(walking(GO2), like="go2_walk_flat")
