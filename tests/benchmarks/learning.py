@@ -19,9 +19,9 @@ MPSTRAIN = (sys.executable, "-m", "mpstrain")
 EPISODES = 50
 # Seed 1 is the default, and was tuned on. The others here were not.
 SEEDS = {
-    "g1_walk_flat": (1, 41),
+    "g1_walk_flat": (1, 43),
     "go1_walk_flat": (26, 27, 28),
-    "go2_walk_flat": (1, 28),
+    "go2_walk_flat": (1, 30, 31),
     "g1_motion_tracking": (22, 23, 24),
 }
 

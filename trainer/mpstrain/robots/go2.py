@@ -39,10 +39,11 @@ _FOR_HARDWARE = {
     "env.randomize.friction": (0.25, 0.8),
     "env.observations.grip_and_strength": 2,
     "env.randomize.twist_friction": 4,
-    # These keep up its speed on such floors. With a stronger `lag` it falls on them.
+    # These keep up its speed on such floors. With a stronger `lag` it falls on them, and with a stronger `slip` it
+    # misses the rate of turn.
     "env.rewards.lag": -9,
     "env.rewards.yaw_rate": 6,
-    "env.rewards.slip": -38,
+    "env.rewards.slip": -28,
 }
 GO2_WALK = (
     replace(walking(GO2), like="go2_walk_flat")
