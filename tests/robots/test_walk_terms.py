@@ -34,8 +34,8 @@ CURRICULUM = {"penalty_scale": [LEAST_SCALE, MOST_SCALE]}
 SHARE = STEP_SECONDS / 0.2
 FEET = ("left_ankle_roll_link", "right_ankle_roll_link")
 LEG_COSTS = {"hip_pitch": 0.01, "hip_roll": 1, "hip_yaw": 5, "knee": 0.01, "ankle": 5}
-# A control step's share of the 1.9 Hz clock, whose phase runs from -1 to 1.
-PHASE_STEP = 2 * 1.9 * STEP_SECONDS
+# A control step's share of the 1.95 Hz clock, whose phase runs from -1 to 1.
+PHASE_STEP = 2 * 1.95 * STEP_SECONDS
 
 
 @dataclass
