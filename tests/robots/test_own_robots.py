@@ -227,3 +227,14 @@ def test_a_robot_with_two_feet_gets_the_terms_and_about_the_values_of_the_g1():
     assert scaling.leg_twist(world).tolist() == pytest.approx([0, 0.04])
     made.step(torch.zeros(2, 29))
     assert scaling.sole_tilt(made._look(made.simulator.state())).tolist() == pytest.approx([0, 0.033], abs=0.012)
+
+
+def test_a_users_robot_with_two_feet_pays_for_leaning_a_knee_on_its_stop():
+    made = build(velocity_task(robots.G1), randomize={"enabled": False})
+    qpos = made.simulator.state().qpos
+    qpos[:, 2], qpos[:, 7:] = 2, torch.tensor(made.robot_model.standing_pose)
+    knee = robots.G1.joints.index("left_knee_joint")
+    qpos[1, 7 + knee] = made.robot_model.model.joint("left_knee_joint").range[0]
+    made.simulator.place(torch.ones(2, dtype=torch.bool), qpos, torch.zeros(2, 35))
+    paid = made.step(torch.zeros(2, 29)).metrics["reward/joint_limits"]
+    assert paid[0] == 0 > paid[1]

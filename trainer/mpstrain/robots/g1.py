@@ -70,6 +70,8 @@ G1_KEYS = {
     "env.rewards.tilt": -5,
     "env.rewards.pose": -0.06,
     "env.terms.fallen.height": 0.5,
+    # A foot rises less than it is asked to, and less again under a heavier torso, as in Unitree's own model.
+    "env.terms.foot_height.swing_height": 0.095,
     # A foot that catches on the other trips the robot, which it can learn only if they have friction.
     "env.self_friction": True,
 }
@@ -95,8 +97,6 @@ _FOR_HARDWARE = {
     "env.stiffness": 7,
     # These add little to a walk, and with them it takes much longer to learn.
     "env.held_joints": "shoulder|elbow|wrist|waist_roll|waist_pitch",
-    # Unitree's own model has a heavier torso, and may lift its feet less.
-    "env.terms.foot_height.swing_height": 0.095,
 }
 
 
@@ -106,14 +106,13 @@ def on_two_legs(task: Task, foot_tilt: Callable[[World], Tensor], hip_twist: Cal
         # Without the first of these, the G1 trips over its own feet. With it alone, it presses its knees together.
         Reward("close_feet", velocity.close_feet, -30, eased=True, parameters={"gap": 0.18}),
         Reward("hip_twist", hip_twist, -3, eased=True),
+        # Nothing else makes it cost to lean a knee or an ankle on its stop, and a robot may then walk on locked knees.
+        Reward("joint_limits", common_terms.joint_limits, -6, eased=True),
     )
 
 
-G1_WALK = (
-    on_two_legs(velocity.walking(G1, _POSE_COSTS), velocity.foot_tilt, velocity.hip_twist)
-    # Nothing else makes it cost to lean a knee or an ankle on its stop.
-    .with_terms(Reward("joint_limits", common_terms.joint_limits, -6, eased=True))
-    .with_keys(G1_KEYS | _FOR_HARDWARE)
+G1_WALK = on_two_legs(velocity.walking(G1, _POSE_COSTS), velocity.foot_tilt, velocity.hip_twist).with_keys(
+    G1_KEYS | _FOR_HARDWARE
 )
 
 
