@@ -217,6 +217,7 @@ def test_a_robot_with_two_feet_gets_the_terms_and_about_the_values_of_the_g1():
         0 if "waist" in name else limit for name, limit in zip(robots.G1.joints, theirs.spec.action_high, strict=True)
     ]
     assert (made.options.gait.hz, made.options.terms.close_feet.gap) == pytest.approx((1.75, 0.165), abs=0.015)
+    assert made.options.terms.foot_height.swing_height == 0.095
     sliding = build(task, self_friction=False)
     shins = [each.robot_model.model.geom("left_shin_collision").condim for each in (made, theirs, sliding)]
     assert shins == [3, 3, 1]
